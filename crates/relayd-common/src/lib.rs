@@ -1,0 +1,1 @@
+//! Internal to relayd: limits, time, counters and buffers.

@@ -1,0 +1,1 @@
+//! Internal to relayd: DERP server logic.

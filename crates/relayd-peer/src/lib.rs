@@ -1,0 +1,1 @@
+//! Internal to relayd: peer-relay and STUN logic.

@@ -1,0 +1,1 @@
+//! Internal to relayd: shards, I/O drivers, TLS and UDP batching.

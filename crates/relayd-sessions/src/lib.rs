@@ -1,0 +1,1 @@
+//! Internal to relayd: the key-to-session table.

@@ -1,0 +1,1 @@
+//! Internal to relayd: keys and wire formats.

@@ -1,0 +1,1 @@
+//! An embeddable DERP, STUN and UDP peer relay.
