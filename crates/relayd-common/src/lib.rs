@@ -1,1 +1,12 @@
-//! Internal to relayd: limits, time, counters and buffers.
+//! What every part of relayd shares: limits, time, counters and buffers. Not a public API.
+
+mod bucket;
+mod counter;
+pub mod limits;
+mod moment;
+mod pool;
+
+pub use bucket::{Bucket, Rate};
+pub use counter::{Counter, Reason, Tally, Volume};
+pub use moment::Moment;
+pub use pool::{Pool, Reserve};

@@ -1,1 +1,4 @@
-//! Internal to relayd: keys and wire formats.
+//! Keys, boxes and the formats that relayd reads and writes. No state and no I/O. Not a public API.
+
+pub mod derp;
+pub mod key;

@@ -1,1 +1,42 @@
-//! An embeddable DERP, STUN and UDP peer relay.
+//! An embeddable relay for machines that cannot reach each other directly: Tailscale's DERP, STUN and
+//! the UDP peer relay, for unmodified clients.
+//!
+//! ```
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let relay = relayd::Relay::builder().derp("127.0.0.1:0".parse()?).start()?;
+//! println!("DERP on {:?}", relay.addresses().derp);
+//! relay.shutdown();
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A relay runs on threads of its own, so the program around it needs no async runtime and may have any.
+
+#![warn(missing_docs)]
+
+mod admin;
+mod admission;
+mod builder;
+mod context;
+mod derp;
+mod derp_map;
+mod error;
+mod event;
+mod front_door;
+mod identity;
+mod relay;
+mod session;
+mod start;
+mod stats;
+mod udp;
+
+pub use admission::{Applicant, Verdict};
+pub use builder::{Builder, Io, Tls};
+pub use derp_map::{DerpMap, DerpMapFormat};
+pub use error::{Error, ErrorKind};
+pub use event::{Event, Events};
+pub use relay::{Addresses, Relay};
+pub use relayd_wire::key::{DiscoKey, NodeKey, ParseKeyError};
+pub use session::{ClientSession, Sessions};
+pub use stats::{DropCount, Stats, Traffic};
+pub use udp::{Endpoint, EndpointSession, EndpointSide};

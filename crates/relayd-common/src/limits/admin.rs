@@ -1,0 +1,1 @@
+//! The admin listener and the state directory.

@@ -1,0 +1,80 @@
+//! DERP connections.
+
+use std::time::Duration;
+
+use super::{KIB, MIB};
+use crate::Rate;
+
+/// From accepting a connection to the end of its login: TLS, HTTP and admission included.
+pub const LOGIN: Duration = Duration::from_secs(10);
+/// Connections that have not logged in. Further ones wait in the kernel's accept queue.
+pub const PENDING_CONNECTIONS: usize = 8192;
+/// The kernel's accept queue, which `net.core.somaxconn` may shorten.
+pub const LISTEN_BACKLOG: i32 = 16384;
+/// The pause after a failed accept, which usually means that descriptors ran out.
+pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// The head of an HTTP request.
+pub const REQUEST_HEAD_BYTES: usize = 16 * KIB;
+/// Header lines in an HTTP request.
+pub const REQUEST_HEADERS: usize = 100;
+/// The life of a connection that asks for pages and never upgrades.
+pub const HTTP_CONNECTION: Duration = Duration::from_secs(30);
+/// The client-info frame.
+pub const CLIENT_INFO_BYTES: usize = 256 * KIB;
+/// A frame of an unknown kind, which is skipped without being stored.
+pub const UNKNOWN_FRAME_BYTES: usize = 10 * MIB;
+/// The body of a ping.
+pub const PING_BYTES: usize = 1000;
+/// TLS bytes that wait for the rest of their record or handshake message.
+pub const TLS_PARTIAL_BYTES: usize = 80 * KIB;
+/// TLS replies, such as key updates, that wait to be written.
+pub const TLS_REPLY_BYTES: usize = 64 * KIB;
+
+/// How long a refused client is kept connected, so that it does not redial at once.
+pub const REFUSAL_HOLD: Duration = Duration::from_secs(5);
+/// Refused clients held at once. Further ones are closed without an explanation.
+pub const REFUSALS_HELD: usize = 1024;
+/// The explanation in a Health frame.
+pub const HEALTH_TEXT_BYTES: usize = 512;
+
+/// Connections with one key. A further one closes the oldest.
+pub const CONNECTIONS_PER_KEY: usize = 64;
+/// Destinations that a connection remembers.
+pub const CACHED_DESTINATIONS: usize = 32;
+/// Peers that are told when a key leaves.
+pub const PEERS_TOLD_OF_LEAVING: usize = 4096;
+/// "Not here" answers to one connection.
+pub const NOT_HERE_RATE: Rate = Rate::new(1, 3);
+
+/// Between keep-alives. Each connection starts at its own offset.
+pub const KEEP_ALIVE: Duration = Duration::from_secs(60);
+/// How long a client may accept no bytes at all before it is closed.
+pub const WRITE_STALL: Duration = Duration::from_secs(60);
+
+/// Packets queued for one receiver.
+pub const QUEUE_BYTES: usize = 4 * MIB;
+/// The same, while the shard's share of the memory budget is spent.
+pub const QUEUE_BYTES_WHEN_SHORT: usize = 32 * KIB;
+/// Packets queued for all receivers, unless the cgroup allows less.
+pub const QUEUE_BUDGET_BYTES: usize = 256 * MIB;
+/// How long a packet may wait in a queue.
+pub const QUEUE_AGE: Duration = Duration::from_millis(500);
+/// How long a queued buffer takes further packets. Its packets go stale together.
+pub const QUEUE_FILL: Duration = Duration::from_millis(50);
+/// Control frames queued for one receiver.
+pub const CONTROL_LANE_BYTES: usize = 64 * KIB;
+/// Disco packets queued for one receiver. Further ones wait with the data.
+pub const DISCO_LANE_BYTES: usize = 16 * KIB;
+/// The largest packet that may use the disco lane.
+pub const DISCO_PACKET_BYTES: usize = KIB;
+/// Packets from one connection that may use the disco lane. Further ones wait with the data.
+pub const DISCO_RATE: Rate = Rate::new(50, 100);
+
+/// Queue length from which a fast receiver holds its bulk senders back.
+pub const HOLD_FROM_BYTES: usize = 256 * KIB;
+/// Bytes in one read that make a connection a bulk sender.
+pub const HOLD_SENDER_BYTES: usize = 16 * KIB;
+/// Bytes a second that make a receiver fast: 100 Mbit/s.
+pub const HOLD_DRAIN_RATE: u64 = 12_500_000;
+/// The longest that a fast receiver holds a sender after it stops draining.
+pub const HOLD: Duration = Duration::from_millis(50);

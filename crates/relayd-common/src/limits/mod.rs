@@ -1,0 +1,9 @@
+//! Every bound on a size, a count, a rate or a wait.
+
+pub mod admin;
+pub mod derp;
+pub mod shard;
+pub mod udp;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;

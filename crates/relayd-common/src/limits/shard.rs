@@ -1,0 +1,35 @@
+//! Shards, their buffers and the handle.
+
+use std::time::Duration;
+
+use super::{KIB, MIB};
+
+/// Shards in one relay.
+pub const MAX_SHARDS: usize = 256;
+/// Threads that run handshakes, HTTP and the admin listener.
+pub const MAX_FRONT_DOOR_THREADS: usize = 16;
+/// Submissions that a ring holds before it must enter the kernel.
+pub const RING_SUBMISSIONS: u32 = 256;
+/// Completions that a ring holds. The kernel keeps any more on a slower list.
+pub const RING_COMPLETIONS: u32 = 8192;
+/// Messages waiting for one shard. A sender that finds it full stops reading its client.
+pub const INBOX_MESSAGES: usize = 128;
+
+/// What an idle connection lends the ring: one full-size packet.
+pub const IDLE_READ_BYTES: usize = 1600;
+/// What one connection may read in a turn.
+pub const READ_BYTES: usize = 128 * KIB;
+/// Plaintext in one write.
+pub const WRITE_BYTES: usize = 96 * KIB;
+
+/// Buffer sizes: one packet, one TLS record, and one write with its TLS overhead.
+pub const BUFFER_SIZES: [usize; 3] = [2 * KIB, 16 * KIB, WRITE_BYTES + 72 * KIB];
+/// Free buffers of each size that a shard keeps, in bytes.
+pub const POOL_BYTES: usize = MIB;
+/// Free buffers of each size that all shards share, in bytes.
+pub const RESERVE_BYTES: usize = 2 * MIB;
+
+/// Events that a slow subscriber may fall behind by.
+pub const EVENT_BACKLOG: usize = 1024;
+/// How long a shutdown waits for queued packets to leave.
+pub const DRAIN: Duration = Duration::from_secs(2);

@@ -1,0 +1,152 @@
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::admission::Hook;
+use crate::{Applicant, DerpMap, Error, Relay, Verdict};
+
+/// How the DERP listener gets its certificate.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Tls {
+    /// A long-lived certificate that the relay makes for itself and that clients pin.
+    #[default]
+    SelfSigned,
+    /// PEM files.
+    Files {
+        /// The certificate chain, leaf first.
+        cert: PathBuf,
+        /// The leaf's private key.
+        key: PathBuf,
+    },
+    /// Plain HTTP, for use behind a proxy that ends TLS.
+    Off,
+}
+
+/// How shards wait for their sockets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Io {
+    /// io_uring where the system permits it, and epoll elsewhere.
+    #[default]
+    Auto,
+    /// io_uring, or fail to start.
+    Uring,
+    /// epoll.
+    Epoll,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Settings {
+    pub hostname: Option<String>,
+    pub derp: Option<SocketAddr>,
+    pub tls: Tls,
+    pub stun: Option<SocketAddr>,
+    pub peer_relay: Option<SocketAddr>,
+    pub advertise: Vec<String>,
+    pub admin: Option<SocketAddr>,
+    pub admin_token: Option<String>,
+    pub state_dir: Option<PathBuf>,
+    pub shards: Option<usize>,
+    pub io: Io,
+    pub hook: Option<Hook>,
+}
+
+/// Describes a relay and starts it. Every service is off until it is given an address.
+///
+/// Port 0 picks a free port. The address `[::]` means every interface, IPv4 included, and also works on
+/// a host without IPv6.
+#[derive(Clone)]
+#[must_use]
+pub struct Builder(pub(crate) Settings);
+
+impl Builder {
+    /// The DNS name or IP address at which clients reach this host.
+    pub fn hostname(mut self, hostname: impl Into<String>) -> Self {
+        self.0.hostname = Some(hostname.into());
+        self
+    }
+
+    /// Serves DERP on this TCP address.
+    pub fn derp(mut self, address: SocketAddr) -> Self {
+        self.0.derp = Some(address);
+        self
+    }
+
+    /// Chooses the DERP listener's certificate.
+    pub fn tls(mut self, tls: Tls) -> Self {
+        self.0.tls = tls;
+        self
+    }
+
+    /// Serves STUN on this UDP address.
+    pub fn stun(mut self, address: SocketAddr) -> Self {
+        self.0.stun = Some(address);
+        self
+    }
+
+    /// Serves the peer relay on this UDP address.
+    pub fn peer_relay(mut self, address: SocketAddr) -> Self {
+        self.0.peer_relay = Some(address);
+        self
+    }
+
+    /// Adds a `host:port` at which clients reach the peer relay, in place of those it finds by itself.
+    pub fn advertise(mut self, host_and_port: impl Into<String>) -> Self {
+        self.0.advertise.push(host_and_port.into());
+        self
+    }
+
+    /// Serves health, metrics and the admin API on this TCP address. Beyond loopback it needs a token.
+    pub fn admin(mut self, address: SocketAddr) -> Self {
+        self.0.admin = Some(address);
+        self
+    }
+
+    /// The bearer token that the admin listener asks for.
+    pub fn admin_token(mut self, token: impl Into<String>) -> Self {
+        self.0.admin_token = Some(token.into());
+        self
+    }
+
+    /// Where keys and certificates are kept. Without it the relay has a new identity at every start.
+    pub fn state_dir(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.0.state_dir = Some(directory.into());
+        self
+    }
+
+    /// The number of threads that move packets. The default is one for each CPU that the process may use.
+    pub fn shards(mut self, count: usize) -> Self {
+        self.0.shards = Some(count);
+        self
+    }
+
+    /// Chooses the I/O driver.
+    pub fn io(mut self, io: Io) -> Self {
+        self.0.io = io;
+        self
+    }
+
+    /// Decides who may use DERP. With no source of admission, anyone may.
+    ///
+    /// The hook runs on the relay's own tokio runtime, away from the packet path, once the client has
+    /// proved that it holds its key. A client whose hook panics or outlasts the login is not admitted.
+    pub fn admission<F, A>(mut self, hook: F) -> Self
+    where
+        F: Fn(Applicant) -> A + Send + Sync + 'static,
+        A: Future<Output = Verdict> + Send + 'static,
+    {
+        self.0.hook = Some(Arc::new(move |applicant| Box::pin(hook(applicant))));
+        self
+    }
+
+    /// The DERP map entry of a relay started with these settings. Opens no port and writes no file.
+    pub fn derp_map(&self) -> Result<DerpMap, Error> {
+        DerpMap::from_stored(&self.0)
+    }
+
+    /// Binds every listener and starts serving. On an error nothing is left running.
+    pub fn start(self) -> Result<Relay, Error> {
+        crate::start::start(self.0)
+    }
+}

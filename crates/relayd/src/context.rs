@@ -1,0 +1,37 @@
+use std::sync::Arc;
+
+use relayd_runtime::{Clock, Driver};
+use relayd_sessions::Table;
+use tokio::sync::broadcast;
+use tokio_util::sync::CancellationToken;
+
+use crate::admission::Admission;
+use crate::builder::Settings;
+use crate::derp::Derp;
+use crate::identity::Identity;
+use crate::udp::Udp;
+use crate::{Addresses, Event};
+
+/// What the handle, the front door and the shards of one relay share.
+pub(crate) struct Context {
+    pub settings: Settings,
+    pub addresses: Addresses,
+    pub identity: Identity,
+    pub driver: Driver,
+    pub shards: usize,
+    pub clock: Clock,
+    pub table: Arc<Table>,
+    pub admission: Admission,
+    pub derp: Derp,
+    pub udp: Udp,
+    pub events: broadcast::Sender<Event>,
+    /// Cancelled when the relay begins to shut down.
+    pub stopping: CancellationToken,
+}
+
+impl Context {
+    pub fn announce(&self, event: Event) {
+        // An error means that nobody is subscribed.
+        let _ = self.events.send(event);
+    }
+}

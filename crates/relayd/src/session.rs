@@ -1,0 +1,59 @@
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use crate::context::Context;
+use crate::{EndpointSession, NodeKey, Traffic};
+
+/// Who is using the relay now.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Sessions {
+    /// DERP connections. A key that is connected twice appears twice.
+    pub clients: Vec<ClientSession>,
+    /// Peer-relay endpoints.
+    pub endpoints: Vec<EndpointSession>,
+}
+
+/// One DERP connection.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ClientSession {
+    /// The client's key.
+    pub key: NodeKey,
+    /// Where it connects from.
+    pub address: SocketAddr,
+    /// The tenant that admission gave it.
+    pub tenant: Option<String>,
+    /// The shard that serves it.
+    pub shard: usize,
+    /// How long it has been connected.
+    pub age: Duration,
+    /// Whether it calls this relay its home.
+    pub home: bool,
+    /// Whether packets for its key go to this connection, rather than to a duplicate.
+    pub active: bool,
+    /// What it sent to the relay.
+    pub received: Traffic,
+    /// What the relay wrote to it.
+    pub sent: Traffic,
+}
+
+impl Sessions {
+    pub(crate) fn gather(context: &Context) -> Self {
+        let now = context.clock.now();
+        let describe = |(connection, active): (std::sync::Arc<relayd_sessions::Connection>, bool)| ClientSession {
+            key: connection.account.key,
+            address: connection.address,
+            tenant: connection.account.tenant().as_deref().map(str::to_owned),
+            shard: connection.route.shard(),
+            age: now.since(connection.since),
+            home: connection.is_home(),
+            active,
+            received: Traffic::of(&connection.received),
+            sent: Traffic::of(&connection.sent),
+        };
+        let mut clients: Vec<_> = context.table.connections().into_iter().map(describe).collect();
+        clients.sort_by_key(|client| (client.key, client.age));
+        Self { clients, endpoints: context.udp.sessions(now) }
+    }
+}

@@ -1,0 +1,92 @@
+use relayd_common::{Reason, Tally, Volume};
+
+use crate::context::Context;
+
+/// Counts since the relay started.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Stats {
+    /// DERP connections that are logged in now.
+    pub derp_clients: u64,
+    /// Of those, the ones whose client calls this relay its home.
+    pub derp_home_clients: u64,
+    /// DERP logins that succeeded.
+    pub derp_logins: u64,
+    /// Packets that DERP clients sent.
+    pub derp_received: Traffic,
+    /// Packets written to DERP clients.
+    pub derp_sent: Traffic,
+    /// Peer-relay endpoints that exist now.
+    pub peer_relay_endpoints: u64,
+    /// Datagrams that the peer relay passed on.
+    pub peer_relay_forwarded: Traffic,
+    /// STUN requests answered.
+    pub stun_replies: u64,
+    /// Dropped packets, with an entry for every service and reason.
+    pub drops: Vec<DropCount>,
+    /// Closed connections of the DERP listener, with an entry for every reason.
+    pub closes: Vec<(&'static str, u64)>,
+}
+
+impl Stats {
+    /// Packets that `service` dropped for `reason`.
+    pub fn dropped(&self, service: &str, reason: &str) -> u64 {
+        self.drops.iter().find(|row| row.service == service && row.reason == reason).map_or(0, |row| row.packets)
+    }
+
+    /// Connections that were closed for `reason`.
+    pub fn closed(&self, reason: &str) -> u64 {
+        self.closes.iter().find(|row| row.0 == reason).map_or(0, |row| row.1)
+    }
+
+    pub(crate) fn gather(context: &Context) -> Self {
+        let mut stats = Self::default();
+        context.derp.add_stats(&mut stats);
+        context.udp.add_stats(&mut stats);
+        stats
+    }
+
+    /// Adds one shard's drops to the rows of `service`.
+    pub(crate) fn add_drops<R: Reason>(&mut self, service: &'static str, tally: &Tally<R>) {
+        for &reason in R::ALL {
+            let (packets, reason) = (tally.get(reason), reason.label());
+            match self.drops.iter_mut().find(|row| row.service == service && row.reason == reason) {
+                Some(row) => row.packets += packets,
+                None => self.drops.push(DropCount { service, reason, packets }),
+            }
+        }
+    }
+}
+
+/// Packets and their payload bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Packets.
+    pub packets: u64,
+    /// Payload bytes.
+    pub bytes: u64,
+}
+
+impl Traffic {
+    pub(crate) fn of(volume: &Volume) -> Self {
+        Self { packets: volume.packets.get(), bytes: volume.bytes.get() }
+    }
+
+    pub(crate) fn add(&mut self, volume: &Volume) {
+        self.packets += volume.packets.get();
+        self.bytes += volume.bytes.get();
+    }
+}
+
+/// How many packets one service dropped for one reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DropCount {
+    /// `derp`, `peer_relay` or `stun`.
+    pub service: &'static str,
+    /// The same label as in the metrics.
+    pub reason: &'static str,
+    /// Packets dropped.
+    pub packets: u64,
+}
