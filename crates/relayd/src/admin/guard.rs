@@ -1,0 +1,72 @@
+//! Who may use the admin listener.
+
+use std::net::IpAddr;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use hyper::HeaderMap;
+use hyper::header::{AUTHORIZATION, HOST, ORIGIN};
+use hyper::http::uri::Authority;
+use subtle::ConstantTimeEq;
+
+use crate::builder::Settings;
+use crate::{Error, ErrorKind};
+
+/// Refuses settings that would leave the listener open to the network, or impossible to use.
+pub(crate) fn check(settings: &Settings) -> Result<(), Error> {
+    let Some(address) = settings.admin else { return Ok(()) };
+    let problem = match settings.admin_token.as_deref() {
+        None if is_loopback(address.ip()) => return Ok(()),
+        None => format!(
+            "the admin listener on {address} is reachable from other hosts and needs a token; \
+             set one (--admin-token-file or RELAYD_ADMIN_TOKEN), or listen on 127.0.0.1"
+        ),
+        Some(token) if !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()) => {
+            return Ok(());
+        }
+        Some(_) => {
+            "the admin token must be one word of printable ASCII; make one with openssl rand -hex 32".into()
+        }
+    };
+    Err(Error::new(ErrorKind::Invalid, problem))
+}
+
+pub(super) fn has_token(headers: &HeaderMap, token: &str) -> bool {
+    let credentials = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    // Comparing digests hides the token's length too.
+    let hash = |text: &str| digest(&SHA256, text.as_bytes());
+    credentials.is_some_and(|(scheme, given)| {
+        scheme.eq_ignore_ascii_case("bearer")
+            && hash(given.trim()).as_ref().ct_eq(hash(token).as_ref()).into()
+    })
+}
+
+/// Without a token, a web page in a browser on this host is the one stranger that can reach loopback.
+/// A page cannot forge these headers, and other clients send no Origin or Sec-Fetch-Site.
+pub(super) fn refuse_web_pages(headers: &HeaderMap) -> Result<(), &'static str> {
+    let host = headers.get(HOST).map(|host| host.as_bytes());
+    // A page whose own name has been rebound to 127.0.0.1 is same-origin, but still sends that name.
+    if host.is_some_and(|host| !names_loopback(host)) {
+        return Err(
+            "without a token the Host must be localhost or a loopback address; use one, or set a token",
+        );
+    }
+    let own_origin = |origin: &[u8]| host.is_some() && origin.strip_prefix(b"http://") == host;
+    let foreign = headers.get_all(ORIGIN).iter().any(|origin| !own_origin(origin.as_bytes()))
+        || headers.get_all("sec-fetch-site").iter().any(|site| site != "same-origin" && site != "none");
+    if foreign {
+        Err("another site's page may not use the admin listener; type its address instead")
+    } else {
+        Ok(())
+    }
+}
+
+fn names_loopback(host: &[u8]) -> bool {
+    Authority::try_from(host).is_ok_and(|authority| {
+        let name = authority.host();
+        name.eq_ignore_ascii_case("localhost") || name.trim_matches(['[', ']']).parse().is_ok_and(is_loopback)
+    })
+}
+
+fn is_loopback(ip: IpAddr) -> bool {
+    ip.to_canonical().is_loopback()
+}

@@ -1,0 +1,145 @@
+//! The JSON of the admin API, apart from the library's types so that each can grow alone.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ClientSession, DiscoKey, Endpoint, EndpointSession, EndpointSide, NodeKey, Sessions, Traffic};
+
+pub(super) fn requested_pair(body: &[u8]) -> Result<[DiscoKey; 2], String> {
+    #[derive(Deserialize)]
+    struct Request {
+        #[serde(rename = "ClientDisco")]
+        pair: [DiscoKey; 2],
+    }
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    serde_json::from_slice(body)
+        .map(|Request { pair }| pair)
+        .map_err(|cause| format!(r#"{cause}; send {{"ClientDisco":["discokey:<hex>","discokey:<hex>"]}}"#))
+}
+
+/// Go's `endpoint.ServerEndpoint`.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct ServerEndpoint<'a> {
+    server_disco: DiscoKey,
+    client_disco: [DiscoKey; 2],
+    #[serde(rename = "LamportID")]
+    lamport_id: u64,
+    addr_ports: &'a [SocketAddr],
+    #[serde(rename = "VNI")]
+    vni: u32,
+    bind_lifetime: String,
+    steady_state_lifetime: String,
+}
+
+impl<'a> From<&'a Endpoint> for ServerEndpoint<'a> {
+    fn from(endpoint: &'a Endpoint) -> Self {
+        Self {
+            server_disco: endpoint.server_disco,
+            client_disco: endpoint.client_disco,
+            lamport_id: endpoint.lamport_id,
+            addr_ports: &endpoint.addresses,
+            vni: endpoint.vni,
+            bind_lifetime: go_duration(endpoint.bind_lifetime),
+            steady_state_lifetime: go_duration(endpoint.steady_state_lifetime),
+        }
+    }
+}
+
+/// Whole seconds, as Go's `time.Duration` prints them.
+fn go_duration(duration: Duration) -> String {
+    let seconds = duration.as_secs();
+    match (seconds / 3600, seconds / 60 % 60, seconds % 60) {
+        (0, 0, s) => format!("{s}s"),
+        (0, m, s) => format!("{m}m{s}s"),
+        (h, m, s) => format!("{h}h{m}m{s}s"),
+    }
+}
+
+#[derive(Serialize)]
+pub(super) struct SessionList<'a> {
+    clients: Vec<Client<'a>>,
+    endpoints: Vec<Pair<'a>>,
+}
+
+#[derive(Serialize)]
+struct Client<'a> {
+    key: NodeKey,
+    address: SocketAddr,
+    tenant: Option<&'a str>,
+    shard: usize,
+    age_seconds: u64,
+    home: bool,
+    active: bool,
+    received: Volume,
+    sent: Volume,
+}
+
+#[derive(Serialize)]
+struct Pair<'a> {
+    vni: u32,
+    tenant: Option<&'a str>,
+    age_seconds: u64,
+    sides: [Side; 2],
+}
+
+#[derive(Serialize)]
+struct Side {
+    disco_key: DiscoKey,
+    address: Option<SocketAddr>,
+    idle_seconds: Option<u64>,
+    received: Volume,
+}
+
+#[derive(Serialize)]
+struct Volume {
+    packets: u64,
+    bytes: u64,
+}
+
+impl<'a> From<&'a Sessions> for SessionList<'a> {
+    fn from(sessions: &'a Sessions) -> Self {
+        Self {
+            clients: sessions.clients.iter().map(client).collect(),
+            endpoints: sessions.endpoints.iter().map(pair).collect(),
+        }
+    }
+}
+
+fn client(session: &ClientSession) -> Client<'_> {
+    Client {
+        key: session.key,
+        address: session.address,
+        tenant: session.tenant.as_deref(),
+        shard: session.shard,
+        age_seconds: session.age.as_secs(),
+        home: session.home,
+        active: session.active,
+        received: volume(session.received),
+        sent: volume(session.sent),
+    }
+}
+
+fn pair(session: &EndpointSession) -> Pair<'_> {
+    Pair {
+        vni: session.vni,
+        tenant: session.tenant.as_deref(),
+        age_seconds: session.age.as_secs(),
+        sides: session.sides.each_ref().map(side),
+    }
+}
+
+fn side(side: &EndpointSide) -> Side {
+    Side {
+        disco_key: side.disco_key,
+        address: side.address,
+        idle_seconds: side.idle.map(|idle| idle.as_secs()),
+        received: volume(side.received),
+    }
+}
+
+fn volume(traffic: Traffic) -> Volume {
+    Volume { packets: traffic.packets, bytes: traffic.bytes }
+}

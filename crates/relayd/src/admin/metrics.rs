@@ -1,0 +1,82 @@
+//! `/metrics`. Shards keep their own counts, so each scrape builds a registry from one snapshot of them.
+
+use std::fmt;
+
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::info::Info;
+use prometheus_client::registry::Registry;
+use relayd_common::Reason;
+use relayd_runtime::Driver;
+
+use super::{Admin, Refusal};
+use crate::Stats;
+
+pub(super) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+type Labels<const N: usize> = [(&'static str, &'static str); N];
+
+pub(super) fn render(admin: &Admin) -> Result<String, fmt::Error> {
+    let stats = Stats::gather(&admin.context);
+    let mut registry = Registry::with_prefix("relayd");
+
+    let io = match admin.context.driver {
+        Driver::Uring => "uring",
+        Driver::Epoll => "epoll",
+    };
+    let build = Info::new([("version", env!("CARGO_PKG_VERSION")), ("io", io)]);
+    registry.register("build", "The version and the I/O driver", build);
+
+    for (name, help, value) in [
+        ("shards", "Threads that move packets", admin.context.shards as u64),
+        ("derp_clients", "DERP connections that are logged in", stats.derp_clients),
+        ("derp_home_clients", "DERP connections whose client calls this relay home", stats.derp_home_clients),
+        ("peer_relay_endpoints", "Peer-relay endpoints that exist", stats.peer_relay_endpoints),
+    ] {
+        registry.register(name, help, ConstGauge::new(value as i64));
+    }
+    registry.register("derp_logins", "DERP logins that succeeded", ConstCounter::new(stats.derp_logins));
+    registry.register("stun_replies", "STUN requests answered", ConstCounter::new(stats.stun_replies));
+    for (name, what, traffic) in [
+        ("derp_received", "that DERP clients sent", stats.derp_received),
+        ("derp_sent", "written to DERP clients", stats.derp_sent),
+        ("peer_relay_forwarded", "that the peer relay passed on", stats.peer_relay_forwarded),
+    ] {
+        registry.register(
+            format!("{name}_packets"),
+            format!("Packets {what}"),
+            ConstCounter::new(traffic.packets),
+        );
+        registry.register(
+            format!("{name}_bytes"),
+            format!("Payload bytes {what}"),
+            ConstCounter::new(traffic.bytes),
+        );
+    }
+
+    let drops =
+        stats.drops.iter().map(|row| ([("service", row.service), ("reason", row.reason)], row.packets));
+    registry.register("dropped_packets", "Packets dropped", family(drops));
+    let closes = stats.closes.iter().map(|&(reason, count)| ([("reason", reason)], count));
+    registry.register(
+        "derp_closed_connections",
+        "Connections of the DERP listener that ended",
+        family(closes),
+    );
+    let refusals = Refusal::ALL.iter().map(|&why| ([("reason", why.label())], admin.refusals.get(why)));
+    registry.register("admin_refusals", "Admin requests refused and connections closed", family(refusals));
+
+    let mut text = String::new();
+    encode(&mut text, &registry)?;
+    Ok(text)
+}
+
+fn family<const N: usize>(rows: impl Iterator<Item = (Labels<N>, u64)>) -> Family<Labels<N>, Counter> {
+    let family = Family::<_, Counter>::default();
+    for (labels, count) in rows {
+        family.get_or_create(&labels).inc_by(count);
+    }
+    family
+}

@@ -1,0 +1,82 @@
+//! The admin listener: health, metrics, sessions and peer-relay allocation, over HTTP/1.1.
+
+mod guard;
+mod json;
+mod metrics;
+mod routes;
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use relayd_common::Tally;
+use relayd_common::limits::admin::{CONNECTION_TIME, CONNECTIONS, HEAD_BYTES, REQUEST_TIME};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::timeout;
+
+pub(crate) use self::guard::check;
+use crate::context::Context;
+
+relayd_common::reasons! {
+    /// Why the admin listener refused a request or closed a connection.
+    enum Refusal {
+        Token = "token",
+        Browser = "browser",
+        Malformed = "malformed",
+        Timeout = "timeout",
+        Crowded = "crowded",
+    }
+}
+
+struct Admin {
+    context: Arc<Context>,
+    refusals: Tally<Refusal>,
+}
+
+/// Serves until it is dropped, which also ends its connections.
+pub(crate) async fn serve(context: Arc<Context>, listener: TcpListener) {
+    let admin = Arc::new(Admin { context, refusals: Tally::default() });
+    let mut tasks = JoinSet::new();
+    let mut by_age = VecDeque::<AbortHandle>::new();
+    loop {
+        let (stream, _) = crate::front_door::accept(&listener).await;
+        while tasks.try_join_next().is_some() {}
+        by_age.retain(|task| !task.is_finished());
+        if by_age.len() >= CONNECTIONS
+            && let Some(oldest) = by_age.pop_front()
+        {
+            admin.refusals.add(Refusal::Crowded, 1);
+            oldest.abort();
+        }
+        by_age.push_back(tasks.spawn(converse(admin.clone(), stream)));
+    }
+}
+
+async fn converse(admin: Arc<Admin>, stream: TcpStream) {
+    let service = service_fn(|request| async { Ok::<_, Infallible>(routes::answer(&admin, request).await) });
+    let mut connection = pin!(
+        http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(REQUEST_TIME)
+            .max_buf_size(HEAD_BYTES)
+            .half_close(true)
+            .serve_connection(TokioIo::new(stream), service)
+    );
+    // The bound on the whole connection is what ends a client that never reads its answer.
+    let mut outcome = timeout(CONNECTION_TIME, connection.as_mut()).await;
+    if outcome.is_err() {
+        connection.as_mut().graceful_shutdown();
+        outcome = timeout(REQUEST_TIME, connection).await;
+    }
+    match outcome {
+        Ok(Err(error)) if error.is_parse() => admin.refusals.add(Refusal::Malformed, 1),
+        Ok(Err(error)) if error.is_timeout() => admin.refusals.add(Refusal::Timeout, 1),
+        Err(_) => admin.refusals.add(Refusal::Timeout, 1),
+        Ok(_) => {}
+    }
+}

@@ -1,0 +1,130 @@
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use hyper::body::Incoming;
+use hyper::header::{
+    ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderName, HeaderValue, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+};
+use hyper::{HeaderMap, Request, StatusCode};
+use relayd_common::limits::admin::{BODY_BYTES, REQUEST_TIME};
+use serde::Serialize;
+use tokio::time::timeout;
+
+use super::{Admin, Refusal, guard, json, metrics};
+use crate::{ErrorKind, Sessions};
+
+type Response = hyper::Response<Full<Bytes>>;
+
+const HEALTH: &str = "/healthz";
+const METRICS: &str = "/metrics";
+const SESSIONS: &str = "/v1/sessions";
+const ENDPOINTS: &str = "/v1/peer-relay/endpoints";
+
+pub(super) async fn answer(admin: &Admin, request: Request<Incoming>) -> Response {
+    let (head, body) = request.into_parts();
+    let path = head.uri.path();
+    if path != HEALTH
+        && let Some(refusal) = turn_away(admin, &head.headers)
+    {
+        return refusal;
+    }
+    let only =
+        |methods| with(error(StatusCode::METHOD_NOT_ALLOWED, &format!("use {methods}")), ALLOW, methods);
+    match (head.method.as_str(), path) {
+        ("GET" | "HEAD", HEALTH) => health(admin),
+        ("GET" | "HEAD", METRICS) => match metrics::render(admin) {
+            Ok(text) => respond(StatusCode::OK, metrics::CONTENT_TYPE, text),
+            Err(_) => error(StatusCode::INTERNAL_SERVER_ERROR, "the metrics could not be encoded"),
+        },
+        ("GET" | "HEAD", SESSIONS) => {
+            respond_json(StatusCode::OK, &json::SessionList::from(&Sessions::gather(&admin.context)))
+        }
+        ("POST", ENDPOINTS) => allocate(admin, body).await,
+        (_, HEALTH | METRICS | SESSIONS) => only("GET, HEAD"),
+        (_, ENDPOINTS) => only("POST"),
+        _ => error(
+            StatusCode::NOT_FOUND,
+            &format!("the routes are {HEALTH}, {METRICS}, {SESSIONS} and {ENDPOINTS}"),
+        ),
+    }
+}
+
+fn turn_away(admin: &Admin, headers: &HeaderMap) -> Option<Response> {
+    match &admin.context.settings.admin_token {
+        Some(token) if guard::has_token(headers, token) => None,
+        Some(_) => {
+            let why = "send the admin token in the header Authorization: Bearer <token>";
+            Some(with(
+                refuse(admin, Refusal::Token, StatusCode::UNAUTHORIZED, why),
+                WWW_AUTHENTICATE,
+                "Bearer",
+            ))
+        }
+        None => {
+            let why = guard::refuse_web_pages(headers).err()?;
+            Some(refuse(admin, Refusal::Browser, StatusCode::FORBIDDEN, why))
+        }
+    }
+}
+
+fn health(admin: &Admin) -> Response {
+    let stopping = admin.context.stopping.is_cancelled();
+    let (status, text) =
+        if stopping { (StatusCode::SERVICE_UNAVAILABLE, "draining\n") } else { (StatusCode::OK, "ok\n") };
+    respond(status, "text/plain; charset=utf-8", text)
+}
+
+async fn allocate(admin: &Admin, body: Incoming) -> Response {
+    let body = match timeout(REQUEST_TIME, Limited::new(body, BODY_BYTES).collect()).await {
+        Ok(Ok(body)) => body.to_bytes(),
+        Ok(Err(cause)) if cause.is::<LengthLimitError>() => {
+            let why = format!("the body is larger than {BODY_BYTES} bytes");
+            return refuse(admin, Refusal::Malformed, StatusCode::PAYLOAD_TOO_LARGE, &why);
+        }
+        Ok(Err(_)) => {
+            return refuse(admin, Refusal::Malformed, StatusCode::BAD_REQUEST, "the body was cut short");
+        }
+        Err(_) => {
+            return refuse(admin, Refusal::Timeout, StatusCode::REQUEST_TIMEOUT, "the body came too slowly");
+        }
+    };
+    let pair = match json::requested_pair(&body) {
+        Ok(pair) => pair,
+        Err(why) => return refuse(admin, Refusal::Malformed, StatusCode::BAD_REQUEST, &why),
+    };
+    match crate::udp::allocate(&admin.context, pair, None) {
+        Ok(endpoint) => respond_json(StatusCode::OK, &json::ServerEndpoint::from(&endpoint)),
+        Err(cause) if cause.kind() == ErrorKind::Invalid => {
+            error(StatusCode::BAD_REQUEST, &cause.to_string())
+        }
+        Err(cause) => error(StatusCode::SERVICE_UNAVAILABLE, &cause.to_string()),
+    }
+}
+
+fn refuse(admin: &Admin, reason: Refusal, status: StatusCode, why: &str) -> Response {
+    admin.refusals.add(reason, 1);
+    error(status, why)
+}
+
+fn error(status: StatusCode, why: &str) -> Response {
+    respond_json(status, &serde_json::json!({ "error": why }))
+}
+
+fn respond_json(status: StatusCode, value: &impl Serialize) -> Response {
+    match serde_json::to_string(value) {
+        Ok(text) => respond(status, "application/json", text + "\n"),
+        Err(cause) => respond(StatusCode::INTERNAL_SERVER_ERROR, "text/plain", cause.to_string()),
+    }
+}
+
+fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    [(CONTENT_TYPE, content_type), (CACHE_CONTROL, "no-store"), (X_CONTENT_TYPE_OPTIONS, "nosniff")]
+        .into_iter()
+        .fold(response, |response, (name, value)| with(response, name, value))
+}
+
+fn with(mut response: Response, name: HeaderName, value: &'static str) -> Response {
+    response.headers_mut().insert(name, HeaderValue::from_static(value));
+    response
+}
