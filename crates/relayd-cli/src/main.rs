@@ -1,0 +1,67 @@
+//! The `relayd` command. It uses only the library's public API.
+
+mod address;
+mod config;
+mod logging;
+mod options;
+mod serve;
+mod settings;
+mod summary;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use crate::options::{Action, Cli};
+
+/// Why the command stops, in words for the operator.
+#[derive(Debug)]
+enum Failure {
+    /// The options are wrong, so trying again cannot help.
+    Usage(String),
+    Other(String),
+}
+
+impl From<relayd::Error> for Failure {
+    fn from(error: relayd::Error) -> Self {
+        match error.kind() {
+            relayd::ErrorKind::Invalid => Self::Usage(error.to_string()),
+            _ => Self::Other(error.to_string()),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let (code, message) = match run() {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Usage(message)) => (2, message),
+        Err(Failure::Other(message)) => (1, message),
+    };
+    // Unlike `eprintln!`, this does not panic on a closed pipe.
+    let _ = writeln!(io::stderr(), "error: {message}");
+    ExitCode::from(code)
+}
+
+fn run() -> Result<(), Failure> {
+    let Cli { action, options } = config::load().map_err(Failure::Usage)?;
+    logging::init(options.log_level);
+    config::warn_of_misspelt_variables();
+    let builder = settings::builder(&options).map_err(Failure::Usage)?;
+    match action {
+        None => serve::run(builder, &options),
+        Some(Action::DerpMap { format }) => {
+            let map = builder.derp_map()?;
+            summary::caveats(&options).for_each(|caveat| tracing::warn!("{caveat}"));
+            print(&map.render(format.into()))
+                .map_err(|cause| Failure::Other(format!("cannot write the DERP map: {cause}")))
+        }
+    }
+}
+
+/// Writes to standard output. A reader that has gone, as `head` does, is no fault.
+fn print(text: &str) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
+}

@@ -1,0 +1,146 @@
+//! The one definition of every option. A field of [`Options`] is a flag, and `config` derives the TOML
+//! key and the `RELAYD_*` variable from that flag.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::address::Listen;
+
+/// A relay for Tailscale clients: DERP, STUN and the UDP peer relay.
+#[derive(Debug, Parser)]
+#[command(name = "relayd", version, after_help = AFTER_HELP, args_override_self = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub action: Option<Action>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+const AFTER_HELP: &str = "\
+ADDR is ip:port, [ip]:port, or :port for every interface.
+With no arguments relayd serves on loopback only. --hostname makes the defaults public.
+Each option is also a key of the config file. A flag beats a variable, which beats the file.";
+
+#[derive(Debug, Subcommand)]
+pub enum Action {
+    /// Print the DERP map entry of a relay that runs with the same options
+    DerpMap {
+        /// Who reads it
+        #[arg(long, ignore_case = true, default_value = "headscale")]
+        format: Format,
+    },
+}
+
+#[derive(Debug, Args)]
+pub struct Options {
+    /// A TOML file of options
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    /// The DNS name or IP address at which clients reach this host
+    #[arg(long, value_name = "NAME|IP")]
+    pub hostname: Option<String>,
+
+    /// DERP, on TCP [default: 127.0.0.1:3340, or :443 with --hostname]
+    #[arg(long, value_name = "ADDR|off")]
+    pub listen: Option<Listen>,
+
+    /// Where the certificate comes from [default: self-signed, or files with --cert]
+    #[arg(long, value_name = "MODE", ignore_case = true)]
+    pub tls: Option<TlsMode>,
+
+    /// The PEM certificate chain, leaf first
+    #[arg(long, value_name = "FILE")]
+    pub cert: Option<PathBuf>,
+
+    /// The certificate's PEM private key
+    #[arg(long, value_name = "FILE")]
+    pub key: Option<PathBuf>,
+
+    /// STUN, on UDP [default: 127.0.0.1:3478, or :3478 with --hostname]
+    #[arg(long, value_name = "ADDR|off")]
+    pub stun: Option<Listen>,
+
+    /// The peer relay, on UDP [default: 127.0.0.1:7777, or :7777 with --hostname]
+    #[arg(long, value_name = "ADDR|off")]
+    pub peer_relay: Option<Listen>,
+
+    /// Where clients reach the peer relay; may be repeated
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
+    pub advertise: Vec<String>,
+
+    /// Health, metrics and the admin API; needs a token beyond loopback
+    #[arg(long, value_name = "ADDR|off", default_value = "127.0.0.1:9340")]
+    pub admin: Listen,
+
+    /// A file that holds the admin token, which RELAYD_ADMIN_TOKEN may hold instead
+    #[arg(long, value_name = "FILE")]
+    pub admin_token_file: Option<PathBuf>,
+
+    /// Where the key and certificate are kept [default: ~/.local/state/relayd]
+    #[arg(long, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+
+    /// Threads that move packets [default: one for each CPU]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    pub shards: Option<u16>,
+
+    /// The I/O driver
+    #[arg(long, value_name = "DRIVER", ignore_case = true, default_value = "auto")]
+    pub io: Driver,
+
+    /// How much is logged to standard error
+    #[arg(long, value_name = "LEVEL", ignore_case = true, default_value = "info")]
+    pub log_level: LogLevel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum TlsMode {
+    SelfSigned,
+    Files,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Driver {
+    Auto,
+    Uring,
+    Epoll,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum LogLevel {
+    Off,
+    Error,
+    #[value(alias = "warning")]
+    Warn,
+    Info,
+    Debug,
+    Trace,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Format {
+    Headscale,
+    Tailscale,
+}
+
+impl From<Format> for relayd::DerpMapFormat {
+    fn from(format: Format) -> Self {
+        match format {
+            Format::Headscale => Self::Headscale,
+            Format::Tailscale => Self::Tailscale,
+        }
+    }
+}
+
+impl From<Driver> for relayd::Io {
+    fn from(driver: Driver) -> Self {
+        match driver {
+            Driver::Auto => Self::Auto,
+            Driver::Uring => Self::Uring,
+            Driver::Epoll => Self::Epoll,
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! What relayd prints once it serves.
+
+use std::net::SocketAddr;
+
+use relayd::{DerpMapFormat, Io, Relay};
+
+use crate::address::Listen;
+use crate::options::{Options, TlsMode};
+use crate::settings;
+
+pub fn describe(relay: &Relay, options: &Options) -> String {
+    let addresses = relay.addresses();
+    let map = relay.derp_map().ok();
+    let tls = match map.as_ref().and_then(|map| map.pin()) {
+        _ if options.tls == Some(TlsMode::Off) => "tcp, plain HTTP",
+        Some(_) => "tcp, TLS with a self-signed certificate",
+        None => "tcp, TLS",
+    };
+    let service = |address: Option<SocketAddr>, how: &str| match address {
+        Some(address) => format!("{address} ({how})"),
+        None => "off".to_owned(),
+    };
+    let rows = [
+        ("DERP", service(addresses.derp, tls)),
+        ("STUN", service(addresses.stun, "udp")),
+        ("peer relay", service(addresses.peer_relay, "udp")),
+        ("admin", service(addresses.admin, "tcp, HTTP")),
+        ("driver", if relay.io() == Io::Uring { "io_uring" } else { "epoll" }.to_owned()),
+        ("server key", relay.key().to_string()),
+        ("state", settings::state_dir(options).display().to_string()),
+    ];
+    let mut text = format!("relayd {} is serving\n", env!("CARGO_PKG_VERSION"));
+    text.extend(rows.map(|(name, value)| format!("  {name:<12}{value}\n")));
+    if let Some(map) = map {
+        text += "\n# DERP map for Headscale: save it as a file and list that under derp.paths.\n";
+        text += "# For Tailscale's policy file, add `derp-map --format tailscale` to this command.\n";
+        text.extend(caveats(options).map(|caveat| format!("# Note: {caveat}.\n")));
+        text += &map.render(DerpMapFormat::Headscale);
+    }
+    text + "\n"
+}
+
+/// What the operator must know before pasting the DERP map entry.
+pub fn caveats(options: &Options) -> impl Iterator<Item = &'static str> {
+    let derp = options.listen != Some(Listen(None));
+    [
+        (options.hostname.is_none(), "no --hostname was given, so the entry has a local address"),
+        (
+            derp && options.tls == Some(TlsMode::Off),
+            "stock clients need TLS, so the entry's DERP port must be that of a proxy that ends it",
+        ),
+        (!derp, "this node serves STUN only, so add it to a region that also has a DERP node"),
+    ]
+    .into_iter()
+    .filter_map(|(applies, caveat)| applies.then_some(caveat))
+}

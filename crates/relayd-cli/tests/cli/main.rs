@@ -1,0 +1,6 @@
+//! Runs the `relayd` binary.
+#![cfg(test)]
+
+mod config;
+mod rig;
+mod serve;
