@@ -1,0 +1,133 @@
+package rig
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"tailscale.com/tailcfg"
+)
+
+// Driver is a value of --io.
+type Driver string
+
+// EachDriver runs a test once for each I/O driver.
+func EachDriver(t *testing.T, test func(t *testing.T, driver Driver)) {
+	t.Parallel()
+	for _, driver := range []Driver{"uring", "epoll"} {
+		t.Run(string(driver), func(t *testing.T) {
+			t.Parallel()
+			test(t, driver)
+		})
+	}
+}
+
+// Flags are relayd's flags, without their dashes. Each is given once for each of its values.
+type Flags map[string][]string
+
+// Options say how a relay differs from the usual one: two shards, a self-signed certificate, and DERP,
+// STUN and the peer relay on every interface.
+type Options struct {
+	// Hostname defaults to HostV4.
+	Hostname string
+	// Flags are added to the usual ones, or replace them.
+	Flags Flags
+}
+
+// Relay is a running relayd.
+type Relay struct {
+	*Process
+	DERPPort, STUNPort, PeerRelayPort uint16
+
+	t     testing.TB
+	admin netip.AddrPort
+	args  []string
+}
+
+// StartRelay starts the binary under test.
+func StartRelay(t testing.TB, driver Driver, options Options) *Relay {
+	t.Helper()
+	r := &Relay{
+		DERPPort:      FreePort(),
+		STUNPort:      FreePort(),
+		PeerRelayPort: FreePort(),
+		t:             t,
+		admin:         netip.AddrPortFrom(Loopback, FreePort()),
+	}
+	flags := Flags{
+		"hostname":   {cmp.Or(options.Hostname, HostV4.String())},
+		"listen":     {fmt.Sprint(":", r.DERPPort)},
+		"tls":        {"self-signed"},
+		"stun":       {fmt.Sprint(":", r.STUNPort)},
+		"peer-relay": {fmt.Sprint(":", r.PeerRelayPort)},
+		"admin":      {r.admin.String()},
+		"state-dir":  {t.TempDir()},
+		"shards":     {"2"},
+		"io":         {string(driver)},
+	}
+	maps.Copy(flags, options.Flags)
+	for _, name := range slices.Sorted(maps.Keys(flags)) {
+		for _, value := range flags[name] {
+			r.args = append(r.args, "--"+name, value)
+		}
+	}
+	r.start()
+	return r
+}
+
+// Restart stops the relay and starts it at once with the same ports and state.
+func (r *Relay) Restart() {
+	r.t.Helper()
+	r.Stop()
+	r.start()
+}
+
+func (r *Relay) start() {
+	r.t.Helper()
+	r.Process = StartProcess(r.t, Command(binary(), r.args...), r.healthy)
+	process := r.Process
+	r.t.Cleanup(func() {
+		if r.t.Failed() && !process.hasExited() {
+			r.logMetrics()
+		}
+		process.Stop()
+		// A task can panic without ending the process.
+		if strings.Contains(process.Log.String(), "panicked at") {
+			r.t.Error("relayd panicked")
+		}
+	})
+}
+
+// DERPMap is what `relayd derp-map` tells an operator to paste into a policy file.
+func (r *Relay) DERPMap() *tailcfg.DERPMap {
+	r.t.Helper()
+	command := Command(binary(), append([]string{"derp-map", "--format", "tailscale"}, r.args...)...)
+	command.Stderr = NewLog(r.t, "relayd derp-map")
+	printed, err := command.Output()
+	Check(r.t, err)
+	derpMap := new(tailcfg.DERPMap)
+	decoder := json.NewDecoder(bytes.NewReader(printed))
+	decoder.DisallowUnknownFields()
+	if err := decoder.Decode(derpMap); err != nil || len(derpMap.Regions) != 1 {
+		r.t.Fatalf("want a DERP map with one region (%v), got:\n%s", err, printed)
+	}
+	return derpMap
+}
+
+// Region is the one region of DERPMap.
+func (r *Relay) Region() *tailcfg.DERPRegion {
+	r.t.Helper()
+	derpMap := r.DERPMap()
+	return derpMap.Regions[derpMap.RegionIDs()[0]]
+}
+
+func binary() string {
+	return os.Getenv("INTEROP_RELAYD")
+}

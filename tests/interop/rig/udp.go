@@ -1,0 +1,50 @@
+package rig
+
+import (
+	"net"
+	"net/netip"
+	"testing"
+	"time"
+)
+
+// Socket is a UDP socket that talks to one address and hears only from that one, as if behind a NAT.
+type Socket struct {
+	*net.UDPConn
+	t testing.TB
+}
+
+// DialUDP opens a socket. Its own address is the first of its family, so that a reply from any other
+// server address arrives only if the server chose its source on purpose.
+func DialUDP(t testing.TB, server netip.AddrPort) *Socket {
+	t.Helper()
+	local := HostV4
+	if server.Addr().Is6() {
+		local = HostV6
+	}
+	conn, err := net.DialUDP("udp", &net.UDPAddr{IP: local.AsSlice()}, net.UDPAddrFromAddrPort(server))
+	Check(t, err)
+	t.Cleanup(func() { conn.Close() })
+	return &Socket{conn, t}
+}
+
+// Address is where the server sees the socket.
+func (s *Socket) Address() netip.AddrPort {
+	return s.LocalAddr().(*net.UDPAddr).AddrPort()
+}
+
+// Send writes one datagram.
+func (s *Socket) Send(datagram []byte) {
+	s.t.Helper()
+	_, err := s.Write(datagram)
+	Check(s.t, err)
+}
+
+// Receive waits for one datagram.
+func (s *Socket) Receive() []byte {
+	s.t.Helper()
+	datagram := make([]byte, 1<<16)
+	Check(s.t, s.SetReadDeadline(time.Now().Add(Patience)))
+	size, err := s.Read(datagram)
+	Check(s.t, err)
+	return datagram[:size]
+}
