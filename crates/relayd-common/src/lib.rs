@@ -4,9 +4,11 @@ mod bucket;
 mod counter;
 pub mod limits;
 mod moment;
+mod path;
 mod pool;
 
 pub use bucket::{Bucket, Rate};
 pub use counter::{Counter, Reason, Tally, Volume};
 pub use moment::Moment;
+pub use path::UdpPath;
 pub use pool::{Pool, Reserve};

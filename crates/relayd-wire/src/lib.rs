@@ -1,4 +1,7 @@
 //! Keys, boxes and the formats that relayd reads and writes. No state and no I/O. Not a public API.
 
 pub mod derp;
+pub mod disco;
+pub mod geneve;
 pub mod key;
+pub mod stun;

@@ -1,0 +1,16 @@
+use std::net::{IpAddr, SocketAddr};
+
+/// How a UDP peer is reached. IPv4 addresses are never in their IPv6-mapped form.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct UdpPath {
+    pub remote: SocketAddr,
+    /// The address of ours that the peer used: its NAT lets in replies from no other. `None` on a socket
+    /// that has only one.
+    pub local: Option<IpAddr>,
+}
+
+impl From<SocketAddr> for UdpPath {
+    fn from(remote: SocketAddr) -> Self {
+        Self { remote, local: None }
+    }
+}

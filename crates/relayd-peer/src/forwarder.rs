@@ -1,0 +1,167 @@
+//! One shard's verdicts on peer-relay datagrams.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use relayd_common::limits::udp::{MAX_ENDPOINTS, ROUTE_SWEEP};
+use relayd_common::{Moment, UdpPath};
+use relayd_sessions::{Endpoint, Endpoints, Snapshot};
+use relayd_wire::geneve::{HEADER_LEN, Header};
+
+use crate::{Binder, PeerDrop};
+
+/// What to do with a run of datagrams.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Send them on unchanged.
+    Forward(UdpPath),
+    /// Send this back.
+    Reply(Vec<u8>),
+    /// Nothing: a side has bound the address that the datagram came from.
+    Bound {
+        vni: u32,
+        side: usize,
+    },
+    Drop(PeerDrop),
+}
+
+/// Forwards from its own copy of each endpoint's paths, so that data takes no lock.
+pub struct Forwarder<'a> {
+    endpoints: &'a Endpoints,
+    binder: &'a Binder,
+    routes: HashMap<u32, Route>,
+    /// The routes that have traffic to settle.
+    used: Vec<u32>,
+    sweep_at: Moment,
+}
+
+struct Route {
+    endpoint: Arc<Endpoint>,
+    snapshot: Snapshot,
+    /// Packets and bytes from each side in this batch.
+    unsettled: [(u64, u64); 2],
+}
+
+impl<'a> Forwarder<'a> {
+    pub fn new(endpoints: &'a Endpoints, binder: &'a Binder) -> Self {
+        Self { endpoints, binder, routes: HashMap::default(), used: Vec::new(), sweep_at: Moment::START }
+    }
+
+    /// Takes the first run off a train of datagrams that have `segment` bytes each, the last perhaps
+    /// fewer. A run is one datagram, or several of data with the same header. Call [`Self::settle`] after
+    /// each batch.
+    #[inline]
+    pub fn judge<'t>(
+        &mut self,
+        from: &UdpPath,
+        train: &mut &'t [u8],
+        segment: usize,
+        now: Moment,
+    ) -> (&'t [u8], Verdict) {
+        let mut datagrams = train.chunks(segment.max(1));
+        let first = datagrams.next().unwrap_or_default();
+        let (mut packets, mut bytes) = (1, first.len());
+        let verdict = match Header::parse(first) {
+            None => Err(PeerDrop::Malformed),
+            Some((header, packet)) if header.control => self.control(from, header, packet, now),
+            Some((header, _)) => {
+                for next in
+                    datagrams.take_while(|next| next.first_chunk::<HEADER_LEN>() == first.first_chunk())
+                {
+                    packets += 1;
+                    bytes += next.len();
+                }
+                self.data(from, header.vni, packets, bytes as u64, now)
+            }
+        };
+        let run;
+        (run, *train) = train.split_at(bytes);
+        (run, verdict.unwrap_or_else(Verdict::Drop))
+    }
+
+    /// Adds the batch's traffic to the counters of its endpoints and their owners.
+    pub fn settle(&mut self, now: Moment) {
+        for vni in self.used.drain(..) {
+            if let Some(route) = self.routes.get_mut(&vni) {
+                route.settle(now);
+            }
+        }
+        if self.routes.len() > MAX_ENDPOINTS {
+            self.routes.clear();
+        } else if now >= self.sweep_at {
+            self.sweep_at = now + ROUTE_SWEEP;
+            self.routes.retain(|_, route| route.is_current());
+        }
+    }
+
+    #[cold]
+    fn control(
+        &self,
+        from: &UdpPath,
+        header: Header,
+        packet: &[u8],
+        now: Moment,
+    ) -> Result<Verdict, PeerDrop> {
+        let endpoint = self.endpoints.get(header.vni).ok_or(PeerDrop::UnknownVni)?;
+        self.binder.handle(&endpoint, from, header, packet, now)
+    }
+
+    #[inline]
+    fn data(
+        &mut self,
+        from: &UdpPath,
+        vni: u32,
+        packets: u64,
+        bytes: u64,
+        now: Moment,
+    ) -> Result<Verdict, PeerDrop> {
+        let route = match self.routes.get_mut(&vni) {
+            Some(route) if route.is_current() => route,
+            _ => Self::look_up(&mut self.routes, self.endpoints, vni, now).ok_or(PeerDrop::UnknownVni)?,
+        };
+        let paths = &route.snapshot.paths;
+        let is_source = |path: &Option<UdpPath>| path.as_ref().is_some_and(|path| path.remote == from.remote);
+        let side = paths.iter().position(is_source).ok_or(PeerDrop::UnboundSource)?;
+        let to = paths[1 - side].ok_or(PeerDrop::PeerUnbound)?;
+        if route.unsettled == [(0, 0); 2] {
+            self.used.push(vni);
+        }
+        route.unsettled[side].0 += packets;
+        route.unsettled[side].1 += bytes;
+        Ok(Verdict::Forward(to))
+    }
+
+    #[cold]
+    fn look_up<'r>(
+        routes: &'r mut HashMap<u32, Route>,
+        endpoints: &Endpoints,
+        vni: u32,
+        now: Moment,
+    ) -> Option<&'r mut Route> {
+        if let Entry::Occupied(stale) = routes.entry(vni) {
+            stale.remove().settle(now);
+        }
+        let endpoint = endpoints.get(vni)?;
+        let snapshot = Some(endpoint.snapshot()).filter(|snapshot| !snapshot.ended)?;
+        Some(routes.entry(vni).or_insert(Route { endpoint, snapshot, unsettled: [(0, 0); 2] }))
+    }
+}
+
+impl Route {
+    #[inline]
+    fn is_current(&self) -> bool {
+        self.endpoint.is_current(&self.snapshot)
+    }
+
+    fn settle(&mut self, now: Moment) {
+        for (side, (packets, bytes)) in std::mem::take(&mut self.unsettled).into_iter().enumerate() {
+            if packets > 0 {
+                self.endpoint.record(side, packets, bytes, now);
+                if let Some(owner) = &self.endpoint.owner {
+                    owner.relayed.add(packets, bytes);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! STUN binding requests and their replies (RFC 5389 and RFC 8489).
+
+use std::net::{IpAddr, SocketAddr};
+
+use relayd_common::limits::udp::STUN_UNKNOWN_ATTRIBUTES;
+
+const HEADER_LEN: usize = 20;
+const COOKIE: [u8; 4] = [0x21, 0x12, 0xa4, 0x42];
+
+const BINDING_REQUEST: u16 = 0x0001;
+const BINDING_SUCCESS: u16 = 0x0101;
+const BINDING_ERROR: u16 = 0x0111;
+
+const CHANGE_REQUEST: u16 = 0x0003;
+const MESSAGE_INTEGRITY: u16 = 0x0008;
+const ERROR_CODE: u16 = 0x0009;
+const UNKNOWN_ATTRIBUTES: u16 = 0x000a;
+const MESSAGE_INTEGRITY_SHA256: u16 = 0x001c;
+const XOR_MAPPED_ADDRESS: u16 = 0x0020;
+const FINGERPRINT: u16 = 0x8028;
+const FINGERPRINT_LEN: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ParseError {
+    Malformed,
+    /// STUN, but something that gets no reply. Answering a reply could start a loop.
+    NotBindingRequest,
+    WrongFingerprint,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BindingRequest {
+    /// The cookie and the transaction ID, which are also the mask for the address.
+    id: [u8; 16],
+    fingerprinted: bool,
+    /// Types of the attributes that must be understood and are not, as an error lists them.
+    unknown: Vec<u8>,
+}
+
+impl BindingRequest {
+    pub fn parse(datagram: &[u8]) -> Result<Self, ParseError> {
+        let (&[t0, t1, l0, l1, id @ ..], mut rest) =
+            datagram.split_first_chunk::<HEADER_LEN>().ok_or(ParseError::Malformed)?;
+        if t0 >> 6 != 0 || !id.starts_with(&COOKIE) || usize::from(u16::from_be_bytes([l0, l1])) != rest.len()
+        {
+            return Err(ParseError::Malformed);
+        }
+        if u16::from_be_bytes([t0, t1]) != BINDING_REQUEST {
+            return Err(ParseError::NotBindingRequest);
+        }
+        let mut request = Self { id, fingerprinted: false, unknown: Vec::new() };
+        // Whatever follows an integrity attribute is ignored, but for the fingerprint.
+        let mut signed = false;
+        while !rest.is_empty() {
+            let before = &datagram[..datagram.len() - rest.len()];
+            let (kind, value) = take_attribute(&mut rest).ok_or(ParseError::Malformed)?;
+            match kind {
+                FINGERPRINT if rest.is_empty() && value == fingerprint(before) => {
+                    request.fingerprinted = true
+                }
+                FINGERPRINT => return Err(ParseError::WrongFingerprint),
+                MESSAGE_INTEGRITY | MESSAGE_INTEGRITY_SHA256 => signed = true,
+                _ if signed || may_ignore(kind, value) => {}
+                _ if request.unknown.len() < 2 * STUN_UNKNOWN_ATTRIBUTES => {
+                    request.unknown.extend(kind.to_be_bytes())
+                }
+                _ => {}
+            }
+        }
+        Ok(request)
+    }
+
+    /// Appends the reply for a request that came from `client`: its address, or error 420.
+    pub fn reply(&self, client: SocketAddr, out: &mut Vec<u8>) {
+        let start = out.len();
+        let kind = if self.unknown.is_empty() { BINDING_SUCCESS } else { BINDING_ERROR };
+        out.extend(kind.to_be_bytes().into_iter().chain([0, 0]).chain(self.id));
+        if self.unknown.is_empty() {
+            match client.ip().to_canonical() {
+                IpAddr::V4(ip) => self.put_address(1, &ip.octets(), client.port(), out),
+                IpAddr::V6(ip) => self.put_address(2, &ip.octets(), client.port(), out),
+            }
+        } else {
+            // No reason phrase: a reply should not be much larger than its request.
+            put_attribute(ERROR_CODE, &[0, 0, 4, 20], out);
+            put_attribute(UNKNOWN_ATTRIBUTES, &self.unknown, out);
+        }
+        let length = out.len() - start - HEADER_LEN + if self.fingerprinted { FINGERPRINT_LEN } else { 0 };
+        out[start + 2..start + 4].copy_from_slice(&(length as u16).to_be_bytes());
+        if self.fingerprinted {
+            put_attribute(FINGERPRINT, &fingerprint(&out[start..]), out);
+        }
+    }
+
+    fn put_address(&self, family: u8, ip: &[u8], port: u16, out: &mut Vec<u8>) {
+        let mut value = [0; 20];
+        let [p0, p1] = port.to_be_bytes();
+        value[..4].copy_from_slice(&[0, family, p0 ^ COOKIE[0], p1 ^ COOKIE[1]]);
+        for ((masked, byte), mask) in value[4..].iter_mut().zip(ip).zip(self.id) {
+            *masked = byte ^ mask;
+        }
+        put_attribute(XOR_MAPPED_ADDRESS, &value[..4 + ip.len()], out);
+    }
+}
+
+/// Optional attributes, those of RFC 8489 and of ICE, and a request to change nothing.
+fn may_ignore(kind: u16, value: &[u8]) -> bool {
+    matches!(kind, 0x8000..|0x01| 0x06 | 0x09 | 0x0a | 0x14 | 0x15 | 0x1d | 0x1e | 0x20 | 0x24 | 0x25)
+        || (kind == CHANGE_REQUEST && value == [0; 4])
+}
+
+fn take_attribute<'a>(bytes: &mut &'a [u8]) -> Option<(u16, &'a [u8])> {
+    let (&[t0, t1, l0, l1], rest) = bytes.split_first_chunk()?;
+    let length = usize::from(u16::from_be_bytes([l0, l1]));
+    let (padded, rest) = rest.split_at_checked(length.next_multiple_of(4))?;
+    *bytes = rest;
+    Some((u16::from_be_bytes([t0, t1]), padded.get(..length)?))
+}
+
+fn put_attribute(kind: u16, value: &[u8], out: &mut Vec<u8>) {
+    out.extend(kind.to_be_bytes());
+    out.extend((value.len() as u16).to_be_bytes());
+    out.extend(value);
+    out.resize(out.len() + value.len().next_multiple_of(4) - value.len(), 0);
+}
+
+fn fingerprint(message: &[u8]) -> [u8; 4] {
+    (crc32fast::hash(message) ^ u32::from_be_bytes(*b"STUN")).to_be_bytes()
+}
