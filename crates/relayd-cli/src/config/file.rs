@@ -16,8 +16,13 @@ pub fn read(path: &Path, options: &[Arg]) -> Result<Layer, String> {
         format!("{}, line {line}: {problem}", path.display())
     };
     let table = DeTable::parse(&source).map_err(|error| {
-        let problem = format!("{}; TOML wants key = \"value\", once for each key", error.message().trim());
-        at(error.span().map_or(0, |span| span.start), problem)
+        let offset = error.span().map_or(0, |span| span.start);
+        // Text pasted from a web page brings spaces and quotes that only look right.
+        let fix = match source.get(offset..).and_then(|rest| rest.chars().next()) {
+            Some(odd) if !odd.is_ascii() => format!("retype the character U+{:04X} in ASCII", u32::from(odd)),
+            _ => "TOML wants key = \"value\", once for each key".to_owned(),
+        };
+        at(offset, format!("{}; {fix}", error.message().trim()))
     })?;
     let mut entries: Vec<_> = table.get_ref().iter().collect();
     entries.sort_by_key(|(key, _)| key.span().start);

@@ -64,6 +64,7 @@ fn a_wrong_line_is_named_with_its_fix() {
         ("shards = 0", "1.."),
         ("state-dir = ''", "not empty"),
         ("hostname = a.test", "key = \"value\""),
+        ("hostname =\u{a0}'a.test'", "U+00A0"),
         ("log_level = 'info'", "set twice"),
         ("admin-token = 'sesame'", "admin-token-file"),
         ("config = 'other.toml'", "cannot name another"),

@@ -70,7 +70,7 @@ impl Certificate {
             && let Ok(parsed) = ParsedCertificate::try_from(leaf)
             && rustls::client::verify_server_name(&parsed, &name).is_err()
         {
-            tracing::warn!("clients will refuse the certificate: it does not name {host}; use one that does");
+            tracing::warn!("clients may refuse the certificate: it does not name {host}; use one that does");
         }
     }
 }
