@@ -1,0 +1,72 @@
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use relayd_common::Moment;
+
+use crate::{DiscoKey, Traffic};
+
+/// What two clients need in order to meet at the peer relay.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Endpoint {
+    /// The key to which clients seal their binds. It is new at every start.
+    pub server_disco: DiscoKey,
+    /// The two clients, in ascending order.
+    pub client_disco: [DiscoKey; 2],
+    /// Orders the endpoints of one `server_disco`: a later one has a greater number.
+    pub lamport_id: u64,
+    /// Where clients reach the peer relay.
+    pub addresses: Vec<SocketAddr>,
+    /// The virtual network identifier that every datagram carries.
+    pub vni: u32,
+    /// How long both clients have to bind.
+    pub bind_lifetime: Duration,
+    /// How long either client may be silent after that.
+    pub steady_state_lifetime: Duration,
+}
+
+/// One peer-relay endpoint, as it is now.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EndpointSession {
+    /// Its virtual network identifier.
+    pub vni: u32,
+    /// The tenant of the key that asked for it.
+    pub tenant: Option<String>,
+    /// How long it has existed.
+    pub age: Duration,
+    /// Its two clients, in ascending order of their keys.
+    pub sides: [EndpointSide; 2],
+}
+
+/// One client of a peer-relay endpoint.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EndpointSide {
+    /// The client's key.
+    pub disco_key: DiscoKey,
+    /// The address that it has bound, if it has.
+    pub address: Option<SocketAddr>,
+    /// How long it has been silent, if it has bound.
+    pub idle: Option<Duration>,
+    /// What it sent for the other side, Geneve headers included.
+    pub received: Traffic,
+}
+
+impl EndpointSession {
+    pub(super) fn of(endpoint: &relayd_sessions::Endpoint, now: Moment) -> Self {
+        let paths = endpoint.snapshot().paths;
+        let side = |side: usize| EndpointSide {
+            disco_key: endpoint.keys[side],
+            address: paths[side].map(|path| path.remote),
+            idle: paths[side].map(|_| now.since(endpoint.last_seen(side))),
+            received: Traffic::of(endpoint.received(side)),
+        };
+        Self {
+            vni: endpoint.vni,
+            tenant: endpoint.owner.as_ref().and_then(|owner| owner.tenant().as_deref().map(str::to_owned)),
+            age: now.since(endpoint.since),
+            sides: [side(0), side(1)],
+        }
+    }
+}
