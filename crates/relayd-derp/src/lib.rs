@@ -1,1 +1,19 @@
-//! Internal to relayd: DERP server logic.
+//! The DERP server's logic, with no socket, clock or thread. Not a public API.
+//!
+//! A [`Sender`] turns one client's bytes into [`Parcel`]s, and each parcel joins its receiver's
+//! [`SendQueue`].
+
+mod decoder;
+mod hold;
+pub mod login;
+mod parcel;
+mod queue;
+mod reasons;
+mod sender;
+
+pub use decoder::Decoder;
+pub use hold::Holds;
+pub use parcel::{Lane, Load, Outbox, Parcel};
+pub use queue::{QueueMemory, SendQueue};
+pub use reasons::{Close, Counters, Discard};
+pub use sender::{Sender, Turn};

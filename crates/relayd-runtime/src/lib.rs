@@ -1,1 +1,20 @@
-//! Internal to relayd: shards, I/O drivers, TLS and UDP batching.
+//! Shards, the two I/O drivers, TLS and UDP batching. It knows no relay protocol, and holds all of
+//! relayd's `unsafe`. Not a public API.
+
+#![allow(unsafe_code)]
+
+mod bind;
+mod clock;
+mod driver;
+mod handshake;
+pub mod host;
+mod socket;
+mod stream;
+mod tls;
+pub mod udp;
+
+pub use bind::bind_socket;
+pub use clock::Clock;
+pub use driver::{Driver, spawn_vital};
+pub use handshake::{Handover, HandshakeStream};
+pub use stream::{Buffers, ReadError, Reader, Stream};

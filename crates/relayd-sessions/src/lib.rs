@@ -1,1 +1,17 @@
 //! Internal to relayd: the key-to-session table.
+
+mod account;
+mod connection;
+mod destinations;
+mod endpoint;
+mod endpoints;
+mod route;
+mod table;
+
+pub use account::Account;
+pub use connection::Connection;
+pub use destinations::Destinations;
+pub use endpoint::{Endpoint, EndpointEnd, Snapshot};
+pub use endpoints::{AllocateError, Allocation, Endpoints};
+pub use route::Route;
+pub use table::Table;

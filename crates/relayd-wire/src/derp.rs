@@ -1,1 +1,121 @@
-//! DERP frames.
+//! DERP frames: a kind, a big-endian length, and a body.
+
+use serde::{Deserialize, Serialize};
+
+use crate::key::{KEY_LEN, NodeKey, SharedKey};
+
+pub const MAGIC: &[u8; 8] = b"DERP\xf0\x9f\x94\x91";
+pub const PROTOCOL_VERSION: u32 = 2;
+pub const HEADER_LEN: usize = 5;
+pub const MAX_PACKET_LEN: usize = 64 << 10;
+pub const PING_LEN: usize = 8;
+
+/// The first byte of a frame.
+pub mod kind {
+    pub const SERVER_KEY: u8 = 0x01;
+    pub const CLIENT_INFO: u8 = 0x02;
+    pub const SERVER_INFO: u8 = 0x03;
+    pub const SEND_PACKET: u8 = 0x04;
+    pub const RECV_PACKET: u8 = 0x05;
+    pub const KEEP_ALIVE: u8 = 0x06;
+    pub const NOTE_PREFERRED: u8 = 0x07;
+    pub const PEER_GONE: u8 = 0x08;
+    pub const PEER_PRESENT: u8 = 0x09;
+    pub const FORWARD_PACKET: u8 = 0x0a;
+    pub const WATCH_CONNS: u8 = 0x10;
+    pub const CLOSE_PEER: u8 = 0x11;
+    pub const PING: u8 = 0x12;
+    pub const PONG: u8 = 0x13;
+    pub const HEALTH: u8 = 0x14;
+}
+
+/// The last byte of a peer-gone frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gone {
+    Disconnected = 0,
+    NotHere = 1,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    pub kind: u8,
+    pub body_len: usize,
+}
+
+impl Header {
+    /// `None` until five bytes are there.
+    #[inline]
+    pub fn peek(bytes: &[u8]) -> Option<Self> {
+        let &[kind, length @ ..] = bytes.first_chunk::<HEADER_LEN>()?;
+        Some(Self { kind, body_len: u32::from_be_bytes(length) as usize })
+    }
+
+    #[inline]
+    pub fn frame_len(self) -> usize {
+        self.body_len.saturating_add(HEADER_LEN)
+    }
+}
+
+/// The length of the frame whose body is `parts`.
+#[inline]
+pub fn frame_len<const N: usize>(parts: &[&[u8]; N]) -> usize {
+    HEADER_LEN + parts.iter().map(|part| part.len()).sum::<usize>()
+}
+
+/// Appends a frame whose body is `parts`, one after another.
+#[inline]
+pub fn put_frame<const N: usize>(out: &mut Vec<u8>, kind: u8, parts: [&[u8]; N]) {
+    let [a, b, c, d] = ((frame_len(&parts) - HEADER_LEN) as u32).to_be_bytes();
+    out.extend_from_slice(&[kind, a, b, c, d]);
+    for part in parts {
+        out.extend_from_slice(part);
+    }
+}
+
+/// Splits the key off the front of a body.
+#[inline]
+pub fn split_key(body: &[u8]) -> Option<(NodeKey, &[u8])> {
+    body.split_first_chunk::<KEY_LEN>().map(|(key, rest)| (NodeKey::from_bytes(*key), rest))
+}
+
+/// What a client seals into its login. Unknown fields are skipped.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct ClientInfo {
+    #[serde(alias = "Version")]
+    pub version: u32,
+}
+
+/// What the server seals into its answer.
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct ServerInfo {
+    pub version: u32,
+}
+
+/// `info` as JSON in a box, which is how both login frames carry it.
+pub fn seal_info(shared: &SharedKey, info: &impl Serialize) -> Vec<u8> {
+    let mut sealed = Vec::new();
+    shared.seal(&serde_json::to_vec(info).unwrap_or_default(), &mut sealed);
+    sealed
+}
+
+/// `None` if the box does not open or holds something else.
+pub fn open_info<T: serde::de::DeserializeOwned>(shared: &SharedKey, sealed: &[u8]) -> Option<T> {
+    serde_json::from_slice(&shared.open(sealed)?).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn writes_and_reads_a_header() {
+        let mut frame = Vec::new();
+        put_frame(&mut frame, kind::HEALTH, [&[7; 256], b"ab"]);
+        assert_eq!(frame[..6], [0x14, 0, 0, 1, 2, 7]);
+        assert_eq!(Header::peek(&frame), Some(Header { kind: kind::HEALTH, body_len: 258 }));
+        assert_eq!(Header::peek(&frame[..4]), None);
+        assert_eq!(MAGIC, "DERP🔑".as_bytes());
+    }
+}

@@ -48,13 +48,19 @@ pub const NOT_HERE_RATE: Rate = Rate::new(1, 3);
 
 /// Between keep-alives. Each connection starts at its own offset.
 pub const KEEP_ALIVE: Duration = Duration::from_secs(60);
+/// Between a shard's checks for keep-alives, stale packets and stalled writes, while it has clients.
+pub const SWEEP: Duration = Duration::from_secs(1);
 /// How long a client may accept no bytes at all before it is closed.
 pub const WRITE_STALL: Duration = Duration::from_secs(60);
 
 /// Packets queued for one receiver.
 pub const QUEUE_BYTES: usize = 4 * MIB;
-/// The same, while the shard's share of the memory budget is spent.
+/// The same for a receiver that is behind, while the shard's share of the memory budget is spent.
 pub const QUEUE_BYTES_WHEN_SHORT: usize = 32 * KIB;
+/// How long a queue must go without emptying for its receiver to be behind.
+pub const QUEUE_BEHIND: Duration = Duration::from_millis(10);
+/// Senders that one queue tells apart. Further ones share these places.
+pub const QUEUE_FLOWS: u32 = 251;
 /// Packets queued for all receivers, unless the cgroup allows less.
 pub const QUEUE_BUDGET_BYTES: usize = 256 * MIB;
 /// How long a packet may wait in a queue.
@@ -72,8 +78,8 @@ pub const DISCO_RATE: Rate = Rate::new(50, 100);
 
 /// Queue length from which a fast receiver holds its bulk senders back.
 pub const HOLD_FROM_BYTES: usize = 256 * KIB;
-/// Bytes in one read that make a connection a bulk sender.
-pub const HOLD_SENDER_BYTES: usize = 16 * KIB;
+/// One sender's part of that queue that makes it a bulk sender.
+pub const HOLD_SENDER_BYTES: usize = 32 * KIB;
 /// Bytes a second that make a receiver fast: 100 Mbit/s.
 pub const HOLD_DRAIN_RATE: u64 = 12_500_000;
 /// The longest that a fast receiver holds a sender after it stops draining.

@@ -14,6 +14,8 @@ pub const RING_SUBMISSIONS: u32 = 256;
 pub const RING_COMPLETIONS: u32 = 8192;
 /// Messages waiting for one shard. A sender that finds it full stops reading its client.
 pub const INBOX_MESSAGES: usize = 128;
+/// Holds, releases and closes waiting for one shard. Each also takes effect by a timer if it is lost.
+pub const SIGNALS: usize = 16 * KIB;
 
 /// What an idle connection lends the ring: one full-size packet.
 pub const IDLE_READ_BYTES: usize = 1600;
@@ -21,9 +23,11 @@ pub const IDLE_READ_BYTES: usize = 1600;
 pub const READ_BYTES: usize = 128 * KIB;
 /// Plaintext in one write.
 pub const WRITE_BYTES: usize = 96 * KIB;
+/// Buffers in one write.
+pub const WRITE_BUFFERS: usize = 64;
 
 /// Buffer sizes: one packet, one TLS record, and one write with its TLS overhead.
-pub const BUFFER_SIZES: [usize; 3] = [2 * KIB, 16 * KIB, WRITE_BYTES + 72 * KIB];
+pub const BUFFER_SIZES: [usize; 3] = [2 * KIB, 16 * KIB, WRITE_BYTES + 4 * KIB];
 /// Free buffers of each size that a shard keeps, in bytes.
 pub const POOL_BYTES: usize = MIB;
 /// Free buffers of each size that all shards share, in bytes.
@@ -33,3 +37,5 @@ pub const RESERVE_BYTES: usize = 2 * MIB;
 pub const EVENT_BACKLOG: usize = 1024;
 /// How long a shutdown waits for queued packets to leave.
 pub const DRAIN: Duration = Duration::from_secs(2);
+/// Emptied flow lists that a shard keeps for reuse.
+pub const SPARE_FLOWS: usize = 1024;

@@ -1,0 +1,100 @@
+use relayd_common::Pool;
+use relayd_common::limits::shard::BUFFER_SIZES;
+use relayd_sessions::{Connection, Route, Table};
+use relayd_wire::derp::{Gone, frame_len, kind, put_frame};
+
+/// Frames are gathered up to one TLS record's worth.
+pub(crate) const PARCEL_BYTES: usize = BUFFER_SIZES[1];
+
+/// How far back a frame looks for a parcel to its receiver.
+const OPEN_PARCELS: usize = 16;
+
+/// Which part of a send queue frames wait in. The earlier overtakes the later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Control,
+    Disco,
+    Data,
+}
+
+/// Packets and their payload bytes. Control frames count as neither.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    pub packets: u32,
+    pub bytes: u32,
+}
+
+impl Load {
+    #[inline]
+    pub(crate) fn packet(payload: &[u8]) -> Self {
+        Self { packets: 1, bytes: payload.len() as u32 }
+    }
+}
+
+impl std::ops::AddAssign for Load {
+    #[inline]
+    fn add_assign(&mut self, other: Self) {
+        self.packets += other.packets;
+        self.bytes += other.bytes;
+    }
+}
+
+/// Whole frames from one sender to one receiver. It crosses shards and joins a queue without being copied.
+#[derive(Debug)]
+pub struct Parcel {
+    pub from: Route,
+    pub to: Route,
+    pub lane: Lane,
+    pub load: Load,
+    pub frames: Vec<u8>,
+}
+
+impl Parcel {
+    /// Frames from the relay itself.
+    pub fn control(to: Route, frames: Vec<u8>) -> Self {
+        Self { from: to, to, lane: Lane::Control, load: Load::default(), frames }
+    }
+}
+
+/// The parcels of one turn, in the order in which they must be delivered.
+#[derive(Debug, Default)]
+pub struct Outbox {
+    pub parcels: Vec<Parcel>,
+}
+
+impl Outbox {
+    /// The parcel that the next `length` bytes for this receiver go into, with room made for them.
+    #[inline]
+    pub(crate) fn open(&mut self, from: Route, to: Route, lane: Lane, length: usize, pool: &mut Pool) -> &mut Parcel {
+        let mut recent = self.parcels.iter().enumerate().rev().take(OPEN_PARCELS);
+        let found = recent.find(|(_, parcel)| parcel.to == to && parcel.lane == lane);
+        let place = match found.map(|(place, parcel)| (place, parcel.frames.len() + length)) {
+            Some((place, total)) if total <= PARCEL_BYTES => {
+                pool.grow(&mut self.parcels[place].frames, length);
+                place
+            }
+            filled => {
+                // After one full parcel, more is likely to follow.
+                let frames = pool.take(if filled.is_some() { length.max(PARCEL_BYTES) } else { length });
+                self.parcels.push(Parcel { from, to, lane, load: Load::default(), frames });
+                self.parcels.len() - 1
+            }
+        };
+        &mut self.parcels[place]
+    }
+
+    pub(crate) fn control<const N: usize>(&mut self, to: Route, kind: u8, body: [&[u8]; N], pool: &mut Pool) {
+        put_frame(&mut self.open(to, to, Lane::Control, frame_len(&body), pool).frames, kind, body);
+    }
+
+    /// Takes `connection` out of the table. If it was its key's last, tells those who had received from it.
+    pub fn farewell(&mut self, connection: &Connection, table: &Table) {
+        let mut notice = Vec::new();
+        put_frame(&mut notice, kind::PEER_GONE, [connection.account.key.as_bytes(), &[Gone::Disconnected as u8]]);
+        for recipient in connection.account.leave(connection.route) {
+            if let Some(to) = table.find(&recipient).and_then(|account| account.route()) {
+                self.parcels.push(Parcel::control(to, notice.clone()));
+            }
+        }
+    }
+}

@@ -1,0 +1,55 @@
+use relayd_common::{Counter, Tally, Volume, reasons};
+
+reasons! {
+    /// Why a DERP packet was not delivered.
+    pub enum Discard {
+        /// No client with that key is connected.
+        UnknownDestination = "unknown_destination",
+        /// The receiver left before the packet was written.
+        ReceiverGone = "receiver_gone",
+        /// The receiver's queue was full, and this sender had the most in it.
+        QueueFull = "queue_full",
+        /// The queues together had spent the memory budget, and this receiver was behind.
+        MemoryBudget = "memory_budget",
+        /// It waited too long to be of use.
+        Stale = "stale",
+        /// A control frame, such as a pong, for a client that does not read.
+        ControlLaneFull = "control_lane_full",
+    }
+}
+
+reasons! {
+    /// Why a connection to the DERP listener ended.
+    pub enum Close {
+        ClientClosed = "client_closed",
+        ReadFailed = "read_failed",
+        WriteFailed = "write_failed",
+        WriteStalled = "write_stalled",
+        TlsFailed = "tls_failed",
+        PlainHttpToTlsPort = "plain_http_to_tls_port",
+        TlsToPlainPort = "tls_to_plain_port",
+        BadRequest = "bad_request",
+        PageServed = "page_served",
+        ClosedBeforeLogin = "closed_before_login",
+        LoginTimeout = "login_timeout",
+        BadLogin = "bad_login",
+        Refused = "refused",
+        MalformedFrame = "malformed_frame",
+        OversizedFrame = "oversized_frame",
+        NotMeshPeer = "not_mesh_peer",
+        TooManyDuplicates = "too_many_duplicates",
+        Disconnected = "disconnected",
+        OutOfResources = "out_of_resources",
+        Shutdown = "shutdown",
+    }
+}
+
+/// One shard's counts.
+#[derive(Debug, Default)]
+pub struct Counters {
+    pub received: Volume,
+    pub sent: Volume,
+    pub discards: Tally<Discard>,
+    pub homes_gained: Counter,
+    pub homes_lost: Counter,
+}

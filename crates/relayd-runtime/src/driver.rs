@@ -1,0 +1,82 @@
+use std::io::{self, Write};
+
+use relayd_common::limits::shard::{RING_COMPLETIONS, RING_SUBMISSIONS};
+
+/// How a shard waits for its sockets. Both are single-thread tokio runtimes, so the same tasks run on either.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Driver {
+    Uring,
+    Epoll,
+}
+
+impl Driver {
+    /// Whether this process may use io_uring, and the kernel's is good enough for sockets.
+    pub fn probe_uring() -> io::Result<()> {
+        // Closing a ring later interrupts a system call of the thread that used it, so that is not the caller's.
+        let probe = std::thread::Builder::new().spawn(Self::try_uring)?;
+        probe.join().unwrap_or_else(|_| Err(io::Error::other("the probe failed")))
+    }
+
+    fn try_uring() -> io::Result<()> {
+        let ring = tokio_uring::uring_builder().build(2)?;
+        // A seccomp filter may allow making a ring and deny entering it.
+        ring.submit()?;
+        if ring.params().is_feature_fast_poll() && ring.params().is_feature_nodrop() {
+            Ok(())
+        } else {
+            Err(io::Error::other("the kernel is older than 5.7"))
+        }
+    }
+
+    /// Runs `main`, and the tasks that it spawns, on the calling thread.
+    pub fn run(self, main: impl Future<Output = ()>) -> io::Result<()> {
+        match self {
+            Self::Uring => uring_runtime(true).or_else(|_| uring_runtime(false))?.block_on(main),
+            Self::Epoll => {
+                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+                tokio::task::LocalSet::new().block_on(&runtime, main);
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets the shard's other work run. A loop that is always ready must call this after a bounded amount.
+    pub async fn end_turn(self) {
+        match self {
+            // The ring is submitted only when the thread parks, which a mere yield would prevent.
+            Self::Uring => drop(tokio_uring::no_op().await),
+            Self::Epoll => tokio::task::yield_now().await,
+        }
+    }
+}
+
+/// The `tuned` flags need Linux 6.0. They spare the thread an interrupt for each completion.
+fn uring_runtime(tuned: bool) -> io::Result<tokio_uring::Runtime> {
+    let mut ring = tokio_uring::uring_builder();
+    ring.setup_cqsize(RING_COMPLETIONS);
+    if tuned {
+        ring.setup_coop_taskrun().setup_single_issuer();
+    }
+    tokio_uring::Runtime::new(tokio_uring::builder().entries(RING_SUBMISSIONS).uring_builder(&ring))
+}
+
+/// Spawns a task on this shard. If it panics the process ends: a shard without it would look healthy and
+/// carry nothing.
+pub fn spawn_vital<F: Future<Output = ()> + 'static>(task: impl FnOnce() -> F + 'static) {
+    struct AbortOnPanic;
+
+    impl Drop for AbortOnPanic {
+        fn drop(&mut self) {
+            if std::thread::panicking() {
+                let _ = writeln!(io::stderr(), "relayd: a shard died, so the process ends. This is a bug: please report it.");
+                std::process::abort();
+            }
+        }
+    }
+
+    // The future is made in place. One that was passed in would take its size twice.
+    tokio::task::spawn_local(async move {
+        let _guard = AbortOnPanic;
+        task().await;
+    });
+}

@@ -1,0 +1,150 @@
+use std::cell::{RefCell, RefMut};
+use std::io;
+use std::net::Shutdown;
+
+use relayd_common::Pool;
+use relayd_common::limits::derp::TLS_PARTIAL_BYTES;
+use relayd_common::limits::shard::READ_BYTES;
+
+use crate::socket::Socket;
+use crate::tls::Tls;
+use crate::{Driver, Handover};
+
+/// What the streams of one shard share. Every read lands in the same scratch, which stays in the CPU's cache.
+pub struct Buffers {
+    driver: Driver,
+    scratch: RefCell<Box<[u8]>>,
+    ciphertext: RefCell<Pool>,
+}
+
+impl Buffers {
+    pub fn new(driver: Driver) -> Self {
+        let scratch = vec![0; TLS_PARTIAL_BYTES + READ_BYTES].into_boxed_slice();
+        Self { driver, scratch: RefCell::new(scratch), ciphertext: RefCell::default() }
+    }
+}
+
+/// Why reading ended.
+#[derive(Debug)]
+pub enum ReadError {
+    Closed,
+    Tls(io::Error),
+    Socket(io::Error),
+}
+
+/// A connection on a shard, plain or TLS, on either driver. One task may read while another writes.
+pub struct Stream {
+    socket: Socket,
+    tls: Option<RefCell<Box<Tls>>>,
+}
+
+impl Stream {
+    /// Call it on the shard's thread.
+    pub fn adopt(handover: Handover, buffers: &Buffers) -> io::Result<Self> {
+        Ok(Self { socket: Socket::new(handover.socket, buffers.driver)?, tls: handover.tls.map(RefCell::new) })
+    }
+
+    pub fn reader(&self) -> Reader<'_> {
+        Reader { stream: self, lent: Vec::new(), filled_scratch: false }
+    }
+
+    /// Turns a batch of plaintext into what [`Self::write`] takes. Used plaintext goes to `pool`.
+    #[inline]
+    pub fn seal(&self, batch: &mut Vec<Vec<u8>>, pool: &mut Pool, buffers: &Buffers) -> io::Result<()> {
+        let Some(tls) = &self.tls else { return Ok(()) };
+        let room = batch.iter().map(|plaintext| Tls::encrypted_len(plaintext.len())).sum();
+        let mut records = buffers.ciphertext.borrow_mut().take_dirty(room);
+        tls.borrow_mut().encrypt(batch.iter().map(Vec::as_slice), &mut records, 0)?;
+        batch.drain(..).for_each(|plaintext| pool.give(plaintext));
+        batch.push(records);
+        Ok(())
+    }
+
+    /// Writes some of a sealed batch, and returns how many bytes. Pass that to [`Self::advance`].
+    #[inline]
+    pub fn write(&self, batch: &mut Vec<Vec<u8>>) -> impl Future<Output = io::Result<usize>> {
+        self.socket.write(batch)
+    }
+
+    /// Takes `written` bytes off the front of a sealed batch.
+    #[inline]
+    pub fn advance(&self, batch: &mut Vec<Vec<u8>>, mut written: usize, pool: &mut Pool, buffers: &Buffers) {
+        let mut ciphertext = buffers.ciphertext.borrow_mut();
+        let pool = if self.tls.is_some() { &mut ciphertext } else { pool };
+        let whole = batch.iter().take_while(|buffer| written.checked_sub(buffer.len()).map(|rest| written = rest).is_some()).count();
+        batch.drain(..whole).for_each(|buffer| pool.give(buffer));
+        if let Some(first) = batch.first_mut() {
+            first.drain(..written);
+        }
+    }
+
+    /// Ends the writing half in good order.
+    pub async fn finish(&self) -> io::Result<()> {
+        if let Some(tls) = &self.tls {
+            let mut farewell = Vec::new();
+            tls.borrow_mut().close(&mut farewell)?;
+            self.socket.write(&mut vec![farewell]).await?;
+        }
+        self.socket.shutdown(Shutdown::Write);
+        Ok(())
+    }
+}
+
+/// The reading half of a [`Stream`].
+pub struct Reader<'a> {
+    stream: &'a Stream,
+    lent: Vec<u8>,
+    filled_scratch: bool,
+}
+
+impl<'a> Reader<'a> {
+    /// Waits for the next bytes. They are in the shard's scratch: deliver them before the next `await`.
+    #[inline]
+    pub async fn read(&mut self, buffers: &'a Buffers) -> Result<Received<'a>, ReadError> {
+        if self.stream.tls.as_ref().is_some_and(|tls| tls.borrow().closed) {
+            return Err(ReadError::Closed);
+        }
+        // A ring read ends the turn by itself.
+        if self.filled_scratch && buffers.driver == Driver::Epoll {
+            buffers.driver.end_turn().await;
+        }
+        let read = self.stream.socket.read(&mut self.lent, &buffers.scratch, TLS_PARTIAL_BYTES);
+        let (scratch, length) = read.await.map_err(ReadError::Socket)?;
+        self.filled_scratch = length == READ_BYTES;
+        match length {
+            0 => Err(ReadError::Closed),
+            _ => Ok(Received { stream: self.stream, buffers, scratch, length }),
+        }
+    }
+}
+
+/// The bytes of one read.
+pub struct Received<'a> {
+    stream: &'a Stream,
+    buffers: &'a Buffers,
+    scratch: RefMut<'a, Box<[u8]>>,
+    length: usize,
+}
+
+impl Received<'_> {
+    /// Hands over the plaintext, in one or more pieces.
+    #[inline]
+    pub fn deliver(mut self, mut on_plaintext: impl FnMut(&[u8])) -> Result<(), ReadError> {
+        let end = TLS_PARTIAL_BYTES + self.length;
+        let Some(tls) = &self.stream.tls else {
+            on_plaintext(&self.scratch[TLS_PARTIAL_BYTES..end]);
+            return Ok(());
+        };
+        let (mut tls, mut pool) = (tls.borrow_mut(), self.buffers.ciphertext.borrow_mut());
+        // The scratch has room in front for the start of a record that the last read cut off.
+        let partial = std::mem::take(&mut tls.partial);
+        let input = &mut self.scratch[TLS_PARTIAL_BYTES - partial.len()..end];
+        input[..partial.len()].copy_from_slice(&partial);
+        pool.give(partial);
+
+        let done = tls.decrypt(input, on_plaintext).map_err(ReadError::Tls)?;
+        pool.grow(&mut tls.partial, input.len() - done);
+        tls.partial.extend_from_slice(&input[done..]);
+        Ok(())
+    }
+}

@@ -1,0 +1,153 @@
+//! Every call into a rustls connection.
+
+use std::io;
+use std::sync::Arc;
+
+use relayd_common::limits::derp::{TLS_PARTIAL_BYTES, TLS_REPLY_BYTES};
+use rustls::ServerConfig;
+use rustls::server::UnbufferedServerConnection;
+use rustls::unbuffered::{ConnectionState, EncodeError, EncodeTlsData, EncryptError, WriteTraffic};
+
+/// The most that a record adds to its plaintext, and the most plaintext that it holds.
+const RECORD_OVERHEAD: usize = 29;
+const RECORD_PLAINTEXT: usize = 1 << 14;
+
+/// One side of a TLS connection. When idle it holds no buffer.
+pub(crate) struct Tls {
+    connection: UnbufferedServerConnection,
+    /// Received bytes that rustls has not finished with. They must lead the next input.
+    pub partial: Vec<u8>,
+    /// Records that rustls made by itself. They must be written before anything encrypted later.
+    pub replies: Vec<u8>,
+    /// Whether the peer has sent close_notify.
+    pub closed: bool,
+}
+
+impl Tls {
+    pub fn server(config: Arc<ServerConfig>) -> io::Result<Box<Self>> {
+        let connection = UnbufferedServerConnection::new(config).map_err(invalid)?;
+        Ok(Box::new(Self { connection, partial: Vec::new(), replies: Vec::new(), closed: false }))
+    }
+
+    /// The room that `length` bytes of plaintext take once encrypted.
+    pub fn encrypted_len(length: usize) -> usize {
+        length + length.div_ceil(RECORD_PLAINTEXT) * RECORD_OVERHEAD
+    }
+
+    /// Handles every whole record in `input`, and returns how many bytes of it are done with.
+    #[inline]
+    pub fn decrypt(&mut self, input: &mut [u8], mut on_plaintext: impl FnMut(&[u8])) -> io::Result<usize> {
+        let (length, mut done) = (input.len(), 0);
+        loop {
+            let status = self.connection.process_tls_records(&mut input[done..]);
+            done += status.discard;
+            match status.state {
+                Ok(ConnectionState::ReadTraffic(mut traffic)) => {
+                    while let Some(record) = traffic.next_record() {
+                        let record = record.map_err(invalid)?;
+                        done += record.discard;
+                        on_plaintext(record.payload);
+                    }
+                }
+                Ok(ConnectionState::EncodeTlsData(reply)) => append_reply(reply, &mut self.replies)?,
+                Ok(ConnectionState::TransmitTlsData(transmit)) => transmit.done(),
+                Ok(ConnectionState::PeerClosed) => self.closed = true,
+                Ok(_) if length - done > TLS_PARTIAL_BYTES => return Err(invalid("a TLS message is too long")),
+                Ok(_) => return Ok(done),
+                Err(error) => {
+                    // The alert tells the peer why.
+                    if let Ok(ConnectionState::EncodeTlsData(alert)) = self.connection.process_tls_records(&mut input[done..]).state {
+                        append_reply(alert, &mut self.replies)?;
+                    }
+                    return Err(invalid(error));
+                }
+            }
+        }
+    }
+
+    /// Writes any replies and then the records for `plaintexts` to `out` from `at` on, and cuts `out` off after
+    /// them. What `out` holds beyond `at` is overwritten, which spares clearing it.
+    #[inline]
+    pub fn encrypt<'a>(
+        &mut self,
+        plaintexts: impl Iterator<Item = &'a [u8]>,
+        out: &mut Vec<u8>,
+        at: usize,
+    ) -> io::Result<()> {
+        self.write(out, at, |traffic, out, mut at| {
+            for plaintext in plaintexts {
+                let room = Self::encrypted_len(plaintext.len());
+                at += write_records(out, at, room, |space| traffic.encrypt(plaintext, space))?;
+            }
+            Ok(at)
+        })
+    }
+
+    /// Appends any replies and close_notify to `out`.
+    pub fn close(&mut self, out: &mut Vec<u8>) -> io::Result<()> {
+        self.write(out, out.len(), |traffic, out, at| {
+            Ok(at + write_records(out, at, 2 * RECORD_OVERHEAD, |space| traffic.queue_close_notify(space))?)
+        })
+    }
+
+    #[inline]
+    fn write(
+        &mut self,
+        out: &mut Vec<u8>,
+        mut at: usize,
+        write: impl FnOnce(&mut WriteTraffic<'_, rustls::server::ServerConnectionData>, &mut Vec<u8>, usize) -> io::Result<usize>,
+    ) -> io::Result<()> {
+        loop {
+            // rustls may hold offsets into the partial input, so it must see that even to write.
+            match self.connection.process_tls_records(&mut self.partial).state.map_err(invalid)? {
+                ConnectionState::WriteTraffic(mut traffic) => {
+                    if !self.replies.is_empty() {
+                        out.truncate(at);
+                        out.extend(std::mem::take(&mut self.replies));
+                        at = out.len();
+                    }
+                    let end = write(&mut traffic, out, at)?;
+                    out.truncate(end);
+                    return Ok(());
+                }
+                ConnectionState::EncodeTlsData(reply) => append_reply(reply, &mut self.replies)?,
+                ConnectionState::TransmitTlsData(transmit) => transmit.done(),
+                _ => return Err(io::ErrorKind::NotConnected.into()),
+            }
+        }
+    }
+}
+
+/// Runs `write` on at least `room` bytes of `out`, and on more if a key update needs them.
+#[inline]
+fn write_records(
+    out: &mut Vec<u8>,
+    at: usize,
+    mut room: usize,
+    mut write: impl FnMut(&mut [u8]) -> Result<usize, EncryptError>,
+) -> io::Result<usize> {
+    loop {
+        if out.len() < at + room {
+            out.resize(at + room, 0);
+        }
+        match write(&mut out[at..]) {
+            Err(EncryptError::InsufficientSize(short)) if short.required_size > room => room = short.required_size,
+            outcome => return outcome.map_err(invalid),
+        }
+    }
+}
+
+fn append_reply<Side>(mut reply: EncodeTlsData<'_, Side>, replies: &mut Vec<u8>) -> io::Result<()> {
+    let Err(EncodeError::InsufficientSize(short)) = reply.encode(&mut []) else { return Ok(()) };
+    let at = replies.len();
+    if at > TLS_REPLY_BYTES {
+        return Err(invalid("the peer asks for TLS replies and does not read them"));
+    }
+    replies.resize(at + short.required_size, 0);
+    reply.encode(&mut replies[at..]).map(drop).map_err(invalid)
+}
+
+/// TLS failures, and nothing else in this crate, have the kind `InvalidData`.
+fn invalid(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, error)
+}

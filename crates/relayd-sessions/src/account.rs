@@ -1,0 +1,118 @@
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use relayd_common::Volume;
+use relayd_common::limits::derp::{CONNECTIONS_PER_KEY, PEERS_TOLD_OF_LEAVING};
+use relayd_wire::key::NodeKey;
+
+use crate::table::Stripe;
+use crate::{Connection, Route};
+
+/// Everything that the relay holds for one key, on every protocol. It lasts while anything refers to it.
+pub struct Account {
+    pub key: NodeKey,
+    /// What its peer-relay endpoints carried.
+    pub relayed: Volume,
+    /// Written only under the lock on `state`, and read without it for every packet.
+    route: AtomicU64,
+    state: Mutex<State>,
+    stripe: Weak<Stripe>,
+}
+
+#[derive(Default)]
+struct State {
+    tenant: Option<Arc<str>>,
+    /// The last one receives.
+    connections: Vec<Arc<Connection>>,
+    recipients: HashSet<NodeKey>,
+}
+
+impl Account {
+    pub(crate) fn new(key: NodeKey, stripe: Weak<Stripe>) -> Self {
+        Self { key, relayed: Volume::default(), route: AtomicU64::new(0), state: Mutex::default(), stripe }
+    }
+
+    /// Where packets for this key go now.
+    #[inline]
+    pub fn route(&self) -> Option<Route> {
+        Route::unpack(self.route.load(Ordering::Acquire))
+    }
+
+    pub fn tenant(&self) -> Option<Arc<str>> {
+        self.state.lock().tenant.clone()
+    }
+
+    pub(crate) fn set_tenant(&self, tenant: Arc<str>) {
+        self.state.lock().tenant = Some(tenant);
+    }
+
+    pub fn connections(&self) -> Vec<Arc<Connection>> {
+        self.state.lock().connections.clone()
+    }
+
+    /// Makes `connection` the one that receives. Returns the one that must go to make room, if any.
+    pub fn join(&self, connection: Arc<Connection>) -> Option<Arc<Connection>> {
+        let mut state = self.state.lock();
+        let crowded_out = (state.connections.len() >= CONNECTIONS_PER_KEY).then(|| state.connections.remove(0));
+        state.connections.push(connection);
+        self.publish(&state);
+        crowded_out
+    }
+
+    /// Of duplicates, the last to speak receives.
+    #[inline]
+    pub fn note_speaker(&self, speaker: Route) {
+        if self.route() != Some(speaker) {
+            self.promote(speaker);
+        }
+    }
+
+    #[cold]
+    fn promote(&self, speaker: Route) {
+        let mut state = self.state.lock();
+        if let Some(place) = state.connections.iter().position(|connection| connection.route == speaker) {
+            state.connections[place..].rotate_left(1);
+            self.publish(&state);
+        }
+    }
+
+    /// Removes that very connection, so a late close cannot evict a newer one. If it was the last, returns
+    /// the keys that had received from this one.
+    pub fn leave(&self, route: Route) -> HashSet<NodeKey> {
+        let mut state = self.state.lock();
+        state.connections.retain(|connection| connection.route != route);
+        self.publish(&state);
+        if state.connections.is_empty() { std::mem::take(&mut state.recipients) } else { HashSet::new() }
+    }
+
+    pub(crate) fn note_recipient(&self, recipient: NodeKey) {
+        let mut state = self.state.lock();
+        if state.recipients.len() < PEERS_TOLD_OF_LEAVING {
+            state.recipients.insert(recipient);
+        }
+    }
+
+    fn publish(&self, state: &State) {
+        let route = state.connections.last().map(|connection| connection.route);
+        self.route.store(Route::pack(route), Ordering::Release);
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        let Some(stripe) = self.stripe.upgrade() else { return };
+        let mut accounts = stripe.write();
+        // The key may have a new account already.
+        if accounts.get(&self.key).is_some_and(|entry| entry.strong_count() == 0) {
+            accounts.remove(&self.key);
+        }
+    }
+}
+
+impl std::fmt::Debug for Account {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Account").field("key", &self.key).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,56 @@
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use relayd_common::{Moment, Reason, Volume};
+
+use crate::{Account, Route};
+
+/// What other threads may know of one DERP connection.
+#[derive(Debug)]
+pub struct Connection {
+    pub account: Arc<Account>,
+    pub route: Route,
+    pub address: SocketAddr,
+    pub since: Moment,
+    pub received: Volume,
+    pub sent: Volume,
+    home: AtomicBool,
+    close_request: AtomicUsize,
+}
+
+impl Connection {
+    const OPEN: usize = usize::MAX;
+
+    pub fn new(account: Arc<Account>, route: Route, address: SocketAddr, since: Moment) -> Arc<Self> {
+        Arc::new(Self {
+            account,
+            route,
+            address,
+            since,
+            received: Volume::default(),
+            sent: Volume::default(),
+            home: AtomicBool::new(false),
+            close_request: AtomicUsize::new(Self::OPEN),
+        })
+    }
+
+    pub fn is_home(&self) -> bool {
+        self.home.load(Relaxed)
+    }
+
+    /// Returns the value before.
+    pub fn set_home(&self, home: bool) -> bool {
+        self.home.swap(home, Relaxed)
+    }
+
+    /// Marks it for its shard to close. The first reason stands.
+    pub fn request_close(&self, reason: impl Reason) {
+        let _ = self.close_request.compare_exchange(Self::OPEN, reason.index(), Relaxed, Relaxed);
+    }
+
+    #[inline]
+    pub fn close_request<R: Reason>(&self) -> Option<R> {
+        R::ALL.get(self.close_request.load(Relaxed)).copied()
+    }
+}

@@ -1,0 +1,41 @@
+use std::num::NonZeroU64;
+
+/// Where a DERP connection lives: a shard, a slot there, and a generation that tells it from the slot's
+/// earlier holders. It fits one atomic word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route(NonZeroU64);
+
+impl Route {
+    /// Slots on one shard.
+    pub const SLOTS: usize = 1 << 23;
+    const PRESENT: NonZeroU64 = NonZeroU64::new(1 << 63).unwrap();
+
+    pub fn new(shard: u8, slot: usize, generation: u32) -> Self {
+        let place = ((slot % Self::SLOTS) as u64) << 8 | u64::from(shard);
+        Self(Self::PRESENT | place << 32 | u64::from(generation))
+    }
+
+    #[inline]
+    pub fn shard(self) -> usize {
+        usize::from((self.0.get() >> 32) as u8)
+    }
+
+    #[inline]
+    pub fn slot(self) -> usize {
+        (self.0.get() >> 40) as usize % Self::SLOTS
+    }
+
+    #[inline]
+    pub fn generation(self) -> u32 {
+        self.0.get() as u32
+    }
+
+    pub(crate) fn pack(route: Option<Self>) -> u64 {
+        route.map_or(0, |route| route.0.get())
+    }
+
+    #[inline]
+    pub(crate) fn unpack(word: u64) -> Option<Self> {
+        NonZeroU64::new(word).map(Self)
+    }
+}

@@ -1,0 +1,138 @@
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use parking_lot::RwLock;
+use relayd_wire::key::NodeKey;
+
+use crate::{Account, Connection, Endpoints};
+
+const STRIPES: usize = 64;
+
+/// Strangers choose keys, so the map keeps the standard library's secretly seeded hash.
+/// An account takes this lock when it is dropped: never drop one while holding it.
+pub(crate) type Stripe = RwLock<HashMap<NodeKey, Weak<Account>>>;
+
+/// The sessions of every protocol.
+pub struct Table {
+    stripes: [Arc<Stripe>; STRIPES],
+    pub endpoints: Endpoints,
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        Self { stripes: std::array::from_fn(|_| Arc::default()), endpoints: Endpoints::default() }
+    }
+}
+
+impl Table {
+    fn stripe(&self, key: &NodeKey) -> &Arc<Stripe> {
+        &self.stripes[usize::from(key.as_bytes()[0]) % STRIPES]
+    }
+
+    pub fn find(&self, key: &NodeKey) -> Option<Arc<Account>> {
+        self.stripe(key).read().get(key)?.upgrade()
+    }
+
+    /// The account of `key`, made if need be. A tenant given here replaces the one it had.
+    pub fn account(&self, key: NodeKey, tenant: Option<Arc<str>>) -> Arc<Account> {
+        let stripe = self.stripe(&key);
+        let account = {
+            let mut accounts = stripe.write();
+            let entry = accounts.entry(key).or_default();
+            entry.upgrade().unwrap_or_else(|| {
+                let account = Arc::new(Account::new(key, Arc::downgrade(stripe)));
+                *entry = Arc::downgrade(&account);
+                account
+            })
+        };
+        if let Some(tenant) = tenant {
+            account.set_tenant(tenant);
+        }
+        account
+    }
+
+    pub fn accounts(&self) -> Vec<Arc<Account>> {
+        let mut accounts = Vec::new();
+        for stripe in &self.stripes {
+            accounts.extend(stripe.read().values().filter_map(Weak::upgrade));
+        }
+        accounts
+    }
+
+    /// Every DERP connection, and whether it is the one that receives for its key.
+    pub fn connections(&self) -> Vec<(Arc<Connection>, bool)> {
+        let with_activity = |connection: Arc<Connection>| {
+            let active = connection.account.route() == Some(connection.route);
+            (connection, active)
+        };
+        self.accounts().iter().flat_map(|account| account.connections()).map(with_activity).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use relayd_common::Moment;
+    use relayd_common::limits::derp::CONNECTIONS_PER_KEY;
+
+    use super::*;
+    use crate::{Destinations, Route};
+
+    fn key(number: u8) -> NodeKey {
+        NodeKey::from_bytes([number; 32])
+    }
+
+    fn connect(table: &Table, number: u8, route: Route) -> Option<Arc<Connection>> {
+        let account = table.account(key(number), None);
+        account.join(Connection::new(account.clone(), route, ([127, 0, 0, 1], 1).into(), Moment::START))
+    }
+
+    #[test]
+    fn a_route_keeps_its_parts() {
+        let route = Route::new(255, Route::SLOTS - 1, u32::MAX - 1);
+        assert_eq!((route.shard(), route.slot(), route.generation()), (255, Route::SLOTS - 1, u32::MAX - 1));
+    }
+
+    #[test]
+    fn one_connection_too_many_crowds_out_the_oldest() {
+        let table = Table::default();
+        assert!((0..CONNECTIONS_PER_KEY).all(|slot| connect(&table, 1, Route::new(0, slot, 0)).is_none()));
+        assert_eq!(connect(&table, 1, Route::new(1, 0, 0)).unwrap().route, Route::new(0, 0, 0));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, ..Default::default() })]
+
+        #[test]
+        fn cached_lookups_agree_with_a_model(steps in prop::collection::vec((0..4, 0..48u8, any::<usize>()), 0..400)) {
+            let table = Table::default();
+            let (sender, mut cache) = (table.account(key(200), None), Destinations::default());
+            let mut model: Vec<Vec<Route>> = vec![Vec::new(); 48];
+            for (generation, (action, number, pick)) in steps.into_iter().enumerate() {
+                let routes = &mut model[usize::from(number)];
+                if action < 2 {
+                    routes.push(Route::new(0, 0, generation as u32));
+                    connect(&table, number, Route::new(0, 0, generation as u32));
+                } else if !routes.is_empty() {
+                    let (route, account) = (routes.remove(pick % routes.len()), table.find(&key(number)).unwrap());
+                    if action == 2 {
+                        account.leave(route);
+                        account.leave(route);
+                    } else {
+                        account.note_speaker(route);
+                        routes.push(route);
+                    }
+                }
+                for probe in [usize::from(number), pick % 48] {
+                    prop_assert_eq!(cache.route(&key(probe as u8), &table, &sender), model[probe].last().copied());
+                }
+            }
+            for (connection, _) in table.connections() {
+                connection.account.leave(connection.route);
+            }
+            drop((cache, sender));
+            prop_assert!(table.stripes.iter().all(|stripe| stripe.read().is_empty()));
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! The task that reads and writes one logged-in connection.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::io::ErrorKind;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use relayd_common::Moment;
+use relayd_common::limits::derp::WRITE_STALL;
+use relayd_derp::{Close, Discard, Holds, Load, Parcel, SendQueue, Sender, Turn};
+use relayd_runtime::{ReadError, Stream};
+use relayd_sessions::Connection;
+
+use super::Signal;
+use super::shard::Shard;
+
+pub(super) struct Link {
+    pub connection: Arc<Connection>,
+    stream: Stream,
+    queue: RefCell<SendQueue>,
+    holds: RefCell<Holds>,
+    /// The packets in the write under way, and when it last made progress.
+    writing: Cell<Option<(Load, Moment)>>,
+    held_until: Cell<Option<Moment>>,
+    waker: RefCell<Waker>,
+}
+
+impl Link {
+    pub fn new(connection: Arc<Connection>, stream: Stream) -> Self {
+        let (queue, holds, writing, held_until) = Default::default();
+        Self { connection, stream, queue, holds, writing, held_until, waker: RefCell::new(Waker::noop().clone()) }
+    }
+
+    #[inline]
+    pub fn wake(&self) {
+        self.waker.borrow().wake_by_ref();
+    }
+
+    pub fn close(&self, reason: Close) {
+        self.connection.request_close(reason);
+        self.wake();
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        match signal {
+            Signal::Hold(until) => self.held_until.set(Some(until)),
+            Signal::Release if self.held_until.take().is_none() => {}
+            Signal::Release | Signal::Close => self.wake(),
+        }
+    }
+
+    /// Queues a parcel for this client. Returns until when its sender should stop reading, if at all.
+    #[inline]
+    pub fn enqueue(&self, parcel: Parcel, shard: &Shard, now: Moment) -> Option<Moment> {
+        let (mut queue, from) = (self.queue.borrow_mut(), parcel.from);
+        if queue.is_empty() && self.writing.get().is_none() {
+            self.wake();
+        }
+        let its_bytes = queue.push(parcel, &mut shard.memory.borrow_mut(), &shard.counters().discards, now);
+        self.holds.borrow_mut().hold(from, its_bytes, queue.bytes(), now)
+    }
+
+    /// Does for a client that is not reading what its next write would have done.
+    pub fn check(&self, shard: &Shard, now: Moment) {
+        if let Some((_, progressed)) = self.writing.get() {
+            self.queue.borrow_mut().drop_stale(&mut shard.memory.borrow_mut(), &shard.counters().discards, now);
+            if now.since(progressed) > WRITE_STALL {
+                self.close(Close::WriteStalled);
+            }
+        }
+    }
+
+    /// Counts what will never be written, and lets held senders go.
+    pub fn abandon(&self, shard: &Shard) {
+        let discards = &shard.counters().discards;
+        discards.add(Discard::ReceiverGone, self.writing.take().map_or(0, |(load, _)| load.packets.into()));
+        self.queue.borrow_mut().abandon(&mut shard.memory.borrow_mut(), discards);
+        self.release_senders(shard);
+    }
+
+    #[inline]
+    fn release_senders(&self, shard: &Shard) {
+        while let Some(sender) = self.holds.borrow_mut().release(self.queue.borrow().bytes()) {
+            shard.signal(sender, Signal::Release);
+        }
+    }
+
+    /// Serves the connection to its end. `waiting` holds its parcels for shards that are behind.
+    pub async fn run(&self, shard: &Shard, early_data: Vec<u8>, waiting: &mut VecDeque<Parcel>) -> Close {
+        poll_fn(|cx| Poll::Ready(self.waker.replace(cx.waker().clone()))).await;
+        let (mut writing, mut reading) = (pin!(self.write(shard)), pin!(self.read(shard, early_data, waiting)));
+        let reason = poll_fn(|cx| {
+            if let Some(reason) = self.connection.close_request() {
+                return Poll::Ready(reason);
+            }
+            match writing.as_mut().poll(cx) {
+                Poll::Pending => reading.as_mut().poll(cx).map(|Err(reason)| reason),
+                Poll::Ready(Err(reason)) => Poll::Ready(reason),
+            }
+        })
+        .await;
+        if shard.draining.get() { Close::Shutdown } else { reason }
+    }
+
+    async fn read(&self, shard: &Shard, early_data: Vec<u8>, waiting: &mut VecDeque<Parcel>) -> Result<Infallible, Close> {
+        let (mut sender, mut reader) = (Sender::new(self.connection.clone()), self.stream.reader());
+        take_turn(shard, &mut sender, waiting, move |feed| {
+            feed(&early_data);
+            Ok(())
+        })?;
+        loop {
+            if !waiting.is_empty() {
+                shard.forward(waiting).await;
+            }
+            if let Some(until) = self.held_until.get() {
+                // Boxed, because an idle connection should not pay for the timer.
+                Box::pin(self.wait_for_release(shard, until)).await;
+            }
+            let received = reader.read(&shard.buffers).await.map_err(close_reason)?;
+            take_turn(shard, &mut sender, waiting, |feed| received.deliver(feed))?;
+        }
+    }
+
+    async fn wait_for_release(&self, shard: &Shard, until: Moment) {
+        let released = poll_fn(|_| if self.held_until.get().is_none() { Poll::Ready(()) } else { Poll::Pending });
+        let _ = tokio::time::timeout_at(shard.context.clock.instant(until), released).await;
+        self.held_until.set(None);
+    }
+
+    async fn write(&self, shard: &Shard) -> Result<Infallible, Close> {
+        let (counters, clock, mut batch) = (shard.counters(), shard.context.clock, Vec::new());
+        loop {
+            let has_work = poll_fn(|_| match (self.queue.borrow().is_empty(), shard.draining.get()) {
+                (true, false) => Poll::Pending,
+                (empty, _) => Poll::Ready(!empty),
+            });
+            if !has_work.await {
+                // Closing now could reset the connection and lose its last packets, so the reader ends it.
+                Box::pin(self.stream.finish()).await.map_err(|_| Close::WriteFailed)?;
+                return std::future::pending().await;
+            }
+            let load = {
+                let (mut memory, now) = (shard.memory.borrow_mut(), clock.now());
+                let load = self.queue.borrow_mut().take(&mut batch, &mut memory, &counters.discards, now);
+                self.writing.set(Some((load, now)));
+                self.stream.seal(&mut batch, &mut memory.pool, &shard.buffers).map_err(|_| Close::TlsFailed)?;
+                load
+            };
+            self.release_senders(shard);
+            while !batch.is_empty() {
+                let written = self.stream.write(&mut batch).await.map_err(|_| Close::WriteFailed)?;
+                self.stream.advance(&mut batch, written, &mut shard.memory.borrow_mut().pool, &shard.buffers);
+                let now = clock.now();
+                self.holds.borrow_mut().note_written(written, now);
+                self.writing.set(Some((load, now)));
+            }
+            self.writing.set(None);
+            self.connection.sent.add(load.packets.into(), load.bytes.into());
+            counters.sent.add(load.packets.into(), load.bytes.into());
+        }
+    }
+}
+
+/// Routes the plaintext that `deliver` feeds it, and sends the parcels on their way.
+#[inline]
+fn take_turn(
+    shard: &Shard,
+    sender: &mut Sender,
+    waiting: &mut VecDeque<Parcel>,
+    deliver: impl FnOnce(&mut dyn FnMut(&[u8])) -> Result<(), ReadError>,
+) -> Result<(), Close> {
+    let (counters, now, mut routed) = (shard.counters(), shard.context.clock.now(), Ok(()));
+    let delivered = {
+        let (mut outbox, mut memory) = (shard.outbox.borrow_mut(), shard.memory.borrow_mut());
+        let mut turn = Turn { table: &shard.context.table, counters, outbox: &mut outbox, now };
+        deliver(&mut |plaintext| routed = routed.and_then(|()| sender.feed(plaintext, &mut turn, &mut memory.pool)))
+    };
+    sender.end_turn(counters);
+    shard.dispatch(waiting, now);
+    routed.and(delivered.map_err(close_reason))
+}
+
+fn close_reason(error: ReadError) -> Close {
+    match error {
+        ReadError::Closed => Close::ClientClosed,
+        ReadError::Socket(error) if error.kind() == ErrorKind::ConnectionReset => Close::ClientClosed,
+        ReadError::Socket(_) => Close::ReadFailed,
+        ReadError::Tls(_) => Close::TlsFailed,
+    }
+}

@@ -1,0 +1,127 @@
+//! Logged-in DERP connections: what every thread shares here, and one shard's part in [`shard`].
+
+mod link;
+mod shard;
+mod sweep;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+
+use crossbeam_utils::CachePadded;
+use relayd_common::limits::shard::{INBOX_MESSAGES, SIGNALS};
+use relayd_common::{Counter, Moment, Reason, Reserve, Tally};
+use relayd_derp::{Close, Counters, Parcel};
+use relayd_runtime::Handover;
+use relayd_sessions::{Account, Connection, Route};
+use tokio::sync::mpsc;
+
+pub(crate) use self::shard::serve_shard;
+use crate::context::Context;
+use crate::{NodeKey, Stats};
+
+/// A client that has logged in, on its way to a shard.
+pub(crate) struct Arrival {
+    pub handover: Handover,
+    pub account: Arc<Account>,
+    pub address: SocketAddr,
+    /// The first frame to write, once the key is routable.
+    pub welcome: Vec<u8>,
+}
+
+/// What a shard receives in order. Whoever finds the inbox full waits.
+enum Message {
+    Parcel(Parcel),
+    Arrival(Box<Arrival>),
+}
+
+/// A nudge for one connection, which must not wait behind parcels.
+#[derive(Clone, Copy)]
+enum Signal {
+    /// Do not read before this time.
+    Hold(Moment),
+    Release,
+    /// Look at the connection's close request.
+    Close,
+}
+
+/// The receiving ends of one shard's [`Port`].
+pub(crate) struct Mailbox {
+    inbox: mpsc::Receiver<Message>,
+    signals: mpsc::Receiver<(Route, Signal)>,
+}
+
+/// How other threads reach one shard.
+struct Port {
+    inbox: mpsc::Sender<Message>,
+    signals: mpsc::Sender<(Route, Signal)>,
+    /// Connections there or on their way.
+    assigned: AtomicUsize,
+    counters: CachePadded<Counters>,
+}
+
+pub(crate) struct Derp {
+    ports: Vec<Port>,
+    reserve: Reserve,
+    /// Bytes that one shard's queues may hold together.
+    queue_budget: usize,
+    next_generation: AtomicU32,
+    logins: Counter,
+    logouts: Counter,
+    pub closes: Tally<Close>,
+}
+
+impl Derp {
+    pub fn new(shards: usize, queue_budget: usize) -> (Self, Vec<Mailbox>) {
+        let open_port = |_| {
+            let ((inbox, messages), (signals, nudges)) = (mpsc::channel(INBOX_MESSAGES), mpsc::channel(SIGNALS));
+            let port = Port { inbox, signals, assigned: AtomicUsize::new(0), counters: CachePadded::default() };
+            (port, Mailbox { inbox: messages, signals: nudges })
+        };
+        let (ports, mailboxes) = (0..shards).map(open_port).unzip();
+        let (reserve, next_generation, logins, logouts, closes) = Default::default();
+        let queue_budget = queue_budget / shards;
+        (Self { ports, reserve, queue_budget, next_generation, logins, logouts, closes }, mailboxes)
+    }
+
+    /// Hands a client to the shard that has the fewest.
+    pub async fn place(&self, arrival: Arrival) -> Result<(), Close> {
+        let port = self.ports.iter().min_by_key(|port| port.assigned.load(Relaxed)).ok_or(Close::Shutdown)?;
+        let permit = port.inbox.reserve().await.map_err(|_| Close::Shutdown)?;
+        port.assigned.fetch_add(1, Relaxed);
+        permit.send(Message::Arrival(Box::new(arrival)));
+        Ok(())
+    }
+
+    fn signal(&self, route: Route, signal: Signal) {
+        // If it is lost, a hold ends by its deadline and the sweep finds a close request.
+        let _ = self.ports[route.shard()].signals.try_send((route, signal));
+    }
+
+    fn close(&self, connection: &Connection, reason: Close) {
+        connection.request_close(reason);
+        self.signal(connection.route, Signal::Close);
+    }
+
+    pub fn add_stats(&self, stats: &mut Stats) {
+        // What only follows the other is read first, so that a difference is never negative.
+        let logouts = self.logouts.get();
+        stats.derp_logins = self.logins.get();
+        stats.derp_clients = stats.derp_logins.saturating_sub(logouts);
+        for Port { counters, .. } in &self.ports {
+            let homes_lost = counters.homes_lost.get();
+            stats.derp_home_clients += counters.homes_gained.get().saturating_sub(homes_lost);
+            stats.derp_received.add(&counters.received);
+            stats.derp_sent.add(&counters.sent);
+            stats.add_drops("derp", &counters.discards);
+        }
+        stats.closes = Close::ALL.iter().map(|&reason| (reason.label(), self.closes.get(reason))).collect();
+    }
+}
+
+/// Closes every connection of `key`, and says whether it had one.
+pub(crate) fn close_key(context: &Context, key: &NodeKey, reason: Close) -> bool {
+    let connections = context.table.find(key).map(|account| account.connections()).unwrap_or_default();
+    connections.iter().for_each(|connection| context.derp.close(connection, reason));
+    !connections.is_empty()
+}

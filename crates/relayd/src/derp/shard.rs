@@ -1,0 +1,211 @@
+//! One shard's DERP connections, and the delivery of parcels to them.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use relayd_common::limits::shard::{DRAIN, INBOX_MESSAGES};
+use relayd_common::{Moment, Pool, Reason};
+use relayd_derp::{Close, Counters, Discard, Outbox, Parcel, QueueMemory};
+use relayd_runtime::{Buffers, Stream, spawn_vital};
+use relayd_sessions::{Connection, Route};
+use slab::Slab;
+use tokio::sync::mpsc::error::TrySendError;
+use tokio::sync::{Notify, mpsc};
+
+use super::link::Link;
+use super::{Arrival, Mailbox, Message, Port, Signal, sweep};
+use crate::Event;
+use crate::context::Context;
+
+pub(super) struct Shard {
+    pub context: Arc<Context>,
+    index: usize,
+    pub links: RefCell<Slab<Rc<Link>>>,
+    /// Notified when a link comes or goes.
+    pub links_changed: Notify,
+    pub memory: RefCell<QueueMemory>,
+    pub outbox: RefCell<Outbox>,
+    pub buffers: Buffers,
+    /// Set at shutdown: each link writes what it has and then ends.
+    pub draining: Cell<bool>,
+}
+
+/// Serves this shard's connections until the relay has stopped and they are closed.
+pub(crate) async fn serve_shard(context: Arc<Context>, index: usize, mailbox: Mailbox) {
+    let memory = QueueMemory::new(Pool::new(context.derp.reserve.clone()), context.derp.queue_budget);
+    let shard = Rc::new(Shard {
+        buffers: Buffers::new(context.driver),
+        context,
+        index,
+        links: RefCell::default(),
+        links_changed: Notify::new(),
+        memory: RefCell::new(memory),
+        outbox: RefCell::default(),
+        draining: Cell::new(false),
+    });
+    let (receiver, listener, sweeper) = (shard.clone(), shard.clone(), shard.clone());
+    spawn_vital(|| receiver.receive_messages(mailbox.inbox));
+    spawn_vital(|| listener.receive_signals(mailbox.signals));
+    spawn_vital(|| sweep::run(sweeper));
+
+    shard.context.stopping.cancelled().await;
+    shard.draining.set(true);
+    shard.links.borrow().iter().for_each(|(_, link)| link.wake());
+    if tokio::time::timeout(DRAIN, shard.emptied()).await.is_err() {
+        shard.links.borrow().iter().for_each(|(_, link)| link.close(Close::Shutdown));
+        shard.emptied().await;
+    }
+}
+
+impl Shard {
+    fn port(&self) -> &Port {
+        &self.context.derp.ports[self.index]
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.port().counters
+    }
+
+    async fn emptied(&self) {
+        while !self.links.borrow().is_empty() {
+            self.links_changed.notified().await;
+        }
+    }
+
+    async fn receive_messages(self: Rc<Self>, mut inbox: mpsc::Receiver<Message>) {
+        let mut messages = Vec::with_capacity(INBOX_MESSAGES);
+        while inbox.recv_many(&mut messages, INBOX_MESSAGES).await > 0 {
+            let now = self.context.clock.now();
+            for message in messages.drain(..) {
+                match message {
+                    Message::Parcel(parcel) => self.enqueue(parcel, now),
+                    Message::Arrival(arrival) => self.adopt(*arrival, now),
+                }
+            }
+            self.context.driver.end_turn().await;
+        }
+    }
+
+    async fn receive_signals(self: Rc<Self>, mut signals: mpsc::Receiver<(Route, Signal)>) {
+        while let Some((route, signal)) = signals.recv().await {
+            self.signal(route, signal);
+        }
+    }
+
+    #[inline]
+    fn link(&self, route: Route) -> Option<Rc<Link>> {
+        self.links.borrow().get(route.slot()).filter(|link| link.connection.route == route).cloned()
+    }
+
+    pub fn signal(&self, route: Route, signal: Signal) {
+        if route.shard() != self.index {
+            self.context.derp.signal(route, signal);
+        } else if let Some(link) = self.link(route) {
+            link.signal(signal);
+        }
+    }
+
+    /// Delivers the outbox. Parcels for a shard that is behind join `waiting`, to be [forwarded](Self::forward).
+    #[inline]
+    pub fn dispatch(&self, waiting: &mut VecDeque<Parcel>, now: Moment) {
+        for parcel in self.outbox.borrow_mut().parcels.drain(..) {
+            let shard = parcel.to.shard();
+            if shard == self.index {
+                self.enqueue(parcel, now);
+            } else if !waiting.is_empty() {
+                waiting.push_back(parcel);
+            } else if let Err(TrySendError::Full(refused) | TrySendError::Closed(refused)) =
+                self.context.derp.ports[shard].inbox.try_send(Message::Parcel(parcel))
+                && let Message::Parcel(parcel) = refused
+            {
+                waiting.push_back(parcel);
+            }
+        }
+    }
+
+    /// If this is cancelled, `waiting` still holds every parcel that has not gone.
+    pub async fn forward(&self, waiting: &mut VecDeque<Parcel>) {
+        while let Some(next) = waiting.front() {
+            let permit = self.context.derp.ports[next.to.shard()].inbox.reserve().await;
+            let Some(parcel) = waiting.pop_front() else { return };
+            match permit {
+                Ok(permit) => permit.send(Message::Parcel(parcel)),
+                Err(_) => self.lose(parcel),
+            }
+        }
+    }
+
+    #[inline]
+    pub fn enqueue(&self, parcel: Parcel, now: Moment) {
+        let (from, Some(link)) = (parcel.from, self.link(parcel.to)) else { return self.lose(parcel) };
+        if let Some(until) = link.enqueue(parcel, self, now) {
+            self.signal(from, Signal::Hold(until));
+        }
+    }
+
+    #[cold]
+    fn lose(&self, parcel: Parcel) {
+        self.counters().discards.add(Discard::ReceiverGone, parcel.load.packets.into());
+        self.memory.borrow_mut().pool.give(parcel.frames);
+    }
+
+    fn adopt(self: &Rc<Self>, arrival: Arrival, now: Moment) {
+        let Arrival { mut handover, account, address, welcome } = arrival;
+        let (context, early_data) = (&self.context, std::mem::take(&mut handover.early_data));
+        let slot = self.links.borrow().vacant_key();
+        let stream = match Stream::adopt(handover, &self.buffers) {
+            _ if self.draining.get() => Err(Close::Shutdown),
+            Ok(stream) if slot < Route::SLOTS => Ok(stream),
+            _ => Err(Close::OutOfResources),
+        };
+        let stream = match stream {
+            Ok(stream) => stream,
+            Err(reason) => {
+                self.port().assigned.fetch_sub(1, Relaxed);
+                return context.derp.closes.add(reason, 1);
+            }
+        };
+
+        let route = Route::new(self.index as u8, slot, context.derp.next_generation.fetch_add(1, Relaxed));
+        let connection = Connection::new(account.clone(), route, address, now);
+        let link = Rc::new(Link::new(connection.clone(), stream));
+        self.links.borrow_mut().insert(link.clone());
+        self.links_changed.notify_waiters();
+        self.enqueue(Parcel::control(route, welcome), now);
+        if let Some(crowded_out) = account.join(connection) {
+            context.derp.close(&crowded_out, Close::TooManyDuplicates);
+        }
+        context.derp.logins.add(1);
+        tracing::debug!(key = %account.key, %address, shard = self.index, "client connected");
+        context.announce(Event::Connected { key: account.key, address });
+
+        let shard = self.clone();
+        spawn_vital(move || async move {
+            let mut waiting = VecDeque::new();
+            let reason = link.run(&shard, early_data, &mut waiting).await;
+            shard.retire(link, reason, &mut waiting);
+            shard.forward(&mut waiting).await;
+        });
+    }
+
+    fn retire(&self, link: Rc<Link>, reason: Close, waiting: &mut VecDeque<Parcel>) {
+        let (context, connection) = (&self.context, link.connection.clone());
+        let now = context.clock.now();
+        self.links.borrow_mut().try_remove(connection.route.slot());
+        link.abandon(self);
+        self.outbox.borrow_mut().farewell(&connection, &context.table);
+        self.dispatch(waiting, now);
+
+        self.port().assigned.fetch_sub(1, Relaxed);
+        self.counters().homes_lost.add(connection.is_home().into());
+        context.derp.closes.add(reason, 1);
+        context.derp.logouts.add(1);
+        let (key, address, reason) = (connection.account.key, connection.address, reason.label());
+        tracing::debug!(%key, %address, reason, seconds = now.since(connection.since).as_secs(), "client left");
+        context.announce(Event::Disconnected { key, address, reason });
+        self.links_changed.notify_waiters();
+    }
+}
