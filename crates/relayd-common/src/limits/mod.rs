@@ -2,6 +2,8 @@
 
 pub mod admin;
 pub mod derp;
+pub mod dial;
+pub mod load;
 pub mod shard;
 pub mod udp;
 

@@ -1,0 +1,102 @@
+use std::io;
+use std::sync::Arc;
+
+use relayd_common::limits::dial::{ADDRESS_ATTEMPT, READ_BYTES, STEP};
+use relayd_wire::derp::{ClientInfo, PROTOCOL_VERSION};
+use relayd_wire::key::SecretKey;
+use rustls::CertificateError;
+use rustls::pki_types::ServerName;
+use tokio::io::BufReader;
+use tokio::net::{TcpStream, lookup_host};
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tokio_util::either::Either;
+
+use crate::{Error, ServerUrl, Step, Trust, Welcome, login, upgrade};
+
+/// Plain TCP, or TLS. Without the buffer rustls would make a system call for every 4 KiB.
+pub type Transport = Either<TcpStream, Box<TlsStream<BufReader<TcpStream>>>>;
+
+/// A server and what it must prove. Cheap to clone.
+#[derive(Clone)]
+pub struct Dialer {
+    url: ServerUrl,
+    tls: Option<TlsConnector>,
+}
+
+impl Dialer {
+    /// A pin for an `http://` URL is an error, because nothing would check it.
+    pub fn new(url: ServerUrl, trust: &Trust) -> Result<Self, Error> {
+        if !url.tls && matches!(trust, Trust::Pin(_)) {
+            let fix = "Use https://, or leave the pin out.";
+            return Err(Step::Trust.failed("an http:// server shows no certificate to pin", fix));
+        }
+        let config = url.tls.then(|| trust.client_config()).transpose()?;
+        Ok(Self { url, tls: config.map(|config| Arc::new(config).into()) })
+    }
+
+    /// Connects, upgrades and logs in as an ordinary client.
+    pub async fn dial(&self, key: &SecretKey) -> Result<(Transport, Welcome), Error> {
+        let mut stream = self.secure(connect_tcp(&self.url.host, self.url.port).await?).await?;
+        let early = upgrade(&mut stream, &self.url).await?;
+        let welcome = login(&mut stream, early, key, &ClientInfo { version: PROTOCOL_VERSION }).await?;
+        Ok((stream, welcome))
+    }
+
+    /// Takes the TLS handshake, if the URL asks for one.
+    pub async fn secure(&self, stream: TcpStream) -> Result<Transport, Error> {
+        let Some(connector) = &self.tls else { return Ok(Either::Left(stream)) };
+        let name = ServerName::try_from(self.url.host.clone())
+            .map_err(|error| Step::Tls.failed(error, "Give a DNS name or an IP address."))?;
+        let handshake = connector.connect(name, BufReader::with_capacity(READ_BYTES, stream));
+        let stream =
+            Step::Tls.bounded(async { handshake.await.map_err(|error| explain_tls(&error)) }).await?;
+        Ok(Either::Right(Box::new(stream)))
+    }
+}
+
+/// Looks the host up and tries its addresses in turn.
+pub async fn connect_tcp(host: &str, port: u16) -> Result<TcpStream, Error> {
+    let unresolved = |cause: &dyn std::fmt::Display| {
+        Step::Resolve.failed(format_args!("{host:?}: {cause}"), "Check the name and its DNS records.")
+    };
+    let lookup = async { lookup_host((host, port)).await.map_err(|error| unresolved(&error)) };
+    let addresses: Vec<_> = Step::Resolve.bounded(lookup).await?.collect();
+    let attempts = async {
+        let mut failure = unresolved(&"it has no address");
+        for (tried, address) in addresses.iter().enumerate() {
+            let patience = if tried + 1 < addresses.len() { ADDRESS_ATTEMPT } else { STEP };
+            let attempt = timeout(patience, TcpStream::connect(address)).await.map_err(io::Error::from);
+            match attempt.flatten().and_then(|stream| stream.set_nodelay(true).map(|()| stream)) {
+                Ok(stream) => return Ok(stream),
+                Err(error) => {
+                    let fix = "Check that the server runs on this port and that the firewall lets TCP in.";
+                    failure = Step::Connect.failed(format_args!("{address}: {error}"), fix);
+                }
+            }
+        }
+        Err(failure)
+    };
+    Step::Connect.bounded(attempts).await
+}
+
+fn explain_tls(error: &io::Error) -> Error {
+    use CertificateError::{
+        Expired, ExpiredContext, NotValidForName, NotValidForNameContext, NotValidYet, NotValidYetContext,
+    };
+    let fix = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(rustls::Error::General(cause)) => {
+            return Step::Tls.failed(cause, "Compare the pin with the server's own DERP map entry.");
+        }
+        Some(rustls::Error::InvalidCertificate(fault)) => match fault {
+            Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. } => {
+                "Renew the certificate, or correct this host's clock."
+            }
+            NotValidForName | NotValidForNameContext { .. } => "Use a name that the certificate lists.",
+            _ => "Give the certificate's pin, or the file of the CA that signed it.",
+        },
+        _ => "Check that this port speaks TLS; if it does not, use http://.",
+    };
+    Step::Tls.failed(error, fix)
+}

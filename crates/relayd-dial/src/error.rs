@@ -1,0 +1,60 @@
+use std::fmt::{self, Display};
+
+use relayd_common::limits::dial::STEP;
+
+/// A part of reaching a server, in the order in which they are taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Url,
+    Trust,
+    Resolve,
+    Connect,
+    Tls,
+    Upgrade,
+    Login,
+}
+
+impl Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Url => "reading the URL",
+            Self::Trust => "loading what to trust",
+            Self::Resolve => "the name lookup",
+            Self::Connect => "the TCP connection",
+            Self::Tls => "the TLS handshake",
+            Self::Upgrade => "the upgrade to DERP",
+            Self::Login => "the DERP login",
+        })
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{step} failed: {cause}. {fix}")]
+    Failed { step: Step, cause: String, fix: &'static str },
+    /// The server's own words, which are printed escaped.
+    #[error("the server refused the login: {0:?}. Ask its operator to admit this key.")]
+    Refused(String),
+}
+
+impl Error {
+    pub fn step(&self) -> Step {
+        match self {
+            Self::Failed { step, .. } => *step,
+            Self::Refused(_) => Step::Login,
+        }
+    }
+}
+
+impl Step {
+    pub(crate) fn failed(self, cause: impl Display, fix: &'static str) -> Error {
+        Error::Failed { step: self, cause: cause.to_string(), fix }
+    }
+
+    pub(crate) async fn bounded<T>(self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        tokio::time::timeout(STEP, work).await.unwrap_or_else(|_| {
+            let fix = "Check that the server is up and that no firewall drops the traffic.";
+            Err(self.failed(format_args!("no answer in {STEP:?}"), fix))
+        })
+    }
+}

@@ -1,0 +1,21 @@
+//! Reaches a DERP server as a client. Portable, and not a public API.
+//!
+//! [`Dialer::dial`] takes every step. A caller that reports on each, or that brings its own stream, takes
+//! them one by one: [`connect_tcp`], [`Dialer::secure`], [`upgrade`] and [`login`]. Each is bounded in time.
+
+mod connect;
+mod error;
+mod frames;
+mod login;
+mod trust;
+mod upgrade;
+mod url;
+mod verify;
+
+pub use connect::{Dialer, Transport, connect_tcp};
+pub use error::{Error, Step};
+pub use frames::{Frame, FrameReader};
+pub use login::{Welcome, login};
+pub use trust::{Pin, Trust};
+pub use upgrade::upgrade;
+pub use url::ServerUrl;

@@ -1,0 +1,69 @@
+//! A pair of DERP clients.
+
+use std::io::{self, Write};
+
+use relayd_dial::{Dialer, FrameReader, Transport};
+use relayd_wire::derp::{kind, put_frame};
+use relayd_wire::key::{NodeKey, SecretKey};
+use tokio::io::AsyncWriteExt;
+
+use crate::Error;
+use crate::flow::{Inlet, Outlet};
+use crate::payload::STAMP_LEN;
+
+pub(crate) struct Sending {
+    stream: Transport,
+    to: NodeKey,
+    frames: Vec<u8>,
+}
+
+pub(crate) struct Receiving {
+    stream: Transport,
+    from: NodeKey,
+    frames: FrameReader,
+}
+
+pub(crate) async fn pair(dialer: &Dialer) -> Result<(Sending, Receiving), Error> {
+    let (from, to) = (SecretKey::generate(), SecretKey::generate());
+    let ((mut outgoing, _), (incoming, welcome)) = tokio::try_join!(dialer.dial(&from), dialer.dial(&to))?;
+    if let Transport::Right(tls) = &mut outgoing {
+        // The burst is the bound: each is flushed before the next.
+        tls.get_mut().1.set_buffer_limit(None);
+    }
+    Ok((
+        Sending { stream: outgoing, to: to.node_key(), frames: Vec::new() },
+        Receiving { stream: incoming, from: from.node_key(), frames: FrameReader::new(welcome.early) },
+    ))
+}
+
+impl Outlet for Sending {
+    async fn send(
+        &mut self,
+        packets: impl Iterator<Item = ([u8; STAMP_LEN], &'static [u8])>,
+    ) -> io::Result<()> {
+        self.frames.clear();
+        for (head, body) in packets {
+            put_frame(&mut self.frames, kind::SEND_PACKET, [self.to.as_bytes(), &head, body]);
+            // A stock client makes a record for each packet, and the relay must pay for that.
+            if let Transport::Right(tls) = &mut self.stream {
+                tls.get_mut().1.writer().write_all(&self.frames)?;
+                self.frames.clear();
+            }
+        }
+        self.stream.write_all(&self.frames).await?;
+        self.stream.flush().await
+    }
+}
+
+impl Inlet for Receiving {
+    async fn receive(&mut self, mut on_packet: impl FnMut(Option<&[u8]>)) -> io::Result<()> {
+        let mut next = Some(self.frames.read(&mut self.stream).await?);
+        while let Some(frame) = next {
+            if frame.kind == kind::RECV_PACKET {
+                on_packet(frame.body.strip_prefix(self.from.as_bytes()));
+            }
+            next = self.frames.buffered()?;
+        }
+        Ok(())
+    }
+}
