@@ -40,7 +40,8 @@ mod tests {
     #[test]
     fn gives_the_burst_and_then_the_rate() {
         let (rate, mut bucket) = (Rate::new(10, 3), Bucket::default());
-        let mut granted = |millis: u64| (0..100).filter(|_| bucket.take(rate, Moment::from_micros(millis * 1000))).count();
+        let mut granted =
+            |millis: u64| (0..100).filter(|_| bucket.take(rate, Moment::from_micros(millis * 1000))).count();
         assert_eq!([granted(0), granted(99), granted(100), granted(300), granted(60_000)], [3, 0, 1, 2, 3]);
     }
 }

@@ -79,6 +79,7 @@ mod tests {
         let buffers: Vec<_> = (0..=POOL_BYTES / size).map(|_| sender.take(size)).collect();
         let surplus = buffers.last().unwrap().as_ptr();
         buffers.into_iter().for_each(|buffer| receiver.give(buffer));
-        assert_eq!(sender.take(size).as_ptr(), surplus);
+        let reused = sender.take(size);
+        assert_eq!(reused.as_ptr(), surplus);
     }
 }

@@ -23,7 +23,13 @@ impl Holds {
 
     /// Until when `sender`, who has `its_bytes` of `queued_bytes` in the queue, should stop reading.
     #[inline]
-    pub fn hold(&mut self, sender: Route, its_bytes: usize, queued_bytes: usize, now: Moment) -> Option<Moment> {
+    pub fn hold(
+        &mut self,
+        sender: Route,
+        its_bytes: usize,
+        queued_bytes: usize,
+        now: Moment,
+    ) -> Option<Moment> {
         if queued_bytes < HOLD_FROM_BYTES || its_bytes < HOLD_SENDER_BYTES || self.fast_until <= now {
             return None;
         }

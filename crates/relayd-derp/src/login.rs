@@ -2,8 +2,8 @@
 
 use relayd_common::limits::derp::{CLIENT_INFO_BYTES, HEALTH_TEXT_BYTES};
 use relayd_wire::derp::{
-    ClientInfo, HEADER_LEN, Header, MAGIC, PROTOCOL_VERSION, ServerInfo, kind, open_info, put_frame, seal_info,
-    split_key,
+    ClientInfo, HEADER_LEN, Header, MAGIC, PROTOCOL_VERSION, ServerInfo, kind, open_info, put_frame,
+    seal_info, split_key,
 };
 use relayd_wire::key::{NodeKey, SecretKey, SharedKey};
 
@@ -48,7 +48,11 @@ impl Login {
     /// The server-info frame, which tells the client that it is in.
     pub fn welcome(&self) -> Vec<u8> {
         let mut frame = Vec::new();
-        put_frame(&mut frame, kind::SERVER_INFO, [&seal_info(&self.shared, &ServerInfo { version: PROTOCOL_VERSION })]);
+        put_frame(
+            &mut frame,
+            kind::SERVER_INFO,
+            [&seal_info(&self.shared, &ServerInfo { version: PROTOCOL_VERSION })],
+        );
         frame
     }
 }
@@ -67,7 +71,9 @@ mod tests {
     #[test]
     fn a_login_needs_the_whole_frame_and_the_private_key() {
         let [client, impostor, server] = [(); 3].map(|()| SecretKey::generate());
-        let read = |bytes: &[u8]| Login::read(bytes, &server).map(|read| read.map(|(login, used)| (login.key, used)));
+        let read = |bytes: &[u8]| {
+            Login::read(bytes, &server).map(|read| read.map(|(login, used)| (login.key, used)))
+        };
         let frame = client_info(client.node_key(), &client, &server, r#"{"version":2,"Novel":[1]}"#);
         assert_eq!(read(&[&frame, &b"early"[..]].concat()), Ok(Some((client.node_key(), frame.len()))));
         assert!((0..frame.len()).all(|cut| read(&frame[..cut]) == Ok(None)));

@@ -65,7 +65,14 @@ pub struct Outbox {
 impl Outbox {
     /// The parcel that the next `length` bytes for this receiver go into, with room made for them.
     #[inline]
-    pub(crate) fn open(&mut self, from: Route, to: Route, lane: Lane, length: usize, pool: &mut Pool) -> &mut Parcel {
+    pub(crate) fn open(
+        &mut self,
+        from: Route,
+        to: Route,
+        lane: Lane,
+        length: usize,
+        pool: &mut Pool,
+    ) -> &mut Parcel {
         let mut recent = self.parcels.iter().enumerate().rev().take(OPEN_PARCELS);
         let found = recent.find(|(_, parcel)| parcel.to == to && parcel.lane == lane);
         let place = match found.map(|(place, parcel)| (place, parcel.frames.len() + length)) {
@@ -90,7 +97,11 @@ impl Outbox {
     /// Takes `connection` out of the table. If it was its key's last, tells those who had received from it.
     pub fn farewell(&mut self, connection: &Connection, table: &Table) {
         let mut notice = Vec::new();
-        put_frame(&mut notice, kind::PEER_GONE, [connection.account.key.as_bytes(), &[Gone::Disconnected as u8]]);
+        put_frame(
+            &mut notice,
+            kind::PEER_GONE,
+            [connection.account.key.as_bytes(), &[Gone::Disconnected as u8]],
+        );
         for recipient in connection.account.leave(connection.route) {
             if let Some(to) = table.find(&recipient).and_then(|account| account.route()) {
                 self.parcels.push(Parcel::control(to, notice.clone()));

@@ -1,8 +1,8 @@
 use std::collections::VecDeque;
 
 use relayd_common::limits::derp::{
-    CONTROL_LANE_BYTES, DISCO_LANE_BYTES, QUEUE_AGE, QUEUE_BEHIND, QUEUE_BYTES, QUEUE_BYTES_WHEN_SHORT, QUEUE_FILL,
-    QUEUE_FLOWS,
+    CONTROL_LANE_BYTES, DISCO_LANE_BYTES, QUEUE_AGE, QUEUE_BEHIND, QUEUE_BYTES, QUEUE_BYTES_WHEN_SHORT,
+    QUEUE_FILL, QUEUE_FLOWS,
 };
 use relayd_common::limits::shard::{SPARE_FLOWS, WRITE_BUFFERS, WRITE_BYTES};
 use relayd_common::{Moment, Pool, Tally};
@@ -89,15 +89,25 @@ impl SendQueue {
 
     /// Returns how many bytes the parcel's sender now has waiting.
     #[inline]
-    pub fn push(&mut self, parcel: Parcel, memory: &mut QueueMemory, discards: &Tally<Discard>, now: Moment) -> usize {
+    pub fn push(
+        &mut self,
+        parcel: Parcel,
+        memory: &mut QueueMemory,
+        discards: &Tally<Discard>,
+        now: Moment,
+    ) -> usize {
         let fits = |lane: &Chunk, most: usize| lane.frames.len() + parcel.frames.len() <= most;
         match parcel.lane {
-            Lane::Control if fits(&self.control, CONTROL_LANE_BYTES) => self.control.absorb(parcel, &mut memory.pool, now),
+            Lane::Control if fits(&self.control, CONTROL_LANE_BYTES) => {
+                self.control.absorb(parcel, &mut memory.pool, now)
+            }
             Lane::Control => {
                 discards.add(Discard::ControlLaneFull, 1);
                 memory.pool.give(parcel.frames);
             }
-            Lane::Disco if fits(&self.disco, DISCO_LANE_BYTES) => self.disco.absorb(parcel, &mut memory.pool, now),
+            Lane::Disco if fits(&self.disco, DISCO_LANE_BYTES) => {
+                self.disco.absorb(parcel, &mut memory.pool, now)
+            }
             Lane::Disco | Lane::Data => {
                 let waiting = self.push_data(parcel, memory, now);
                 self.shed(memory, discards, now);

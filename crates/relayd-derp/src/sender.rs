@@ -33,7 +33,10 @@ struct Router {
 impl Sender {
     pub fn new(connection: Arc<Connection>) -> Self {
         let (destinations, received, disco, not_here) = Default::default();
-        Self { decoder: Decoder::default(), router: Router { connection, destinations, received, disco, not_here } }
+        Self {
+            decoder: Decoder::default(),
+            router: Router { connection, destinations, received, disco, not_here },
+        }
     }
 
     /// Handles the next bytes of the stream. The frames before a bad one are still delivered.
@@ -82,12 +85,18 @@ impl Router {
         let Some(to) = self.destinations.route(&destination, turn.table, source) else {
             turn.counters.discards.add(Discard::UnknownDestination, 1);
             if is_disco && self.not_here.take(NOT_HERE_RATE, turn.now) {
-                turn.outbox.control(from, kind::PEER_GONE, [destination.as_bytes(), &[Gone::NotHere as u8]], pool);
+                turn.outbox.control(
+                    from,
+                    kind::PEER_GONE,
+                    [destination.as_bytes(), &[Gone::NotHere as u8]],
+                    pool,
+                );
             }
             return Ok(());
         };
         // Anyone can fake the disco prefix, so it buys only a little priority.
-        let overtakes = is_disco && payload.len() <= DISCO_PACKET_BYTES && self.disco.take(DISCO_RATE, turn.now);
+        let overtakes =
+            is_disco && payload.len() <= DISCO_PACKET_BYTES && self.disco.take(DISCO_RATE, turn.now);
         let lane = if overtakes { Lane::Disco } else { Lane::Data };
         let body = [source.key.as_bytes(), payload];
         let parcel = turn.outbox.open(from, to, lane, frame_len(&body), pool);

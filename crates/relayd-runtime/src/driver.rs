@@ -68,7 +68,10 @@ pub fn spawn_vital<F: Future<Output = ()> + 'static>(task: impl FnOnce() -> F + 
     impl Drop for AbortOnPanic {
         fn drop(&mut self) {
             if std::thread::panicking() {
-                let _ = writeln!(io::stderr(), "relayd: a shard died, so the process ends. This is a bug: please report it.");
+                let _ = writeln!(
+                    io::stderr(),
+                    "relayd: a shard died, so the process ends. This is a bug: please report it."
+                );
                 std::process::abort();
             }
         }

@@ -99,7 +99,11 @@ impl HandshakeStream {
 }
 
 impl AsyncRead for HandshakeStream {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        out: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         while self.plaintext.is_empty() && ready!(self.poll_fill(cx))? {}
         let length = self.plaintext.len().min(out.remaining());
         out.put_slice(&self.plaintext[..length]);

@@ -1,12 +1,17 @@
 //! The seam between the two drivers: one stream socket on a shard.
+//!
+//! The ring pays by joining many connections' small operations into one system call. A large read or write
+//! is a batch already, and the ring would only add a round trip, so those go straight to the socket.
 
 use std::cell::{RefCell, RefMut};
+use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::net::Shutdown;
-use std::os::fd::{AsRawFd, RawFd};
-use std::task::{Poll, ready};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::task::{Context, Poll, ready};
 
-use relayd_common::limits::shard::{IDLE_READ_BYTES, READ_BYTES, WRITE_BUFFERS};
+use relayd_common::limits::shard::{BUSY_READS, IDLE_READ_BYTES, READ_BYTES, WRITE_BUFFERS};
+use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::Driver;
@@ -29,56 +34,17 @@ impl Socket {
         })
     }
 
-    /// Waits for bytes and puts up to [`READ_BYTES`] of them in the shard's `scratch`, from `at` on.
-    /// Returns how many: none at the end of the stream.
-    ///
-    /// `lent` is the small buffer that the ring keeps while it waits. Whatever does not fit there is fetched
-    /// at once, so no connection ever holds a large one.
-    #[inline]
-    pub async fn read<'a>(
-        &self,
-        lent: &mut Vec<u8>,
-        scratch: &'a RefCell<Box<[u8]>>,
-        at: usize,
-    ) -> io::Result<(RefMut<'a, Box<[u8]>>, usize)> {
-        match self {
-            Self::Uring(socket) => {
-                lent.clear();
-                lent.reserve_exact(IDLE_READ_BYTES);
-                let (outcome, buffer) = socket.read(std::mem::take(lent)).await;
-                *lent = buffer;
-                let (mut length, mut scratch) = (outcome?, scratch.borrow_mut());
-                let space = &mut scratch[at..at + READ_BYTES];
-                space[..length].copy_from_slice(lent);
-                if length == lent.capacity() {
-                    // A failure leaves the socket closed, which the next read sees.
-                    length += receive_now(socket.as_raw_fd(), &mut space[length..]).unwrap_or(0);
-                }
-                Ok((scratch, length))
-            }
-            Self::Epoll(socket) => {
-                std::future::poll_fn(|cx| {
-                    loop {
-                        let mut readiness = ready!(socket.poll_read_ready(cx))?;
-                        let mut scratch = scratch.borrow_mut();
-                        let outcome = receive_now(socket.as_raw_fd(), &mut scratch[at..at + READ_BYTES]);
-                        // A short read emptied the socket: no need to ask again only to hear that.
-                        if !matches!(outcome, Ok(READ_BYTES)) {
-                            readiness.clear_ready();
-                        }
-                        if !outcome.as_ref().is_err_and(would_block) {
-                            return Poll::Ready(outcome.map(|length| (scratch, length)));
-                        }
-                    }
-                })
-                .await
-            }
-        }
-    }
-
     /// Writes some of `buffers`, and returns how many bytes.
     #[inline]
     pub async fn write(&self, buffers: &mut Vec<Vec<u8>>) -> io::Result<usize> {
+        if let Self::Uring(socket) = self
+            && buffers.iter().map(Vec::len).sum::<usize>() > IDLE_READ_BYTES
+        {
+            match send_now(socket.as_raw_fd(), buffers) {
+                Err(error) if would_block(&error) => {}
+                outcome => return outcome,
+            }
+        }
         match self {
             Self::Uring(socket) if buffers.len() == 1 => {
                 let (outcome, buffer) = socket.write(buffers.swap_remove(0)).submit().await;
@@ -91,10 +57,11 @@ impl Socket {
                 outcome
             }
             Self::Epoll(socket) => {
-                std::future::poll_fn(|cx| {
+                poll_fn(|cx| {
                     loop {
                         let mut readiness = ready!(socket.poll_write_ready(cx))?;
-                        if let Ok(outcome) = readiness.try_io(|socket| send_now(socket.get_ref(), buffers)) {
+                        if let Ok(outcome) = readiness.try_io(|socket| send_now(socket.as_raw_fd(), buffers))
+                        {
                             return Poll::Ready(outcome);
                         }
                     }
@@ -120,6 +87,77 @@ impl Drop for Socket {
     }
 }
 
+/// Bytes that were read into the shard's scratch, and how many: none at the end of the stream.
+type Filled<'a> = (RefMut<'a, Box<[u8]>>, usize);
+
+/// The reading half of a [`Socket`].
+pub(crate) struct SocketReader<'a> {
+    socket: &'a Socket,
+    /// The small buffer that the ring keeps while it waits. No connection ever holds a large one.
+    lent: Vec<u8>,
+    /// Watches a ring's socket while its reads outgrow `lent`, with how many in a row have not.
+    busy: Option<(AsyncFd<RawFd>, u8)>,
+}
+
+impl<'a> SocketReader<'a> {
+    pub fn new(socket: &'a Socket) -> Self {
+        Self { socket, lent: Vec::new(), busy: None }
+    }
+
+    /// Waits for bytes and puts up to [`READ_BYTES`] of them in `scratch`, from `at` on.
+    #[inline]
+    pub async fn read(&mut self, scratch: &'a RefCell<Box<[u8]>>, at: usize) -> io::Result<Filled<'a>> {
+        let socket = match self.socket {
+            Socket::Epoll(socket) => return poll_fn(|cx| poll_read(socket, scratch, at, cx)).await,
+            Socket::Uring(socket) => socket,
+        };
+        if let Some((watch, small_reads)) = &mut self.busy {
+            let (scratch, length) = poll_fn(|cx| poll_read(watch, scratch, at, cx)).await?;
+            *small_reads = if length < IDLE_READ_BYTES { *small_reads + 1 } else { 0 };
+            if *small_reads == BUSY_READS {
+                self.busy = None;
+            }
+            return Ok((scratch, length));
+        }
+        self.lent.clear();
+        self.lent.reserve_exact(IDLE_READ_BYTES);
+        let (outcome, lent) = socket.read(std::mem::take(&mut self.lent)).await;
+        self.lent = lent;
+        let (mut length, mut scratch) = (outcome?, scratch.borrow_mut());
+        let space = &mut scratch[at..at + READ_BYTES];
+        space[..length].copy_from_slice(&self.lent);
+        if length == self.lent.capacity() {
+            // A failure leaves the socket closed, which the next read sees.
+            length += receive_now(socket.as_raw_fd(), &mut space[length..]).unwrap_or(0);
+            // SAFETY: the watch ends with this reader, which borrows the socket that owns the descriptor.
+            let watch = unsafe { AsyncFd::register_with_interest(socket.as_raw_fd(), Interest::READABLE) };
+            self.busy = watch.ok().map(|watch| (watch, 0));
+        }
+        Ok((scratch, length))
+    }
+}
+
+#[inline]
+fn poll_read<'a>(
+    socket: &AsyncFd<impl AsRawFd>,
+    scratch: &'a RefCell<Box<[u8]>>,
+    at: usize,
+    cx: &mut Context<'_>,
+) -> Poll<io::Result<Filled<'a>>> {
+    loop {
+        let mut readiness = ready!(socket.poll_read_ready(cx))?;
+        let mut scratch = scratch.borrow_mut();
+        let outcome = receive_now(socket.as_raw_fd(), &mut scratch[at..at + READ_BYTES]);
+        // A short read emptied the socket: no need to ask again only to hear that.
+        if !matches!(outcome, Ok(READ_BYTES)) {
+            readiness.clear_ready();
+        }
+        if !outcome.as_ref().is_err_and(would_block) {
+            return Poll::Ready(outcome.map(|length| (scratch, length)));
+        }
+    }
+}
+
 fn would_block(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::WouldBlock
 }
@@ -132,11 +170,15 @@ fn receive_now(socket: RawFd, space: &mut [u8]) -> io::Result<usize> {
 }
 
 #[inline]
-fn send_now(socket: &socket2::Socket, buffers: &[Vec<u8>]) -> io::Result<usize> {
+fn send_now(socket: RawFd, buffers: &[Vec<u8>]) -> io::Result<usize> {
+    const FLAGS: libc::c_int = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
+    // SAFETY: the caller keeps `socket` open.
+    let socket = unsafe { BorrowedFd::borrow_raw(socket) };
+    let socket = socket2::SockRef::from(&socket);
     if let [only] = buffers {
-        return socket.send_with_flags(only, libc::MSG_NOSIGNAL);
+        return socket.send_with_flags(only, FLAGS);
     }
     let mut slices = [IoSlice::new(&[]); WRITE_BUFFERS];
     let count = slices.iter_mut().zip(buffers).map(|(slice, buffer)| *slice = IoSlice::new(buffer)).count();
-    socket.send_vectored_with_flags(&slices[..count], libc::MSG_NOSIGNAL)
+    socket.send_vectored_with_flags(&slices[..count], FLAGS)
 }

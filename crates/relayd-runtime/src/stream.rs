@@ -6,7 +6,7 @@ use relayd_common::Pool;
 use relayd_common::limits::derp::TLS_PARTIAL_BYTES;
 use relayd_common::limits::shard::READ_BYTES;
 
-use crate::socket::Socket;
+use crate::socket::{Socket, SocketReader};
 use crate::tls::Tls;
 use crate::{Driver, Handover};
 
@@ -41,11 +41,14 @@ pub struct Stream {
 impl Stream {
     /// Call it on the shard's thread.
     pub fn adopt(handover: Handover, buffers: &Buffers) -> io::Result<Self> {
-        Ok(Self { socket: Socket::new(handover.socket, buffers.driver)?, tls: handover.tls.map(RefCell::new) })
+        Ok(Self {
+            socket: Socket::new(handover.socket, buffers.driver)?,
+            tls: handover.tls.map(RefCell::new),
+        })
     }
 
     pub fn reader(&self) -> Reader<'_> {
-        Reader { stream: self, lent: Vec::new(), filled_scratch: false }
+        Reader { stream: self, socket: SocketReader::new(&self.socket), filled_scratch: false }
     }
 
     /// Turns a batch of plaintext into what [`Self::write`] takes. Used plaintext goes to `pool`.
@@ -71,7 +74,10 @@ impl Stream {
     pub fn advance(&self, batch: &mut Vec<Vec<u8>>, mut written: usize, pool: &mut Pool, buffers: &Buffers) {
         let mut ciphertext = buffers.ciphertext.borrow_mut();
         let pool = if self.tls.is_some() { &mut ciphertext } else { pool };
-        let whole = batch.iter().take_while(|buffer| written.checked_sub(buffer.len()).map(|rest| written = rest).is_some()).count();
+        let whole = batch
+            .iter()
+            .take_while(|buffer| written.checked_sub(buffer.len()).map(|rest| written = rest).is_some())
+            .count();
         batch.drain(..whole).for_each(|buffer| pool.give(buffer));
         if let Some(first) = batch.first_mut() {
             first.drain(..written);
@@ -93,7 +99,7 @@ impl Stream {
 /// The reading half of a [`Stream`].
 pub struct Reader<'a> {
     stream: &'a Stream,
-    lent: Vec<u8>,
+    socket: SocketReader<'a>,
     filled_scratch: bool,
 }
 
@@ -104,11 +110,10 @@ impl<'a> Reader<'a> {
         if self.stream.tls.as_ref().is_some_and(|tls| tls.borrow().closed) {
             return Err(ReadError::Closed);
         }
-        // A ring read ends the turn by itself.
-        if self.filled_scratch && buffers.driver == Driver::Epoll {
+        if self.filled_scratch {
             buffers.driver.end_turn().await;
         }
-        let read = self.stream.socket.read(&mut self.lent, &buffers.scratch, TLS_PARTIAL_BYTES);
+        let read = self.socket.read(&buffers.scratch, TLS_PARTIAL_BYTES);
         let (scratch, length) = read.await.map_err(ReadError::Socket)?;
         self.filled_scratch = length == READ_BYTES;
         match length {

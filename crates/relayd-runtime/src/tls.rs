@@ -52,11 +52,15 @@ impl Tls {
                 Ok(ConnectionState::EncodeTlsData(reply)) => append_reply(reply, &mut self.replies)?,
                 Ok(ConnectionState::TransmitTlsData(transmit)) => transmit.done(),
                 Ok(ConnectionState::PeerClosed) => self.closed = true,
-                Ok(_) if length - done > TLS_PARTIAL_BYTES => return Err(invalid("a TLS message is too long")),
+                Ok(_) if length - done > TLS_PARTIAL_BYTES => {
+                    return Err(invalid("a TLS message is too long"));
+                }
                 Ok(_) => return Ok(done),
                 Err(error) => {
                     // The alert tells the peer why.
-                    if let Ok(ConnectionState::EncodeTlsData(alert)) = self.connection.process_tls_records(&mut input[done..]).state {
+                    if let Ok(ConnectionState::EncodeTlsData(alert)) =
+                        self.connection.process_tls_records(&mut input[done..]).state
+                    {
                         append_reply(alert, &mut self.replies)?;
                     }
                     return Err(invalid(error));
@@ -95,7 +99,11 @@ impl Tls {
         &mut self,
         out: &mut Vec<u8>,
         mut at: usize,
-        write: impl FnOnce(&mut WriteTraffic<'_, rustls::server::ServerConnectionData>, &mut Vec<u8>, usize) -> io::Result<usize>,
+        write: impl FnOnce(
+            &mut WriteTraffic<'_, rustls::server::ServerConnectionData>,
+            &mut Vec<u8>,
+            usize,
+        ) -> io::Result<usize>,
     ) -> io::Result<()> {
         loop {
             // rustls may hold offsets into the partial input, so it must see that even to write.
@@ -131,7 +139,9 @@ fn write_records(
             out.resize(at + room, 0);
         }
         match write(&mut out[at..]) {
-            Err(EncryptError::InsufficientSize(short)) if short.required_size > room => room = short.required_size,
+            Err(EncryptError::InsufficientSize(short)) if short.required_size > room => {
+                room = short.required_size
+            }
             outcome => return outcome.map_err(invalid),
         }
     }

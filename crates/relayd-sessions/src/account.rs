@@ -55,7 +55,8 @@ impl Account {
     /// Makes `connection` the one that receives. Returns the one that must go to make room, if any.
     pub fn join(&self, connection: Arc<Connection>) -> Option<Arc<Connection>> {
         let mut state = self.state.lock();
-        let crowded_out = (state.connections.len() >= CONNECTIONS_PER_KEY).then(|| state.connections.remove(0));
+        let crowded_out =
+            (state.connections.len() >= CONNECTIONS_PER_KEY).then(|| state.connections.remove(0));
         state.connections.push(connection);
         self.publish(&state);
         crowded_out

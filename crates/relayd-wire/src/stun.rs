@@ -17,6 +17,7 @@ const ERROR_CODE: u16 = 0x0009;
 const UNKNOWN_ATTRIBUTES: u16 = 0x000a;
 const MESSAGE_INTEGRITY_SHA256: u16 = 0x001c;
 const XOR_MAPPED_ADDRESS: u16 = 0x0020;
+const SOFTWARE: u16 = 0x8022;
 const FINGERPRINT: u16 = 0x8028;
 const FINGERPRINT_LEN: usize = 8;
 
@@ -100,6 +101,47 @@ impl BindingRequest {
             *masked = byte ^ mask;
         }
         put_attribute(XOR_MAPPED_ADDRESS, &value[..4 + ip.len()], out);
+    }
+}
+
+pub type TransactionId = [u8; 12];
+
+/// A request that Tailscale's servers answer too: they insist on this software name and on a fingerprint.
+pub fn binding_request(id: TransactionId) -> Vec<u8> {
+    let mut out = [&BINDING_REQUEST.to_be_bytes()[..], &[0, 0], &COOKIE, &id].concat();
+    put_attribute(SOFTWARE, b"tailnode", &mut out);
+    let length = out.len() - HEADER_LEN + FINGERPRINT_LEN;
+    out[2..4].copy_from_slice(&(length as u16).to_be_bytes());
+    put_attribute(FINGERPRINT, &fingerprint(&out), &mut out);
+    out
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BindingResponse {
+    pub id: TransactionId,
+    /// Where the server saw the request come from.
+    pub mapped: SocketAddr,
+}
+
+impl BindingResponse {
+    /// `None` for anything but a success with an `XOR-MAPPED-ADDRESS`.
+    pub fn parse(datagram: &[u8]) -> Option<Self> {
+        let (&[t0, t1, l0, l1, mask @ ..], rest) = datagram.split_first_chunk::<HEADER_LEN>()?;
+        if u16::from_be_bytes([t0, t1]) != BINDING_SUCCESS {
+            return None;
+        }
+        let id = mask.strip_prefix(&COOKIE)?.try_into().ok()?;
+        let mut rest = rest.get(..usize::from(u16::from_be_bytes([l0, l1])))?;
+        let mut attributes = std::iter::from_fn(|| take_attribute(&mut rest));
+        let (_, value) = attributes.find(|&(kind, _)| kind == XOR_MAPPED_ADDRESS)?;
+        let (&[_, family, p0, p1], masked) = value.split_first_chunk()?;
+        let ip = match (family, masked.len()) {
+            (1, 4) => IpAddr::from(std::array::from_fn::<u8, 4, _>(|at| masked[at] ^ mask[at])),
+            (2, 16) => IpAddr::from(std::array::from_fn::<u8, 16, _>(|at| masked[at] ^ mask[at])),
+            _ => return None,
+        };
+        let port = u16::from_be_bytes([p0 ^ COOKIE[0], p1 ^ COOKIE[1]]);
+        Some(Self { id, mapped: SocketAddr::new(ip.to_canonical(), port) })
     }
 }
 

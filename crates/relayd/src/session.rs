@@ -41,19 +41,20 @@ pub struct ClientSession {
 impl Sessions {
     pub(crate) fn gather(context: &Context) -> Self {
         let now = context.clock.now();
-        let describe = |(connection, active): (std::sync::Arc<relayd_sessions::Connection>, bool)| ClientSession {
-            key: connection.account.key,
-            address: connection.address,
-            tenant: connection.account.tenant().as_deref().map(str::to_owned),
-            shard: connection.route.shard(),
-            age: now.since(connection.since),
-            home: connection.is_home(),
-            active,
-            received: Traffic::of(&connection.received),
-            sent: Traffic::of(&connection.sent),
-        };
+        let describe =
+            |(connection, active): (std::sync::Arc<relayd_sessions::Connection>, bool)| ClientSession {
+                key: connection.account.key,
+                address: connection.address,
+                tenant: connection.account.tenant().as_deref().map(str::to_owned),
+                shard: connection.route.shard(),
+                age: now.since(connection.since),
+                home: connection.is_home(),
+                active,
+                received: Traffic::of(&connection.received),
+                sent: Traffic::of(&connection.sent),
+            };
         let mut clients: Vec<_> = context.table.connections().into_iter().map(describe).collect();
         clients.sort_by_key(|client| (client.key, client.age));
-        Self { clients, endpoints: context.udp.sessions(now) }
+        Self { clients, endpoints: context.udp.sessions(&context.table, now) }
     }
 }

@@ -24,7 +24,10 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
     let cpus = thread::available_parallelism().map_or(1, NonZero::get);
     let shards = settings.shards.unwrap_or(cpus.min(MAX_SHARDS));
     if !(1..=MAX_SHARDS).contains(&shards) {
-        return Err(Error::new(ErrorKind::Invalid, format!("shards is {shards}: choose from 1 to {MAX_SHARDS}")));
+        return Err(Error::new(
+            ErrorKind::Invalid,
+            format!("shards is {shards}: choose from 1 to {MAX_SHARDS}"),
+        ));
     }
     admin::check(&settings)?;
     let driver = choose_driver(settings.io)?;
@@ -59,10 +62,14 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
     let mut running = Running { stopping: context.stopping.clone(), threads: Vec::new() };
     for (index, (mailbox, sockets)) in mailboxes.into_iter().zip(sockets.into_shards()).enumerate() {
         let context = context.clone();
-        running.spawn(format!("relayd-shard-{index}"), move |ready| run_shard(context, index, mailbox, sockets, ready))?;
+        running.spawn(format!("relayd-shard-{index}"), move |ready| {
+            run_shard(context, index, mailbox, sockets, ready)
+        })?;
     }
     let (shared, threads) = (context.clone(), cpus.min(MAX_FRONT_DOOR_THREADS));
-    running.spawn("relayd".into(), move |ready| run_front_door(shared, derp_listener, admin_listener, threads, ready))?;
+    running.spawn("relayd".into(), move |ready| {
+        run_front_door(shared, derp_listener, admin_listener, threads, ready)
+    })?;
 
     let driver = if driver == Driver::Uring { "io_uring" } else { "epoll" };
     tracing::info!(driver, shards, open_files, "relay started");
@@ -120,7 +127,13 @@ pub(crate) fn bind_error(service: &str, address: SocketAddr, error: io::Error) -
 /// A thread reports once on this whether it is serving.
 type Ready = mpsc::SyncSender<io::Result<()>>;
 
-fn run_shard(context: Arc<Context>, index: usize, mailbox: Mailbox, sockets: ShardSockets, ready: &Ready) -> io::Result<()> {
+fn run_shard(
+    context: Arc<Context>,
+    index: usize,
+    mailbox: Mailbox,
+    sockets: ShardSockets,
+    ready: &Ready,
+) -> io::Result<()> {
     // With fewer shards than CPUs, as under a cgroup quota, every relay on the host would crowd the first CPUs.
     let cpus = host::allowed_cpus();
     if cpus.len() == context.shards
@@ -144,7 +157,8 @@ fn run_front_door(
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     let runtime = runtime.worker_threads(threads).thread_name("relayd-door").enable_all().build()?;
     let served = runtime.block_on(async {
-        let [derp, admin] = [derp, admin].map(|listener| listener.map(tokio::net::TcpListener::from_std).transpose());
+        let [derp, admin] =
+            [derp, admin].map(|listener| listener.map(tokio::net::TcpListener::from_std).transpose());
         let (derp, admin) = (derp?, admin?);
         if let Some(listener) = derp {
             front_door::spawn(context.clone(), listener, threads);
@@ -169,7 +183,11 @@ pub(crate) struct Running {
 
 impl Running {
     /// Starts a thread and waits until it serves.
-    fn spawn(&mut self, name: String, run: impl FnOnce(&Ready) -> io::Result<()> + Send + 'static) -> Result<(), Error> {
+    fn spawn(
+        &mut self,
+        name: String,
+        run: impl FnOnce(&Ready) -> io::Result<()> + Send + 'static,
+    ) -> Result<(), Error> {
         let ((ready, readiness), ended) = (mpsc::sync_channel(2), CancellationToken::new());
         let end = ended.clone().drop_guard();
         let spawned = thread::Builder::new().name(name.clone()).spawn(move || {

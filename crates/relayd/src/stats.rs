@@ -31,7 +31,10 @@ pub struct Stats {
 impl Stats {
     /// Packets that `service` dropped for `reason`.
     pub fn dropped(&self, service: &str, reason: &str) -> u64 {
-        self.drops.iter().find(|row| row.service == service && row.reason == reason).map_or(0, |row| row.packets)
+        self.drops
+            .iter()
+            .find(|row| row.service == service && row.reason == reason)
+            .map_or(0, |row| row.packets)
     }
 
     /// Connections that were closed for `reason`.
@@ -42,7 +45,7 @@ impl Stats {
     pub(crate) fn gather(context: &Context) -> Self {
         let mut stats = Self::default();
         context.derp.add_stats(&mut stats);
-        context.udp.add_stats(&mut stats);
+        context.udp.add_stats(&context.table, &mut stats);
         stats
     }
 

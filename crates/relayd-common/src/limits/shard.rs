@@ -19,8 +19,10 @@ pub const SIGNALS: usize = 16 * KIB;
 
 /// What an idle connection lends the ring: one full-size packet.
 pub const IDLE_READ_BYTES: usize = 1600;
+/// Reads in a row that fit that, after which a busy connection goes back to the ring.
+pub const BUSY_READS: u8 = 16;
 /// What one connection may read in a turn.
-pub const READ_BYTES: usize = 128 * KIB;
+pub const READ_BYTES: usize = 64 * KIB;
 /// Plaintext in one write.
 pub const WRITE_BYTES: usize = 96 * KIB;
 /// Buffers in one write.

@@ -28,7 +28,12 @@ impl Rig {
         frames.resize(length, 0);
         self.next_number += 1;
         let (from, load) = (Route::new(0, 0, sender), Load::packet(&frames));
-        self.queue.push(Parcel { from, to: from, lane, load, frames }, &mut self.memory, &self.discards, self.now);
+        self.queue.push(
+            Parcel { from, to: from, lane, load, frames },
+            &mut self.memory,
+            &self.discards,
+            self.now,
+        );
     }
 
     /// The senders and numbers in the next write.

@@ -32,7 +32,15 @@ pub(super) struct Link {
 impl Link {
     pub fn new(connection: Arc<Connection>, stream: Stream) -> Self {
         let (queue, holds, writing, held_until) = Default::default();
-        Self { connection, stream, queue, holds, writing, held_until, waker: RefCell::new(Waker::noop().clone()) }
+        Self {
+            connection,
+            stream,
+            queue,
+            holds,
+            writing,
+            held_until,
+            waker: RefCell::new(Waker::noop().clone()),
+        }
     }
 
     #[inline]
@@ -67,7 +75,11 @@ impl Link {
     /// Does for a client that is not reading what its next write would have done.
     pub fn check(&self, shard: &Shard, now: Moment) {
         if let Some((_, progressed)) = self.writing.get() {
-            self.queue.borrow_mut().drop_stale(&mut shard.memory.borrow_mut(), &shard.counters().discards, now);
+            self.queue.borrow_mut().drop_stale(
+                &mut shard.memory.borrow_mut(),
+                &shard.counters().discards,
+                now,
+            );
             if now.since(progressed) > WRITE_STALL {
                 self.close(Close::WriteStalled);
             }
@@ -92,7 +104,8 @@ impl Link {
     /// Serves the connection to its end. `waiting` holds its parcels for shards that are behind.
     pub async fn run(&self, shard: &Shard, early_data: Vec<u8>, waiting: &mut VecDeque<Parcel>) -> Close {
         poll_fn(|cx| Poll::Ready(self.waker.replace(cx.waker().clone()))).await;
-        let (mut writing, mut reading) = (pin!(self.write(shard)), pin!(self.read(shard, early_data, waiting)));
+        let (mut writing, mut reading) =
+            (pin!(self.write(shard)), pin!(self.read(shard, early_data, waiting)));
         let reason = poll_fn(|cx| {
             if let Some(reason) = self.connection.close_request() {
                 return Poll::Ready(reason);
@@ -106,7 +119,12 @@ impl Link {
         if shard.draining.get() { Close::Shutdown } else { reason }
     }
 
-    async fn read(&self, shard: &Shard, early_data: Vec<u8>, waiting: &mut VecDeque<Parcel>) -> Result<Infallible, Close> {
+    async fn read(
+        &self,
+        shard: &Shard,
+        early_data: Vec<u8>,
+        waiting: &mut VecDeque<Parcel>,
+    ) -> Result<Infallible, Close> {
         let (mut sender, mut reader) = (Sender::new(self.connection.clone()), self.stream.reader());
         take_turn(shard, &mut sender, waiting, move |feed| {
             feed(&early_data);
@@ -126,7 +144,8 @@ impl Link {
     }
 
     async fn wait_for_release(&self, shard: &Shard, until: Moment) {
-        let released = poll_fn(|_| if self.held_until.get().is_none() { Poll::Ready(()) } else { Poll::Pending });
+        let released =
+            poll_fn(|_| if self.held_until.get().is_none() { Poll::Ready(()) } else { Poll::Pending });
         let _ = tokio::time::timeout_at(shard.context.clock.instant(until), released).await;
         self.held_until.set(None);
     }
@@ -147,7 +166,9 @@ impl Link {
                 let (mut memory, now) = (shard.memory.borrow_mut(), clock.now());
                 let load = self.queue.borrow_mut().take(&mut batch, &mut memory, &counters.discards, now);
                 self.writing.set(Some((load, now)));
-                self.stream.seal(&mut batch, &mut memory.pool, &shard.buffers).map_err(|_| Close::TlsFailed)?;
+                self.stream
+                    .seal(&mut batch, &mut memory.pool, &shard.buffers)
+                    .map_err(|_| Close::TlsFailed)?;
                 load
             };
             self.release_senders(shard);
@@ -177,7 +198,9 @@ fn take_turn(
     let delivered = {
         let (mut outbox, mut memory) = (shard.outbox.borrow_mut(), shard.memory.borrow_mut());
         let mut turn = Turn { table: &shard.context.table, counters, outbox: &mut outbox, now };
-        deliver(&mut |plaintext| routed = routed.and_then(|()| sender.feed(plaintext, &mut turn, &mut memory.pool)))
+        deliver(&mut |plaintext| {
+            routed = routed.and_then(|()| sender.feed(plaintext, &mut turn, &mut memory.pool))
+        })
     };
     sender.end_turn(counters);
     shard.dispatch(waiting, now);

@@ -74,8 +74,10 @@ pub(crate) struct Derp {
 impl Derp {
     pub fn new(shards: usize, queue_budget: usize) -> (Self, Vec<Mailbox>) {
         let open_port = |_| {
-            let ((inbox, messages), (signals, nudges)) = (mpsc::channel(INBOX_MESSAGES), mpsc::channel(SIGNALS));
-            let port = Port { inbox, signals, assigned: AtomicUsize::new(0), counters: CachePadded::default() };
+            let ((inbox, messages), (signals, nudges)) =
+                (mpsc::channel(INBOX_MESSAGES), mpsc::channel(SIGNALS));
+            let port =
+                Port { inbox, signals, assigned: AtomicUsize::new(0), counters: CachePadded::default() };
             (port, Mailbox { inbox: messages, signals: nudges })
         };
         let (ports, mailboxes) = (0..shards).map(open_port).unzip();

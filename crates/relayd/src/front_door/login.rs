@@ -44,7 +44,11 @@ pub(super) async fn run(
     }
 }
 
-async fn exchange_keys(stream: &mut HandshakeStream, upgrade: Upgrade, key: &SecretKey) -> Result<Login, Close> {
+async fn exchange_keys(
+    stream: &mut HandshakeStream,
+    upgrade: Upgrade,
+    key: &SecretKey,
+) -> Result<Login, Close> {
     stream.consume(upgrade.head_len);
     let mut opening = Vec::new();
     if !upgrade.fast_start {

@@ -22,7 +22,8 @@ use crate::context::Context;
 
 const TLS_HANDSHAKE_RECORD: u8 = 0x16;
 const FIRST_READ_BYTES: usize = 2048;
-const SPEAK_TLS: &[u8] = b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\nThis port speaks TLS: use https://.\n";
+const SPEAK_TLS: &[u8] =
+    b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\nThis port speaks TLS: use https://.\n";
 
 struct FrontDoor {
     context: Arc<Context>,
@@ -51,11 +52,15 @@ pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     let mut warned = false;
     loop {
         match listener.accept().await {
-            Ok((socket, address)) => return (socket, SocketAddr::new(address.ip().to_canonical(), address.port())),
+            Ok((socket, address)) => {
+                return (socket, SocketAddr::new(address.ip().to_canonical(), address.port()));
+            }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
                 if !std::mem::replace(&mut warned, true) {
-                    tracing::warn!("cannot accept connections: {error}. Raise the open-file limit (LimitNOFILE).");
+                    tracing::warn!(
+                        "cannot accept connections: {error}. Raise the open-file limit (LimitNOFILE)."
+                    );
                 }
                 tokio::time::sleep(ACCEPT_PAUSE).await;
             }

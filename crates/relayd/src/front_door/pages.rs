@@ -23,7 +23,8 @@ const NO_UPGRADE: &str = "DERP needs the request header \"Upgrade: DERP\". If a 
 /// Answers one request, and says whether it was well formed. A second could be an upgrade, which hyper must
 /// not see, so the connection then closes.
 pub(super) async fn serve(stream: HandshakeStream) -> bool {
-    let service = hyper::service::service_fn(async |request: Request<Incoming>| Ok::<_, Infallible>(answer(&request)));
+    let service =
+        hyper::service::service_fn(async |request: Request<Incoming>| Ok::<_, Infallible>(answer(&request)));
     let mut http = hyper::server::conn::http1::Builder::new();
     http.keep_alive(false).half_close(true).max_buf_size(REQUEST_HEAD_BYTES);
     !http.serve_connection(TokioIo::new(stream), service).await.is_err_and(|error| error.is_parse())
@@ -35,7 +36,9 @@ fn answer<B>(request: &Request<B>) -> Page {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
             with(text(StatusCode::METHOD_NOT_ALLOWED, "Use GET or HEAD.\n"), header::ALLOW, "GET, HEAD")
         }
-        "/derp/probe" | "/derp/latency-check" => with(Page::default(), header::ACCESS_CONTROL_ALLOW_ORIGIN, "*"),
+        "/derp/probe" | "/derp/latency-check" => {
+            with(Page::default(), header::ACCESS_CONTROL_ALLOW_ORIGIN, "*")
+        }
         "/generate_204" => no_content(request.headers()),
         "/robots.txt" => text(StatusCode::OK, "User-agent: *\nDisallow: /\n"),
         "/" => {
@@ -48,7 +51,11 @@ fn answer<B>(request: &Request<B>) -> Page {
 
 /// Clients detect a captive portal by whether their challenge comes back.
 fn no_content(request: &HeaderMap) -> Page {
-    let mut page = with(Page::default(), header::CACHE_CONTROL, "no-cache, no-store, must-revalidate, no-transform, max-age=0");
+    let mut page = with(
+        Page::default(),
+        header::CACHE_CONTROL,
+        "no-cache, no-store, must-revalidate, no-transform, max-age=0",
+    );
     *page.status_mut() = StatusCode::NO_CONTENT;
     let challenge = request.get("X-Tailscale-Challenge").map_or(&[][..], HeaderValue::as_bytes);
     if (1..=CHALLENGE_BYTES).contains(&challenge.len())

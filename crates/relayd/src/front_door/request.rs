@@ -57,7 +57,12 @@ mod tests {
     #[test]
     fn everything_else_is_a_page() {
         let endless = [b"GET /derp HTTP/1.1\r\nX: ".as_slice(), &[b'a'; REQUEST_HEAD_BYTES]].concat();
-        for bytes in [b"GET /derp HTTP/1.1\r\n\r\n", &b"GET / HTTP/1.1\r\nUpgrade: DERP\r\n\r\n"[..], b"\0\0", &endless] {
+        for bytes in [
+            b"GET /derp HTTP/1.1\r\n\r\n",
+            &b"GET / HTTP/1.1\r\nUpgrade: DERP\r\n\r\n"[..],
+            b"\0\0",
+            &endless,
+        ] {
             assert_eq!(Request::parse(bytes), Some(Request::Page));
         }
     }

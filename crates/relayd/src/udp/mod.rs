@@ -7,7 +7,6 @@ mod serve;
 mod sockets;
 
 use std::net::SocketAddr;
-use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
 use parking_lot::RwLock;
@@ -17,6 +16,8 @@ use relayd_runtime::udp::IoDrop;
 use relayd_sessions::Table;
 use tokio::sync::Notify;
 
+pub(crate) use self::advertise::discover;
+use self::advertise::{Local, ProbeDrop, Probes};
 pub use self::endpoint::{Endpoint, EndpointSession, EndpointSide};
 pub(crate) use self::lifecycle::{allocate, end_endpoints_of, maintain};
 pub(crate) use self::serve::serve_shard;
@@ -29,11 +30,12 @@ pub(crate) struct Udp {
     binder: Binder,
     stun: StunServer,
     advertised: RwLock<Vec<SocketAddr>>,
+    /// What was known of the addresses at start. `None` if the peer relay is off.
+    local: Option<Local>,
+    probes: Probes,
     /// Wakes [`maintain`], which may be sleeping past a new endpoint's deadline.
     allocated: Notify,
     counters: Box<[CachePadded<Counters>]>,
-    /// Set by the first shard that serves.
-    table: OnceLock<Arc<Table>>,
 }
 
 /// One shard's counters.
@@ -42,6 +44,7 @@ struct Counters {
     forwarded: Volume,
     peer_relay: ServiceCounters<PeerDrop>,
     stun: ServiceCounters<StunDrop>,
+    probe_drops: Tally<ProbeDrop>,
 }
 
 struct ServiceCounters<R> {
@@ -66,28 +69,38 @@ impl<R: Reason> ServiceCounters<R> {
 impl Udp {
     /// May wait for DNS.
     pub fn new(settings: &Settings, addresses: &Addresses, shards: usize) -> Result<Self, Error> {
+        let local = addresses.peer_relay.map(|bound| Local::new(settings, bound)).transpose()?;
+        let advertised =
+            local.as_ref().map(|local| local.addresses(&[])).inspect(|found| advertise::report(found));
         Ok(Self {
             binder: Binder::generate(),
             stun: StunServer::default(),
-            advertised: RwLock::new(advertise::addresses(settings, addresses.peer_relay)?),
+            advertised: RwLock::new(advertised.unwrap_or_default()),
+            local,
+            probes: Probes::default(),
             allocated: Notify::new(),
             counters: (0..shards).map(|_| CachePadded::default()).collect(),
-            table: OnceLock::new(),
         })
     }
 
-    pub fn add_stats(&self, stats: &mut Stats) {
-        stats.peer_relay_endpoints += self.table.get().map_or(0, |table| table.endpoints.count() as u64);
+    /// Replaces the STUN servers, by host and port, that `source` offers to [`discover`].
+    #[cfg(any(feature = "tailnet", test))]
+    pub fn set_stun_servers(&self, source: &str, servers: Vec<(String, u16)>) {
+        self.probes.set_servers(source, servers);
+    }
+
+    pub fn add_stats(&self, table: &Table, stats: &mut Stats) {
+        stats.peer_relay_endpoints += table.endpoints.count() as u64;
         for shard in &self.counters {
             stats.peer_relay_forwarded.add(&shard.forwarded);
             stats.stun_replies += shard.stun.replies.packets.get();
             shard.peer_relay.add_drops("peer_relay", stats);
+            stats.add_drops("peer_relay", &shard.probe_drops);
             shard.stun.add_drops("stun", stats);
         }
     }
 
-    pub fn sessions(&self, now: Moment) -> Vec<EndpointSession> {
-        let endpoints = self.table.get().map(|table| table.endpoints.all()).unwrap_or_default();
-        endpoints.iter().map(|endpoint| EndpointSession::of(endpoint, now)).collect()
+    pub fn sessions(&self, table: &Table, now: Moment) -> Vec<EndpointSession> {
+        table.endpoints.all().iter().map(|endpoint| EndpointSession::of(endpoint, now)).collect()
     }
 }

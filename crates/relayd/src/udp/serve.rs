@@ -6,17 +6,20 @@ use std::sync::Arc;
 
 use relayd_common::UdpPath;
 use relayd_common::limits::udp::{STUN_REQUEST_BYTES, TRAIN_BYTES};
-use relayd_peer::{Forwarder, Verdict};
+use relayd_peer::{Forwarder, PeerDrop, Verdict};
 use relayd_runtime::spawn_vital;
 use relayd_runtime::udp::{BatchSocket, Receiver, Sender, Train};
+use relayd_wire::stun::BindingResponse;
 
-use super::{ServiceCounters, ShardSockets};
+use super::{ProbeDrop, ServiceCounters, ShardSockets, Udp};
 use crate::context::Context;
 
 /// Starts the loops on this thread. They end when its runtime is dropped.
 pub(crate) fn serve_shard(context: &Arc<Context>, shard: usize, sockets: ShardSockets) -> io::Result<()> {
-    context.udp.table.get_or_init(|| context.table.clone());
     if let Some(socket) = sockets.peer_relay {
+        if shard == 0 {
+            context.udp.probes.lend_socket(socket.try_clone()?);
+        }
         let receiver = Receiver::new(context.driver, TRAIN_BYTES)?;
         let (context, socket) = (context.clone(), BatchSocket::new(socket)?);
         spawn_vital(move || relay(context, shard, socket, receiver));
@@ -41,9 +44,7 @@ async fn relay(context: Arc<Context>, shard: usize, socket: BatchSocket, mut rec
             loop {
                 match forwarder.judge(&from, &mut bytes, segment, now) {
                     (run, Verdict::Forward(to)) => sending.push(&to, run, segment),
-                    (run, Verdict::Drop(why)) => {
-                        counters.drops.add(why, run.len().div_ceil(segment).max(1) as u64)
-                    }
+                    (run, Verdict::Drop(why)) => reject(&context.udp, shard, &from, run, segment, why),
                     (_, Verdict::Reply(challenge)) => {
                         replies.bytes.extend(challenge);
                         replies.address_last(from);
@@ -60,6 +61,22 @@ async fn relay(context: Arc<Context>, shard: usize, socket: BatchSocket, mut rec
         sending.finish();
         forwarder.settle(now);
         replies.send(&mut sender, &socket, counters);
+    }
+}
+
+/// A STUN response reads as data for no endpoint, so it is looked for only here, off the data's path.
+#[cold]
+fn reject(udp: &Udp, shard: usize, from: &UdpPath, run: &[u8], segment: usize, why: PeerDrop) {
+    let counters = &udp.counters[shard];
+    if BindingResponse::parse(run).is_none() {
+        return counters.peer_relay.drops.add(why, run.len().div_ceil(segment.max(1)).max(1) as u64);
+    }
+    for response in run.chunks(segment.max(1)).map(BindingResponse::parse) {
+        let accepted =
+            response.ok_or(ProbeDrop::Stray).and_then(|response| udp.probes.accept(from.remote, response));
+        if let Err(why) = accepted {
+            counters.probe_drops.add(why, 1);
+        }
     }
 }
 

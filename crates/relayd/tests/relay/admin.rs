@@ -1,5 +1,4 @@
 //! The admin listener, over a real socket.
-#![cfg(test)]
 
 use std::io::{Read, Write};
 use std::net::TcpStream;

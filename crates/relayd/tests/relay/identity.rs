@@ -1,5 +1,4 @@
 //! Keys, certificates and the DERP map, as an embedder and a TLS client see them.
-#![cfg(test)]
 
 use std::fs;
 use std::net::{SocketAddr, TcpStream};

@@ -1,12 +1,8 @@
 //! STUN and the peer relay over real sockets, on both drivers with two shards.
-#![cfg(test)]
-
-#[path = "support/udp.rs"]
-mod client;
 
 use std::net::{SocketAddr, UdpSocket};
 
-use client::{Peer, connect, receive, wait_until};
+use crate::support::udp::{Peer, connect, receive, wait_until};
 use relayd::{Builder, DiscoKey, ErrorKind, Event, Io, Relay};
 use relayd_common::{Tally, Volume};
 use relayd_runtime::udp::{BatchSocket, Sender};
@@ -201,7 +197,6 @@ fn advertises_what_it_is_told_or_says_what_it_lacks() {
         "127.0.0.9"
     );
     for (builder, kind, hint) in [
-        (builder("[::]:0"), ErrorKind::Unavailable, "set advertise"),
         (builder("[::]:0").advertise("127.0.0.9"), ErrorKind::Invalid, "HOST:PORT"),
         (builder("[::]:0").advertise("0.0.0.0:7777"), ErrorKind::Invalid, "HOST:PORT"),
         (Relay::builder().stun("127.0.0.1:0".parse().unwrap()), ErrorKind::Unavailable, "is off"),

@@ -1,0 +1,88 @@
+//! A host and port, with the last addresses that it resolved to.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+
+use crate::{Error, ErrorKind};
+
+#[derive(Clone)]
+pub(super) struct Name {
+    host: String,
+    port: u16,
+    addresses: Vec<SocketAddr>,
+    failing: bool,
+}
+
+impl Name {
+    pub fn new(host: &str, port: u16) -> Self {
+        Self { host: host.trim_matches(['[', ']']).to_owned(), port, addresses: Vec::new(), failing: false }
+    }
+
+    /// Reads an entry of `advertise`, without asking DNS.
+    pub fn parse(entry: &str) -> Result<Self, Error> {
+        let invalid = |cause: &str| {
+            let fix =
+                "give the HOST:PORT that clients send to, such as 203.0.113.7:7777 or [2001:db8::7]:7777";
+            Error::new(ErrorKind::Invalid, format!("cannot advertise {entry:?}: {cause}; {fix}"))
+        };
+        let (host, port) = entry.trim().rsplit_once(':').ok_or_else(|| invalid("it has no port"))?;
+        let port = port.parse().ok().filter(|&port| port != 0);
+        let port = port.ok_or_else(|| invalid("it has no port from 1 to 65535"))?;
+        match entry.trim().parse::<SocketAddr>() {
+            Ok(address) if address.ip().to_canonical().is_unspecified() => {
+                Err(invalid("nothing can be sent there"))
+            }
+            Ok(address) => Ok(Self::new(&address.ip().to_string(), port)),
+            Err(_) if is_dns_name(host) => Ok(Self::new(host, port)),
+            Err(_) => Err(invalid("its host is neither a DNS name nor an IP address")),
+        }
+    }
+
+    pub fn is_address(&self) -> bool {
+        self.host.parse::<IpAddr>().is_ok()
+    }
+
+    pub fn addresses(&self) -> &[SocketAddr] {
+        &self.addresses
+    }
+
+    /// Waits for DNS.
+    pub fn resolve(&mut self) {
+        self.learn((self.host.as_str(), self.port).to_socket_addrs().map(Iterator::collect));
+    }
+
+    /// A failure keeps the last good answer, and is logged once.
+    pub fn learn(&mut self, answer: io::Result<Vec<SocketAddr>>) {
+        // Many hosts list their own public name in /etc/hosts under 127.0.1.1.
+        let loopback_is_meant = self.is_address() || self.host.eq_ignore_ascii_case("localhost");
+        let usable = answer.and_then(|mut found| {
+            found.retain(|found| {
+                !found.ip().is_unspecified() && (loopback_is_meant || !found.ip().is_loopback())
+            });
+            // Resolvers rotate their answers.
+            found.sort_unstable();
+            if found.is_empty() { Err(io::Error::other("it has only local addresses")) } else { Ok(found) }
+        });
+        let was_failing = std::mem::replace(&mut self.failing, usable.is_err());
+        match usable {
+            Ok(found) => self.addresses = found,
+            Err(_) if was_failing => {}
+            Err(error) => tracing::warn!(
+                kept = ?self.addresses,
+                "cannot resolve {:?} for the peer relay: {error}; check its DNS record. relayd keeps trying",
+                self.host
+            ),
+        }
+    }
+}
+
+/// A last label of digits is a mistyped IPv4 address.
+fn is_dns_name(host: &str) -> bool {
+    let host = host.strip_suffix('.').unwrap_or(host);
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len())
+            && label.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_".contains(&c))
+    };
+    let is_number = |label: &str| label.bytes().all(|c| c.is_ascii_digit());
+    host.len() <= 253 && host.split('.').all(is_label) && !host.rsplit('.').next().is_some_and(is_number)
+}

@@ -1,0 +1,13 @@
+//! The library over real sockets.
+#![cfg(test)]
+
+mod admin;
+mod derp;
+mod embedding;
+mod identity;
+mod udp;
+
+mod support {
+    pub mod derp;
+    pub mod udp;
+}
