@@ -14,6 +14,6 @@ mod sender;
 pub use decoder::Decoder;
 pub use hold::Holds;
 pub use parcel::{Lane, Load, Outbox, Parcel};
-pub use queue::{QueueMemory, SendQueue};
+pub use queue::{Backlog, QueueMemory, SendQueue};
 pub use reasons::{Close, Counters, Discard};
 pub use sender::{Sender, Turn};

@@ -56,6 +56,14 @@ impl Chunk {
     }
 }
 
+/// How a queue stands for the sender that has just added to it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Backlog {
+    pub its_bytes: usize,
+    /// Whether packets were dropped to make room.
+    pub overflowed: bool,
+}
+
 /// One sender's chunks. Never empty.
 #[derive(Debug)]
 struct Flow {
@@ -87,7 +95,6 @@ impl SendQueue {
         self.bytes
     }
 
-    /// Returns how many bytes the parcel's sender now has waiting.
     #[inline]
     pub fn push(
         &mut self,
@@ -95,7 +102,7 @@ impl SendQueue {
         memory: &mut QueueMemory,
         discards: &Tally<Discard>,
         now: Moment,
-    ) -> usize {
+    ) -> Backlog {
         let fits = |lane: &Chunk, most: usize| lane.frames.len() + parcel.frames.len() <= most;
         match parcel.lane {
             Lane::Control if fits(&self.control, CONTROL_LANE_BYTES) => {
@@ -109,12 +116,13 @@ impl SendQueue {
                 self.disco.absorb(parcel, &mut memory.pool, now)
             }
             Lane::Disco | Lane::Data => {
-                let waiting = self.push_data(parcel, memory, now);
+                let its_bytes = self.push_data(parcel, memory, now);
+                let before = self.bytes;
                 self.shed(memory, discards, now);
-                return waiting;
+                return Backlog { its_bytes, overflowed: self.bytes < before };
             }
         }
-        0
+        Backlog::default()
     }
 
     #[inline]

@@ -39,6 +39,7 @@ reasons! {
         NotMeshPeer = "not_mesh_peer",
         TooManyDuplicates = "too_many_duplicates",
         Disconnected = "disconnected",
+        Revoked = "revoked",
         OutOfResources = "out_of_resources",
         Shutdown = "shutdown",
     }

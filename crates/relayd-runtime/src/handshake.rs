@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use rustls::ServerConfig;
 use socket2::Socket;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UnixStream};
 
 use crate::tls::Tls;
 
@@ -27,6 +27,14 @@ pub struct Handover {
     pub(crate) tls: Option<Box<Tls>>,
     /// What the client sent beyond its login.
     pub early_data: Vec<u8>,
+}
+
+impl Handover {
+    /// A connection within this process: one end for a shard, and the other for the caller.
+    pub fn pair() -> io::Result<(Self, UnixStream)> {
+        let (theirs, ours) = UnixStream::pair()?;
+        Ok((Self { socket: theirs.into_std()?.into(), tls: None, early_data: Vec::new() }, ours))
+    }
 }
 
 impl HandshakeStream {

@@ -104,6 +104,12 @@ pub struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
+    /// Whether the last read left bytes in the socket.
+    #[inline]
+    pub fn is_behind(&self) -> bool {
+        self.filled_scratch
+    }
+
     /// Waits for the next bytes. They are in the shard's scratch: deliver them before the next `await`.
     #[inline]
     pub async fn read(&mut self, buffers: &'a Buffers) -> Result<Received<'a>, ReadError> {

@@ -5,24 +5,32 @@ use relayd_wire::key::NodeKey;
 
 use crate::{Account, Route, Table};
 
+/// Two places for the keys that begin alike, the newer first.
+type Set = [Option<Arc<Account>>; 2];
+
 /// One sender's recent destinations. A hit takes no lock and writes nothing shared. It cannot be stale,
 /// because it holds the account and reads the route from there.
+///
+/// A key's own bits choose its set. A sender that picks colliding keys only costs itself table lookups.
 #[derive(Debug, Default)]
 pub struct Destinations {
-    /// The tag is a key's first bytes, so that a search stays within this list.
-    entries: Vec<(u64, Arc<Account>)>,
-    next_victim: usize,
+    /// None, or a power of two. It grows when a set overflows.
+    sets: Vec<Set>,
 }
 
 impl Destinations {
     /// Where packets for `key` go. Also records in `sender` that `key` has heard from it.
     #[inline]
     pub fn route(&mut self, key: &NodeKey, table: &Table, sender: &Account) -> Option<Route> {
-        let tag = tag(key);
-        match self.entries.iter().find(|(known, account)| *known == tag && account.key == *key) {
-            Some((_, account)) => account.route(),
-            None => self.look_up(key, table, sender),
+        match self.sets.get(self.place(key)) {
+            Some([Some(account), _] | [_, Some(account)]) if account.key == *key => account.route(),
+            _ => self.look_up(key, table, sender),
         }
+    }
+
+    #[inline]
+    fn place(&self, key: &NodeKey) -> usize {
+        usize::from(key.as_bytes()[1]) & self.sets.len().wrapping_sub(1)
     }
 
     #[cold]
@@ -30,18 +38,22 @@ impl Destinations {
         let account = table.find(key)?;
         let route = account.route()?;
         sender.note_recipient(*key);
-        if self.entries.len() < CACHED_DESTINATIONS {
-            self.entries.push((tag(key), account));
-        } else {
-            self.entries[self.next_victim] = (tag(key), account);
-            self.next_victim = (self.next_victim + 1) % CACHED_DESTINATIONS;
+        while self.sets.get(self.place(key)).is_none_or(|set| set[1].is_some())
+            && self.sets.len() * 2 < CACHED_DESTINATIONS
+        {
+            let larger = vec![Set::default(); (self.sets.len() * 2).max(1)];
+            std::mem::replace(&mut self.sets, larger)
+                .into_iter()
+                .flatten()
+                .flatten()
+                .for_each(|old| self.insert(old));
         }
+        self.insert(account);
         Some(route)
     }
-}
 
-#[inline]
-fn tag(key: &NodeKey) -> u64 {
-    let [a, b, c, d, e, f, g, h, ..] = *key.as_bytes();
-    u64::from_le_bytes([a, b, c, d, e, f, g, h])
+    fn insert(&mut self, account: Arc<Account>) {
+        let place = self.place(&account.key);
+        self.sets[place][1] = self.sets[place][0].replace(account);
+    }
 }

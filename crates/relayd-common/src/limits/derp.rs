@@ -40,7 +40,7 @@ pub const HEALTH_TEXT_BYTES: usize = 512;
 /// Connections with one key. A further one closes the oldest.
 pub const CONNECTIONS_PER_KEY: usize = 64;
 /// Destinations that a connection remembers.
-pub const CACHED_DESTINATIONS: usize = 32;
+pub const CACHED_DESTINATIONS: usize = 256;
 /// Peers that are told when a key leaves.
 pub const PEERS_TOLD_OF_LEAVING: usize = 4096;
 /// "Not here" answers to one connection.
@@ -84,3 +84,6 @@ pub const HOLD_SENDER_BYTES: usize = 32 * KIB;
 pub const HOLD_DRAIN_RATE: u64 = 12_500_000;
 /// The longest that a fast receiver holds a sender after it stops draining.
 pub const HOLD: Duration = Duration::from_millis(50);
+/// The pause after each full read from a sender whose packets are overflowing a queue. It leaves that sender
+/// about 250 Mbit/s, and the shard's time to those whose packets arrive.
+pub const OVERFLOW_PAUSE: Duration = Duration::from_millis(1);

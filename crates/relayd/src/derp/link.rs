@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use relayd_common::Moment;
-use relayd_common::limits::derp::WRITE_STALL;
-use relayd_derp::{Close, Discard, Holds, Load, Parcel, SendQueue, Sender, Turn};
+use relayd_common::limits::derp::{OVERFLOW_PAUSE, WRITE_STALL};
+use relayd_derp::{Backlog, Close, Discard, Holds, Load, Parcel, SendQueue, Sender, Turn};
 use relayd_runtime::{ReadError, Stream};
 use relayd_sessions::Connection;
 
@@ -26,12 +26,13 @@ pub(super) struct Link {
     /// The packets in the write under way, and when it last made progress.
     writing: Cell<Option<(Load, Moment)>>,
     held_until: Cell<Option<Moment>>,
+    overflowing: Cell<bool>,
     waker: RefCell<Waker>,
 }
 
 impl Link {
     pub fn new(connection: Arc<Connection>, stream: Stream) -> Self {
-        let (queue, holds, writing, held_until) = Default::default();
+        let (queue, holds, writing, held_until, overflowing) = Default::default();
         Self {
             connection,
             stream,
@@ -39,6 +40,7 @@ impl Link {
             holds,
             writing,
             held_until,
+            overflowing,
             waker: RefCell::new(Waker::noop().clone()),
         }
     }
@@ -56,20 +58,23 @@ impl Link {
     pub fn signal(&self, signal: Signal) {
         match signal {
             Signal::Hold(until) => self.held_until.set(Some(until)),
+            Signal::Overflowing => self.overflowing.set(true),
             Signal::Release if self.held_until.take().is_none() => {}
             Signal::Release | Signal::Close => self.wake(),
         }
     }
 
-    /// Queues a parcel for this client. Returns until when its sender should stop reading, if at all.
+    /// Queues a parcel for this client. Returns what its sender should be told, if anything.
     #[inline]
-    pub fn enqueue(&self, parcel: Parcel, shard: &Shard, now: Moment) -> Option<Moment> {
+    pub fn enqueue(&self, parcel: Parcel, shard: &Shard, now: Moment) -> Option<Signal> {
         let (mut queue, from) = (self.queue.borrow_mut(), parcel.from);
         if queue.is_empty() && self.writing.get().is_none() {
             self.wake();
         }
-        let its_bytes = queue.push(parcel, &mut shard.memory.borrow_mut(), &shard.counters().discards, now);
-        self.holds.borrow_mut().hold(from, its_bytes, queue.bytes(), now)
+        let Backlog { its_bytes, overflowed } =
+            queue.push(parcel, &mut shard.memory.borrow_mut(), &shard.counters().discards, now);
+        let hold = self.holds.borrow_mut().hold(from, its_bytes, queue.bytes(), now).map(Signal::Hold);
+        hold.or((overflowed && its_bytes * 2 >= queue.bytes()).then_some(Signal::Overflowing))
     }
 
     /// Does for a client that is not reading what its next write would have done.
@@ -133,6 +138,9 @@ impl Link {
         loop {
             if !waiting.is_empty() {
                 shard.forward(waiting).await;
+            }
+            if self.overflowing.take() && reader.is_behind() {
+                self.held_until.set(Some(shard.context.clock.now() + OVERFLOW_PAUSE));
             }
             if let Some(until) = self.held_until.get() {
                 // Boxed, because an idle connection should not pay for the timer.

@@ -41,6 +41,8 @@ enum Signal {
     /// Do not read before this time.
     Hold(Moment),
     Release,
+    /// Its packets are being read only to be dropped.
+    Overflowing,
     /// Look at the connection's close request.
     Close,
 }
@@ -126,4 +128,16 @@ pub(crate) fn close_key(context: &Context, key: &NodeKey, reason: Close) -> bool
     let connections = context.table.find(key).map(|account| account.connections()).unwrap_or_default();
     connections.iter().for_each(|connection| context.derp.close(connection, reason));
     !connections.is_empty()
+}
+
+/// Connects a part of the relay itself to DERP under `key`, with no network and no login.
+pub(crate) async fn attach(
+    context: &Context,
+    key: NodeKey,
+    tenant: Arc<str>,
+) -> std::io::Result<tokio::net::UnixStream> {
+    let (handover, stream) = Handover::pair()?;
+    let (account, address) = (context.table.account(key, Some(tenant)), ([127, 0, 0, 1], 0).into());
+    let placed = context.derp.place(Arrival { handover, account, address, welcome: Vec::new() }).await;
+    placed.map(|()| stream).map_err(|reason| std::io::Error::other(reason.label()))
 }

@@ -141,8 +141,8 @@ impl Shard {
     #[inline]
     pub fn enqueue(&self, parcel: Parcel, now: Moment) {
         let (from, Some(link)) = (parcel.from, self.link(parcel.to)) else { return self.lose(parcel) };
-        if let Some(until) = link.enqueue(parcel, self, now) {
-            self.signal(from, Signal::Hold(until));
+        if let Some(signal) = link.enqueue(parcel, self, now) {
+            self.signal(from, signal);
         }
     }
 
