@@ -55,6 +55,8 @@ pub enum Trust {
     /// One that is among the roots or signed by them. The roots are the system's, or those in
     /// `SSL_CERT_FILE` and `SSL_CERT_DIR` if either is set, and those in a further PEM file.
     Roots { ca_file: Option<PathBuf> },
+    /// Any at all, as a DERP map asks with `InsecureForTests`.
+    Anything,
 }
 
 impl Trust {
@@ -62,6 +64,7 @@ impl Trust {
     pub fn client_config(&self) -> Result<ClientConfig, Error> {
         let rule = match self {
             Self::Pin(pin) => Rule::Pin(*pin),
+            Self::Anything => Rule::Anything,
             Self::Roots { ca_file } => load_roots(ca_file.as_deref())?,
         };
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());

@@ -15,6 +15,7 @@ const META_NAME_PREFIX: &str = "derpkey";
 #[derive(Debug)]
 pub(crate) enum Rule {
     Pin(Pin),
+    Anything,
     /// `pins` has one for each root.
     Roots {
         store: RootCertStore,
@@ -39,6 +40,7 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, Error> {
         let (parsed, shown) = (ParsedCertificate::try_from(leaf)?, Pin::of(leaf));
         match &self.rule {
+            Rule::Anything => return Ok(ServerCertVerified::assertion()),
             Rule::Pin(pin) if *pin != shown => {
                 return Err(Error::General(format!(
                     "the server's certificate is {shown}, not the pinned one"

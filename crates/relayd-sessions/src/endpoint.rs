@@ -18,6 +18,7 @@ relayd_common::reasons! {
         NeverBound = "never_bound",
         Idle = "idle",
         Disconnected = "disconnected",
+        Revoked = "revoked",
     }
 }
 

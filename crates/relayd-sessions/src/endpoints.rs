@@ -113,6 +113,10 @@ impl Endpoints {
         }
     }
 
+    pub fn end(&self, vni: u32) -> Option<Arc<Endpoint>> {
+        self.0.write().remove(vni)
+    }
+
     /// Ends the endpoints that a key owns.
     pub fn end_owned_by(&self, key: &NodeKey) -> Vec<Arc<Endpoint>> {
         let mut index = self.0.write();

@@ -1,5 +1,6 @@
 //! Keys, boxes and the formats that relayd reads and writes. No state and no I/O. Not a public API.
 
+pub mod allocation;
 pub mod derp;
 pub mod disco;
 pub mod geneve;

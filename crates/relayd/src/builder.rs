@@ -50,6 +50,9 @@ pub(crate) struct Settings {
     pub shards: Option<usize>,
     pub io: Io,
     pub hook: Option<Hook>,
+    pub admit_anyone: bool,
+    #[cfg(feature = "tailnet")]
+    pub tailnets: Vec<crate::Tailnet>,
 }
 
 /// Describes a relay and starts it. Every service is off until it is given an address.
@@ -137,6 +140,12 @@ impl Builder {
         A: Future<Output = Verdict> + Send + 'static,
     {
         self.0.hook = Some(Arc::new(move |applicant| Box::pin(hook(applicant))));
+        self
+    }
+
+    /// Lets anyone use DERP whom no source of admission knows. The peer relay still needs a grant.
+    pub fn admit_anyone(mut self) -> Self {
+        self.0.admit_anyone = true;
         self
     }
 

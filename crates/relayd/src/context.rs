@@ -5,10 +5,11 @@ use relayd_sessions::Table;
 use tokio::sync::broadcast;
 use tokio_util::sync::CancellationToken;
 
-use crate::admission::Admission;
 use crate::builder::Settings;
 use crate::derp::Derp;
+use crate::history::History;
 use crate::identity::Identity;
+use crate::tailnet::Tailnets;
 use crate::udp::Udp;
 use crate::{Addresses, Event};
 
@@ -21,7 +22,8 @@ pub(crate) struct Context {
     pub shards: usize,
     pub clock: Clock,
     pub table: Arc<Table>,
-    pub admission: Admission,
+    pub tailnets: Tailnets,
+    pub history: History,
     pub derp: Derp,
     pub udp: Udp,
     pub events: broadcast::Sender<Event>,

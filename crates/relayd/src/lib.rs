@@ -23,11 +23,14 @@ mod derp_map;
 mod error;
 mod event;
 mod front_door;
+mod history;
 mod identity;
 mod relay;
 mod session;
 mod start;
 mod stats;
+#[cfg_attr(not(feature = "tailnet"), path = "tailnet/absent.rs")]
+mod tailnet;
 mod udp;
 
 pub use admission::{Applicant, Verdict};
@@ -35,8 +38,11 @@ pub use builder::{Builder, Io, Tls};
 pub use derp_map::{DerpMap, DerpMapFormat};
 pub use error::{Error, ErrorKind};
 pub use event::{Event, Events};
+pub use history::EndpointRecord;
 pub use relay::{Addresses, Relay};
 pub use relayd_wire::key::{DiscoKey, NodeKey, ParseKeyError};
-pub use session::{ClientSession, Sessions};
+pub use session::{ClientSession, Sessions, TailnetSession};
 pub use stats::{DropCount, Stats, Traffic};
+#[cfg(feature = "tailnet")]
+pub use tailnet::Tailnet;
 pub use udp::{Endpoint, EndpointSession, EndpointSide};

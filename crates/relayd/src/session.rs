@@ -2,7 +2,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::context::Context;
-use crate::{EndpointSession, NodeKey, Traffic};
+use crate::{EndpointRecord, EndpointSession, NodeKey, Traffic};
 
 /// Who is using the relay now.
 #[derive(Clone, Debug)]
@@ -12,6 +12,30 @@ pub struct Sessions {
     pub clients: Vec<ClientSession>,
     /// Peer-relay endpoints.
     pub endpoints: Vec<EndpointSession>,
+    /// The latest endpoints that ended and requests that were denied, the newest first.
+    pub endpoint_history: Vec<EndpointRecord>,
+    /// The tailnets that the relay is a node of.
+    pub tailnets: Vec<TailnetSession>,
+}
+
+/// The relay's membership of one tailnet.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TailnetSession {
+    /// The name that it was configured under.
+    pub name: String,
+    /// `connecting`, `needs_login`, `needs_approval`, `rejected`, `connected` or `unreachable`.
+    pub state: &'static str,
+    /// The relay's key in this tailnet.
+    pub node_key: NodeKey,
+    /// The DERP region in which clients can reach the relay now.
+    pub home_region: Option<u32>,
+    /// The nodes that the policy lets the relay see.
+    pub peers: usize,
+    /// The link at which to log the relay in, while it waits for that.
+    pub login_url: Option<String>,
+    /// What is wrong, and the fix.
+    pub problem: Option<String>,
 }
 
 /// One DERP connection.
@@ -55,6 +79,11 @@ impl Sessions {
             };
         let mut clients: Vec<_> = context.table.connections().into_iter().map(describe).collect();
         clients.sort_by_key(|client| (client.key, client.age));
-        Self { clients, endpoints: context.udp.sessions(&context.table, now) }
+        Self {
+            clients,
+            endpoints: context.udp.sessions(&context.table, now),
+            endpoint_history: context.history.records(now),
+            tailnets: context.tailnets.sessions(),
+        }
     }
 }

@@ -12,13 +12,14 @@ use relayd_runtime::{Clock, Driver, bind_socket, host};
 use tokio::sync::broadcast;
 use tokio_util::sync::CancellationToken;
 
-use crate::admission::Admission;
 use crate::builder::Settings;
 use crate::context::Context;
 use crate::derp::{self, Derp, Mailbox};
+use crate::history::History;
 use crate::identity::Identity;
+use crate::tailnet::Tailnets;
 use crate::udp::{self, ShardSockets, Udp};
-use crate::{Addresses, Error, ErrorKind, Io, Relay, admin, front_door};
+use crate::{Addresses, Error, ErrorKind, Io, Relay, admin, admission, front_door};
 
 pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
     let cpus = thread::available_parallelism().map_or(1, NonZero::get);
@@ -47,7 +48,8 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
     let context = Arc::new(Context {
         udp: Udp::new(&settings, &addresses, shards)?,
         identity: Identity::load(&settings)?,
-        admission: Admission { hook: settings.hook.clone() },
+        tailnets: Tailnets::load(&settings)?,
+        history: History::default(),
         settings,
         addresses,
         driver,
@@ -58,6 +60,8 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
         events: broadcast::Sender::new(EVENT_BACKLOG),
         stopping: CancellationToken::new(),
     });
+
+    admission::check_not_left_open(&context)?;
 
     let mut running = Running { stopping: context.stopping.clone(), threads: Vec::new() };
     for (index, (mailbox, sockets)) in mailboxes.into_iter().zip(sockets.into_shards()).enumerate() {
@@ -74,7 +78,7 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
     let driver = if driver == Driver::Uring { "io_uring" } else { "epoll" };
     tracing::info!(driver, shards, open_files, "relay started");
     if addresses.derp.is_some() {
-        tracing::info!("{}", context.admission.describe());
+        tracing::info!("{}", admission::describe(&context));
     }
     Ok(Relay { context, running })
 }
@@ -167,6 +171,8 @@ fn run_front_door(
             tokio::spawn(admin::serve(context.clone(), listener));
         }
         tokio::spawn(udp::maintain(context.clone()));
+        tokio::spawn(udp::discover(context.clone()));
+        context.tailnets.spawn(&context);
         let _ = ready.send(Ok(()));
         context.stopping.cancelled().await;
         Ok(())

@@ -46,6 +46,7 @@ impl Stats {
         let mut stats = Self::default();
         context.derp.add_stats(&mut stats);
         context.udp.add_stats(&context.table, &mut stats);
+        context.tailnets.add_stats(&mut stats);
         stats
     }
 
@@ -86,7 +87,7 @@ impl Traffic {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DropCount {
-    /// `derp`, `peer_relay` or `stun`.
+    /// Which part of the relay, such as `derp`, `peer_relay` or `stun`.
     pub service: &'static str,
     /// The same label as in the metrics.
     pub reason: &'static str,

@@ -17,6 +17,8 @@ pub const CONNECTION_TIME: Duration = Duration::from_secs(60);
 
 /// A key, a certificate chain or another file of the state directory.
 pub const STORED_FILE_BYTES: usize = MIB;
+/// A stored netmap.
+pub const STORED_NETMAP_BYTES: usize = 64 * MIB;
 /// The wait for another process that is writing to the state directory.
 pub const STATE_LOCK_TIME: Duration = Duration::from_secs(10);
 /// How long a self-signed certificate lasts. A new one means a new pin for every client.

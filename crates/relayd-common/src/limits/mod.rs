@@ -4,7 +4,9 @@ pub mod admin;
 pub mod derp;
 pub mod dial;
 pub mod load;
+pub mod node;
 pub mod shard;
+pub mod tailnet;
 pub mod udp;
 
 const KIB: usize = 1 << 10;

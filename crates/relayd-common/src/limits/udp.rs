@@ -32,6 +32,20 @@ pub const MAX_ENDPOINTS: usize = 65_536;
 pub const MAX_ENDPOINTS_PER_OWNER: usize = 1024;
 /// Addresses that the peer relay advertises. Clients try every one.
 pub const MAX_ADVERTISED: usize = 32;
+/// IPv6 interface addresses that are advertised from one /64.
+pub const ADVERTISED_PER_SUBNET: usize = 2;
+/// The pause between searches for the peer relay's addresses. NATs forget a mapping after as little as 30 s.
+pub const DISCOVERY_INTERVAL: Duration = Duration::from_secs(20);
+/// STUN servers that are remembered for one tailnet.
+pub const STUN_SERVERS_KEPT: usize = 64;
+/// STUN servers that one search asks.
+pub const STUN_SERVERS_ASKED: usize = 3;
+/// How long a STUN server's name may take to resolve.
+pub const STUN_LOOKUP: Duration = Duration::from_secs(3);
+/// Requests to one STUN server in one search.
+pub const STUN_ATTEMPTS: usize = 4;
+/// How long each of them waits for its response.
+pub const STUN_WAIT: Duration = Duration::from_millis(750);
 /// How long both sides have to bind.
 pub const BIND_LIFETIME: Duration = Duration::from_secs(30);
 /// How long either side of a bound endpoint may be silent.

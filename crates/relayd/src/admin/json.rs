@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ClientSession, DiscoKey, Endpoint, EndpointSession, EndpointSide, NodeKey, Sessions, Traffic};
+use crate::{
+    ClientSession, DiscoKey, Endpoint, EndpointRecord, EndpointSession, EndpointSide, NodeKey, Sessions,
+    TailnetSession, Traffic,
+};
 
 pub(super) fn requested_pair(body: &[u8]) -> Result<[DiscoKey; 2], String> {
     #[derive(Deserialize)]
@@ -62,6 +65,31 @@ fn go_duration(duration: Duration) -> String {
 pub(super) struct SessionList<'a> {
     clients: Vec<Client<'a>>,
     endpoints: Vec<Pair<'a>>,
+    endpoint_history: Vec<Record<'a>>,
+    tailnets: Vec<Tailnet<'a>>,
+}
+
+#[derive(Serialize)]
+struct Record<'a> {
+    age_seconds: u64,
+    outcome: &'static str,
+    reason: &'static str,
+    tenant: Option<&'a str>,
+    requester: Option<NodeKey>,
+    vni: Option<u32>,
+    stage: Option<&'static str>,
+    sides: Option<[Side; 2]>,
+}
+
+#[derive(Serialize)]
+struct Tailnet<'a> {
+    name: &'a str,
+    state: &'static str,
+    node_key: NodeKey,
+    home_region: Option<u32>,
+    peers: usize,
+    login_url: Option<&'a str>,
+    problem: Option<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -80,6 +108,8 @@ struct Client<'a> {
 #[derive(Serialize)]
 struct Pair<'a> {
     vni: u32,
+    stage: &'static str,
+    requester: Option<NodeKey>,
     tenant: Option<&'a str>,
     age_seconds: u64,
     sides: [Side; 2],
@@ -104,6 +134,8 @@ impl<'a> From<&'a Sessions> for SessionList<'a> {
         Self {
             clients: sessions.clients.iter().map(client).collect(),
             endpoints: sessions.endpoints.iter().map(pair).collect(),
+            endpoint_history: sessions.endpoint_history.iter().map(record).collect(),
+            tailnets: sessions.tailnets.iter().map(tailnet).collect(),
         }
     }
 }
@@ -125,9 +157,37 @@ fn client(session: &ClientSession) -> Client<'_> {
 fn pair(session: &EndpointSession) -> Pair<'_> {
     Pair {
         vni: session.vni,
+        stage: session.stage(),
+        requester: session.requester,
         tenant: session.tenant.as_deref(),
         age_seconds: session.age.as_secs(),
         sides: session.sides.each_ref().map(side),
+    }
+}
+
+fn record(record: &EndpointRecord) -> Record<'_> {
+    let endpoint = record.endpoint.as_ref();
+    Record {
+        age_seconds: record.age.as_secs(),
+        outcome: if endpoint.is_some() { "ended" } else { "denied" },
+        reason: record.reason,
+        tenant: record.tenant.as_deref(),
+        requester: record.requester,
+        vni: endpoint.map(|endpoint| endpoint.vni),
+        stage: endpoint.map(EndpointSession::stage),
+        sides: endpoint.map(|endpoint| endpoint.sides.each_ref().map(side)),
+    }
+}
+
+fn tailnet(session: &TailnetSession) -> Tailnet<'_> {
+    Tailnet {
+        name: &session.name,
+        state: session.state,
+        node_key: session.node_key,
+        home_region: session.home_region,
+        peers: session.peers,
+        login_url: session.login_url.as_deref(),
+        problem: session.problem.as_deref(),
     }
 }
 

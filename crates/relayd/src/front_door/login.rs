@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout};
 use super::request::Upgrade;
 use super::{FrontDoor, close_reason, within};
 use crate::Applicant;
-use crate::admission::Decision;
+use crate::admission::{self, Decision};
 use crate::derp::Arrival;
 
 pub(super) async fn run(
@@ -27,7 +27,7 @@ pub(super) async fn run(
     let context = &door.context;
     let login = within(deadline, exchange_keys(&mut stream, upgrade, &context.identity.key)).await?;
     let applicant = Applicant { key: login.key, address };
-    match within(deadline, async { Ok(context.admission.decide(applicant).await) }).await? {
+    match within(deadline, async { Ok(admission::decide(context, applicant).await) }).await? {
         Decision::Admit { tenant } => {
             let handover = within(deadline, async { stream.hand_over().await.map_err(close_reason) }).await?;
             let account = context.table.account(login.key, tenant);

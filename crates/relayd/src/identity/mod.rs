@@ -14,7 +14,7 @@ use rustls::ServerConfig;
 
 use self::certificate::Certificate;
 pub(crate) use self::host::Host;
-use self::state_dir::StateDir;
+pub(crate) use self::state_dir::StateDir;
 use self::tls::Resolver;
 use crate::builder::Settings;
 use crate::{Error, Tls};

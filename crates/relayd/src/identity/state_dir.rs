@@ -52,10 +52,14 @@ impl StateDir {
 
     /// None only if nothing has that name. A link to a volume that is not mounted is an error.
     pub fn read(&self, name: &str) -> Result<Option<String>, Error> {
+        self.read_up_to(name, STORED_FILE_BYTES)
+    }
+
+    pub fn read_up_to(&self, name: &str, most: usize) -> Result<Option<String>, Error> {
         let path = self.0.join(name);
         match fs::symlink_metadata(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            _ => read_text(&path).map(Some),
+            _ => read_text_up_to(&path, most).map(Some),
         }
     }
 
@@ -72,23 +76,36 @@ impl StateDir {
             }
             return Ok(text);
         }
-        let unwritable = |cause: io::Error| {
-            storage(format!(
-                "cannot write {}: {cause}; make the state directory writable for this user, or choose another",
-                path.display()
-            ))
-        };
-        let directory = self.lock().map_err(unwritable)?;
+        let directory = self.lock_for(name)?;
         // Another relay may have made it while this one waited.
         if let Some(text) = self.read(name)? {
             return Ok(text);
         }
-        if self.read(FORMAT_FILE)?.is_none() {
-            self.write(&directory, FORMAT_FILE, &format!("{FORMAT}\n")).map_err(unwritable)?;
-        }
         let text = make()?;
-        self.write(&directory, name, &text).map_err(unwritable)?;
+        self.write(&directory, name, &text).map_err(|cause| self.unwritable(name, cause))?;
         Ok(text)
+    }
+
+    /// Stores `text`, in place of any that was there.
+    pub fn replace(&self, name: &str, text: &str) -> Result<(), Error> {
+        self.write(&self.lock_for(name)?, name, text).map_err(|cause| self.unwritable(name, cause))
+    }
+
+    /// Locks the directory and sees that it has its format file.
+    fn lock_for(&self, name: &str) -> Result<File, Error> {
+        let directory = self.lock().map_err(|cause| self.unwritable(name, cause))?;
+        if self.read(FORMAT_FILE)?.is_none() {
+            self.write(&directory, FORMAT_FILE, &format!("{FORMAT}\n"))
+                .map_err(|cause| self.unwritable(name, cause))?;
+        }
+        Ok(directory)
+    }
+
+    fn unwritable(&self, name: &str, cause: io::Error) -> Error {
+        storage(format!(
+            "cannot write {}: {cause}; make the state directory writable for this user, or choose another",
+            self.0.join(name).display()
+        ))
     }
 
     /// The error for a file that does not parse. `loss` is what starting without it would bring.
@@ -130,14 +147,17 @@ impl StateDir {
 
 /// Reads a small file without its byte-order mark. Bytes that are not text are left for the parser to refuse.
 pub(super) fn read_text(path: &Path) -> Result<String, Error> {
+    read_text_up_to(path, STORED_FILE_BYTES)
+}
+
+fn read_text_up_to(path: &Path, most: usize) -> Result<String, Error> {
     let mut bytes = Vec::new();
-    let read =
-        File::open(path).and_then(|file| file.take(STORED_FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
+    let read = File::open(path).and_then(|file| file.take(most as u64 + 1).read_to_end(&mut bytes));
     let problem = match read {
-        Ok(length) if length <= STORED_FILE_BYTES => {
+        Ok(length) if length <= most => {
             return Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned());
         }
-        Ok(_) => format!("it is larger than {STORED_FILE_BYTES} bytes; check the path"),
+        Ok(_) => format!("it is larger than {most} bytes; check the path"),
         Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
             format!("{cause}; run relayd as its owner, or give it to this user")
         }

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use relayd_common::Moment;
 
-use crate::{DiscoKey, Traffic};
+use crate::{DiscoKey, NodeKey, Traffic};
 
 /// What two clients need in order to meet at the peer relay.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,6 +33,8 @@ pub struct EndpointSession {
     pub vni: u32,
     /// The tenant of the key that asked for it.
     pub tenant: Option<String>,
+    /// The key that asked for it, unless the admin API or the handle did.
+    pub requester: Option<NodeKey>,
     /// How long it has existed.
     pub age: Duration,
     /// Its two clients, in ascending order of their keys.
@@ -54,6 +56,16 @@ pub struct EndpointSide {
 }
 
 impl EndpointSession {
+    /// How far it has got: `allocated`, `one_side_bound`, `bound`, or `relaying` once both sides have sent.
+    pub fn stage(&self) -> &'static str {
+        match self.sides.iter().filter(|side| side.address.is_some()).count() {
+            0 => "allocated",
+            1 => "one_side_bound",
+            _ if self.sides.iter().all(|side| side.received.packets > 0) => "relaying",
+            _ => "bound",
+        }
+    }
+
     pub(super) fn of(endpoint: &relayd_sessions::Endpoint, now: Moment) -> Self {
         let paths = endpoint.snapshot().paths;
         let side = |side: usize| EndpointSide {
@@ -65,6 +77,7 @@ impl EndpointSession {
         Self {
             vni: endpoint.vni,
             tenant: endpoint.owner.as_ref().and_then(|owner| owner.tenant().as_deref().map(str::to_owned)),
+            requester: endpoint.owner.as_ref().map(|owner| owner.key),
             age: now.since(endpoint.since),
             sides: [side(0), side(1)],
         }

@@ -6,8 +6,8 @@ use relayd_common::Reason;
 use relayd_common::limits::udp::{BIND_LIFETIME, STEADY_STATE_LIFETIME};
 use relayd_sessions::{Account, AllocateError, Allocation, EndpointEnd};
 
-use super::Endpoint;
 use super::advertise::NO_ADDRESS;
+use super::{Endpoint, EndpointSession};
 use crate::context::Context;
 use crate::{DiscoKey, Error, ErrorKind, Event, NodeKey};
 
@@ -28,7 +28,8 @@ pub(crate) fn allocate(
     let Allocation { endpoint, is_new } =
         context.table.endpoints.allocate(server, keys, owner, context.clock.now()).map_err(refusal)?;
     if is_new {
-        tracing::debug!(vni = endpoint.vni, keys = ?endpoint.keys, "endpoint allocated");
+        let requester = endpoint.owner.as_ref().map(|owner| tracing::field::display(owner.key));
+        tracing::info!(vni = endpoint.vni, requester, "endpoint allocated");
         context.announce(Event::EndpointAllocated { vni: endpoint.vni });
         context.udp.allocated.notify_one();
     }
@@ -51,13 +52,18 @@ fn refusal(error: AllocateError) -> Error {
     Error::new(kind, error.to_string())
 }
 
-/// Ends the endpoints that a key owns, and says whether it had any.
+pub(crate) fn end_endpoint(context: &Context, vni: u32, why: EndpointEnd) -> bool {
+    context.table.endpoints.end(vni).inspect(|endpoint| report_end(context, endpoint, why)).is_some()
+}
+
+/// Ends the endpoints that a key owns or is known to be a side of, and says whether it had any.
 pub(crate) fn end_endpoints_of(context: &Context, key: &NodeKey) -> bool {
     let ended = context.table.endpoints.end_owned_by(key);
     for endpoint in &ended {
-        report_end(context, endpoint.vni, EndpointEnd::Disconnected);
+        report_end(context, endpoint, EndpointEnd::Disconnected);
     }
-    !ended.is_empty()
+    let joined = context.tailnets.endpoints_of(key).into_iter();
+    joined.fold(!ended.is_empty(), |any, vni| end_endpoint(context, vni, EndpointEnd::Disconnected) | any)
 }
 
 /// Expires endpoints until the relay stops. With none, it sets no timer.
@@ -66,7 +72,7 @@ pub(crate) async fn maintain(context: Arc<Context>) {
     loop {
         let now = context.clock.now();
         while let Some((endpoint, why)) = endpoints.expire_one(now) {
-            report_end(&context, endpoint.vni, why);
+            report_end(&context, &endpoint, why);
         }
         let wait = endpoints.next_check().map(|at| at.since(now));
         tokio::select! {
@@ -77,7 +83,8 @@ pub(crate) async fn maintain(context: Arc<Context>) {
     }
 }
 
-fn report_end(context: &Context, vni: u32, why: EndpointEnd) {
-    tracing::debug!(vni, reason = why.label(), "endpoint ended");
-    context.announce(Event::EndpointEnded { vni, reason: why.label() });
+fn report_end(context: &Context, endpoint: &relayd_sessions::Endpoint, why: EndpointEnd) {
+    let now = context.clock.now();
+    context.history.note_end(EndpointSession::of(endpoint, now), why.label(), now);
+    context.announce(Event::EndpointEnded { vni: endpoint.vni, reason: why.label() });
 }

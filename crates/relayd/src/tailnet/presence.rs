@@ -1,0 +1,106 @@
+//! Keeps the node connected to its home region, where allocation requests arrive.
+
+use std::convert::Infallible;
+use std::sync::atomic::Ordering::Relaxed;
+
+use relayd_common::limits::node::{HOME_RETRY, HOME_SILENCE, HOME_WRITE};
+use relayd_dial::{FrameReader, login};
+use relayd_tailnet::Netmap;
+use relayd_wire::derp::{ClientInfo, PROTOCOL_VERSION, kind, put_frame, split_key};
+use relayd_wire::key::SecretKey;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Node;
+use super::grants::Allocator;
+use super::home::{self, Home};
+use crate::context::Context;
+
+pub(super) async fn keep(context: &Context, node: &Node) {
+    let (mut updates, mut previous, mut pause, mut warned) =
+        (node.netmap.clone(), None, HOME_RETRY[0], false);
+    loop {
+        let Ok(netmap) =
+            updates.wait_for(|netmap| !netmap.regions().is_empty()).await.map(|netmap| netmap.clone())
+        else {
+            return;
+        };
+        let (secret, started) = (node.control.node_secret(), Instant::now());
+        let connected = async {
+            let home = home::choose(context, node, netmap.regions(), previous).await?;
+            previous = Some(home.region);
+            serve(context, node, &home, &secret).await
+        };
+        let is_outdated = |now: &std::sync::Arc<Netmap>| {
+            now.regions() != netmap.regions() || node.control.node_secret().node_key() != secret.node_key()
+        };
+        let problem = tokio::select! {
+            Err(problem) = connected => Some(problem),
+            _ = async { updates.wait_for(is_outdated).await.is_ok() } => None,
+        };
+        if node.home_region.swap(0, Relaxed) != 0 && started.elapsed() > HOME_RETRY[1] {
+            (pause, warned) = (HOME_RETRY[0], false);
+        }
+        if let Some(problem) = problem {
+            if !std::mem::replace(&mut warned, true) {
+                tracing::warn!(tailnet = %node.name, "no home region, so clients cannot ask for endpoints: {problem}");
+            }
+            sleep(pause.mul_f32(rand::random_range(0.75..1.0))).await;
+            pause = (pause * 2).min(HOME_RETRY[1]);
+        }
+    }
+}
+
+async fn serve(
+    context: &Context,
+    node: &Node,
+    home: &Home,
+    secret: &SecretKey,
+) -> Result<Infallible, String> {
+    let Some(server) = &home.server else {
+        let stream = crate::derp::attach(context, secret.node_key(), node.name.clone()).await;
+        return converse(context, node, home, stream.map_err(|error| error.to_string())?, Vec::new()).await;
+    };
+    let (mut stream, early) = home::open(server, node.roots()).await.map_err(|error| error.to_string())?;
+    let info = ClientInfo { version: PROTOCOL_VERSION };
+    let welcome = login(&mut stream, early, secret, &info).await.map_err(|error| error.to_string())?;
+    converse(context, node, home, stream, welcome.early).await
+}
+
+async fn converse(
+    context: &Context,
+    node: &Node,
+    home: &Home,
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    early: Vec<u8>,
+) -> Result<Infallible, String> {
+    let server = home.server.as_ref().map_or("this relay", |server| &server.host);
+    tracing::info!(tailnet = %node.name, region = home.region, server, "reachable in the home region");
+    node.home_region.store(home.region, Relaxed);
+    node.control.set_home(home.region);
+
+    let (mut frames, mut allocator, mut reply) =
+        (FrameReader::new(early), Allocator::new(context, node), Vec::new());
+    if home.server.is_some() {
+        put_frame(&mut reply, kind::NOTE_PREFERRED, [&[1]]);
+    }
+    loop {
+        let write = async { stream.write_all(&reply).await.and(stream.flush().await) };
+        timeout(HOME_WRITE, write)
+            .await
+            .map_err(|_| "the server does not read")?
+            .map_err(|error| error.to_string())?;
+        reply.clear();
+        let read =
+            timeout(HOME_SILENCE, frames.read(&mut stream)).await.map_err(|_| "the server fell silent")?;
+        let frame = read.map_err(|error| error.to_string())?;
+        if frame.kind == kind::PING {
+            put_frame(&mut reply, kind::PONG, [frame.body]);
+        } else if frame.kind == kind::RECV_PACKET
+            && let Some((from, packet)) = split_key(frame.body)
+            && let Some(answer) = allocator.answer(from, packet)
+        {
+            put_frame(&mut reply, kind::SEND_PACKET, [from.as_bytes(), &answer]);
+        }
+    }
+}
