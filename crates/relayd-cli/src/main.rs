@@ -7,6 +7,8 @@ mod options;
 mod serve;
 mod settings;
 mod summary;
+#[cfg(feature = "tailnet")]
+mod tailnet;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

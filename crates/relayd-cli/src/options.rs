@@ -70,6 +70,10 @@ pub struct Options {
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
     pub advertise: Vec<String>,
 
+    #[cfg(feature = "tailnet")]
+    #[command(flatten)]
+    pub tailnets: crate::tailnet::Tailnets,
+
     /// Health, metrics and the admin API; needs a token beyond loopback
     #[arg(long, value_name = "ADDR|off", default_value = "127.0.0.1:9340")]
     pub admin: Listen,

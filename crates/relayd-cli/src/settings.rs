@@ -27,6 +27,14 @@ pub fn builder(options: &Options) -> Result<Builder, String> {
 
 /// Apart from [`builder`], so that a command which serves nothing needs no access to secrets.
 pub fn with_secrets(builder: Builder, options: &Options) -> Result<Builder, String> {
+    #[cfg(feature = "tailnet")]
+    let builder = options.tailnets.configure(builder)?;
+    #[cfg(not(feature = "tailnet"))]
+    if variable(crate::config::AUTH_KEY_VARIABLE).is_some() {
+        return Err(
+            "this relayd was built without the tailnet feature; unset TS_AUTHKEY to run an open relay".into(),
+        );
+    }
     let token = match &options.admin_token_file {
         Some(path) => Some(text::read(path)?),
         None => variable(ADMIN_TOKEN_VARIABLE).map(|token| token.to_string_lossy().into_owned()),

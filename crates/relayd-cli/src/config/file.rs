@@ -3,65 +3,152 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use clap::{Arg, ArgAction, ValueHint};
+use clap::{Arg, ArgAction, Command, ValueHint};
+use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::{ADMIN_TOKEN_VARIABLE, Layer, check, name, nearest, text};
+use super::{ADMIN_TOKEN_VARIABLE, AUTH_KEY_VARIABLE, Layer, check, name, nearest, text};
 
-pub fn read(path: &Path, options: &[Arg]) -> Result<Layer, String> {
+/// What a file sets.
+#[derive(Default)]
+pub struct Contents {
+    pub options: Layer,
+    /// Each `[[table]]`, under its name.
+    pub tables: Vec<(String, Layer)>,
+}
+
+/// Each of `tables` may appear any number of times, with its arguments as keys.
+pub fn read(path: &Path, options: &[Arg], tables: &[Command]) -> Result<Contents, String> {
     let source = text::read(path)?;
-    // Messages give a line's number and never the whole line, which may hold a secret.
-    let at = |offset: usize, problem: String| {
-        let line = 1 + source.bytes().take(offset).filter(|&byte| byte == b'\n').count();
-        format!("{}, line {line}: {problem}", path.display())
-    };
-    let table = DeTable::parse(&source).map_err(|error| {
+    let reader = Reader { path, source: &source, options, tables };
+    let root = DeTable::parse(&source).map_err(|error| {
         let offset = error.span().map_or(0, |span| span.start);
         // Text pasted from a web page brings spaces and quotes that only look right.
         let fix = match source.get(offset..).and_then(|rest| rest.chars().next()) {
             Some(odd) if !odd.is_ascii() => format!("retype the character U+{:04X} in ASCII", u32::from(odd)),
             _ => "TOML wants key = \"value\", once for each key".to_owned(),
         };
-        at(offset, format!("{}; {fix}", error.message().trim()))
+        reader.at(offset, format!("{}; {fix}", error.message().trim()))
     })?;
-    let mut entries: Vec<_> = table.get_ref().iter().collect();
-    entries.sort_by_key(|(key, _)| key.span().start);
+    let mut contents = Contents::default();
+    for entry in entries(root.get_ref()) {
+        match tables.iter().find(|table| table.get_name() == spelling(entry.key)) {
+            Some(table) => reader.add_tables(table, &entry, &mut contents.tables)?,
+            None => reader.set(None, &entry, &mut contents.options)?,
+        }
+    }
+    Ok(contents)
+}
 
-    let directory = path.parent().unwrap_or(Path::new(""));
-    let mut layer = Layer::new();
-    for (key, value) in entries {
-        let option = find(key.get_ref(), options).map_err(|problem| at(key.span().start, problem))?;
-        let items = match value.get_ref() {
+struct Entry<'a> {
+    key: &'a str,
+    offset: usize,
+    value: &'a Spanned<DeValue<'a>>,
+}
+
+/// In the file's order, so that the first fault is the one reported.
+fn entries<'a>(table: &'a DeTable<'a>) -> Vec<Entry<'a>> {
+    let mut entries: Vec<_> = table
+        .iter()
+        .map(|(key, value)| Entry { key: key.get_ref(), offset: key.span().start, value })
+        .collect();
+    entries.sort_by_key(|entry| entry.offset);
+    entries
+}
+
+fn spelling(key: &str) -> String {
+    key.to_lowercase().replace('_', "-")
+}
+
+struct Reader<'a> {
+    path: &'a Path,
+    source: &'a str,
+    options: &'a [Arg],
+    tables: &'a [Command],
+}
+
+impl<'a> Reader<'a> {
+    /// Messages give a line's number and never the whole line, which may hold a secret.
+    fn at(&self, offset: usize, problem: String) -> String {
+        let line = 1 + self.source.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+        format!("{}, line {line}: {problem}", self.path.display())
+    }
+
+    fn add_tables(
+        &self,
+        table: &'a Command,
+        entry: &Entry,
+        out: &mut Vec<(String, Layer)>,
+    ) -> Result<(), String> {
+        let kind = table.get_name();
+        let misshapen = || self.at(entry.offset, format!("write [[{kind}]] above the keys of each {kind}"));
+        let DeValue::Array(items) = entry.value.get_ref() else { return Err(misshapen()) };
+        for item in items.iter() {
+            let DeValue::Table(keys) = item.get_ref() else { return Err(misshapen()) };
+            let mut layer = Layer::new();
+            entries(keys).iter().try_for_each(|entry| self.set(Some(table), entry, &mut layer))?;
+            let mut required = table.get_arguments().filter(|key| key.is_required_set()).map(name);
+            if let Some(key) = required.find(|key| !layer.contains_key(*key)) {
+                return Err(self.at(item.span().start, format!("this [[{kind}]] needs a {key} = \"value\"")));
+            }
+            out.push((kind.to_owned(), layer));
+        }
+        Ok(())
+    }
+
+    fn set(&self, table: Option<&'a Command>, entry: &Entry, layer: &mut Layer) -> Result<(), String> {
+        let option = self.find(table, entry.key).map_err(|problem| self.at(entry.offset, problem))?;
+        let items = match entry.value.get_ref() {
             DeValue::Array(items) if matches!(option.get_action(), ArgAction::Append) => {
                 items.iter().collect()
             }
-            _ => vec![value],
+            _ => vec![entry.value],
         };
+        let directory = self.path.parent().unwrap_or(Path::new(""));
         let mut values = Vec::new();
         for item in items {
             let converted = convert(option, item.get_ref(), directory);
-            values.push(converted.map_err(|problem| at(item.span().start, problem))?);
+            values.push(converted.map_err(|problem| self.at(item.span().start, problem))?);
         }
-        if layer.insert(name(option).to_owned(), values).is_some() {
-            return Err(at(key.span().start, format!("{} is set twice; keep one", name(option))));
+        match layer.insert(name(option).to_owned(), values) {
+            Some(_) => Err(self.at(entry.offset, format!("{} is set twice; keep one", name(option)))),
+            None => Ok(()),
         }
     }
-    Ok(layer)
-}
 
-fn find<'a>(key: &str, options: &'a [Arg]) -> Result<&'a Arg, String> {
-    let spelt = key.to_lowercase().replace('_', "-");
-    let keys = || options.iter().filter(|option| name(option) != "config");
-    keys().find(|option| name(option) == spelt).ok_or_else(|| match spelt.as_str() {
-        "config" => "a config file cannot name another; remove this key".to_owned(),
-        "admin-token" => {
-            format!("the token is not kept here; use admin-token-file or {ADMIN_TOKEN_VARIABLE}")
-        }
-        _ => {
-            let (_, meant) = nearest(&spelt, keys().map(name)).unwrap_or_default();
-            format!("unknown key {key:?}; the nearest is {meant:?}, and relayd --help lists them all")
-        }
-    })
+    fn find(&self, table: Option<&'a Command>, key: &str) -> Result<&'a Arg, String> {
+        let spelt = spelling(key);
+        let keys: Vec<_> = match table {
+            Some(table) => table.get_arguments().collect(),
+            None => self.options.iter().filter(|option| name(option) != "config").collect(),
+        };
+        let names = keys.iter().map(|option| name(option));
+        keys.iter().copied().find(|option| name(option) == spelt).ok_or_else(|| {
+            match (spelt.as_str(), table) {
+                ("config", _) => "a config file cannot name another; remove this key".to_owned(),
+                ("admin-token", _) => {
+                    format!("the token is not kept here; use admin-token-file or {ADMIN_TOKEN_VARIABLE}")
+                }
+                ("auth-key" | "authkey", _) => {
+                    format!("the auth key is not kept here; use auth-key-file or {AUTH_KEY_VARIABLE}")
+                }
+                (_, Some(table)) if self.options.iter().any(|option| name(option) == spelt) => {
+                    format!("{spelt} is no key of [[{}]]; move it above the first table", table.get_name())
+                }
+                (_, Some(table)) => {
+                    let (_, meant) = nearest(&spelt, names).unwrap_or_default();
+                    format!("unknown key {key:?} in [[{}]]; the nearest is {meant:?}", table.get_name())
+                }
+                (_, None) => {
+                    let names = names.chain(self.tables.iter().map(Command::get_name));
+                    let (_, meant) = nearest(&spelt, names).unwrap_or_default();
+                    format!(
+                        "unknown key {key:?}; the nearest is {meant:?}, and relayd --help lists the options"
+                    )
+                }
+            }
+        })
+    }
 }
 
 /// The value as its flag would be given it.

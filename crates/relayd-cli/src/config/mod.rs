@@ -12,15 +12,36 @@ use std::error::Error;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{Arg, Command, CommandFactory, FromArgMatches};
+use clap::{Arg, ArgMatches, Command, CommandFactory, FromArgMatches};
 
 use crate::options::Cli;
+#[cfg(feature = "tailnet")]
+use crate::tailnet::TailnetTable;
 
-/// The one variable that is no flag, because any user can read a command line.
+/// Secrets have no flag, because any user can read a command line.
 pub const ADMIN_TOKEN_VARIABLE: &str = "RELAYD_ADMIN_TOKEN";
+pub const AUTH_KEY_VARIABLE: &str = "TS_AUTHKEY";
 
 /// Values by flag name.
 type Layer = BTreeMap<String, Vec<OsString>>;
+
+/// A kind of `[[table]]` in the config file.
+struct Table {
+    /// Has the table's name, and its keys as flags.
+    command: fn() -> Command,
+    /// Adds one such table to the options.
+    add: fn(&mut Cli, &ArgMatches) -> Result<(), clap::Error>,
+}
+
+const TABLES: &[Table] = &[
+    #[cfg(feature = "tailnet")]
+    Table {
+        command: TailnetTable::command,
+        add: |cli, keys| {
+            TailnetTable::from_arg_matches(keys).map(|table| cli.options.tailnets.tables.push(table))
+        },
+    },
+];
 
 /// Exits on `--help`, `--version` or a wrong flag.
 pub fn load() -> Result<Cli, String> {
@@ -29,17 +50,31 @@ pub fn load() -> Result<Cli, String> {
     let variables = read_variables(&options)?;
     let named = flags.get_one::<PathBuf>("config").cloned();
     let path = named.or_else(|| variables.get("config")?.first().map(PathBuf::from));
-    let mut layer = path.map(|path| file::read(&path, &options)).transpose()?.unwrap_or_default();
+    let tables: Vec<_> = TABLES.iter().map(|table| (table.command)()).collect();
+    let file = path.map(|path| file::read(&path, &options, &tables)).transpose()?.unwrap_or_default();
+    let mut layer = file.options;
     if variable(ADMIN_TOKEN_VARIABLE).is_some() {
         layer.remove("admin-token-file");
     }
     layer.extend(variables);
-    let layered = command().mut_args(|arg| match layer.remove(name(&arg)) {
-        Some(values) => arg.default_values(values),
+    merge(layer, &file.tables).map_err(|error| error.to_string())
+}
+
+fn merge(options: Layer, tables: &[(String, Layer)]) -> Result<Cli, clap::Error> {
+    let mut cli = Cli::from_arg_matches(&with_defaults(command(), &options).try_get_matches()?)?;
+    for Table { command, add } in TABLES {
+        for (name, keys) in tables.iter().filter(|(name, _)| name == command().get_name()) {
+            add(&mut cli, &with_defaults(command(), keys).try_get_matches_from([name])?)?;
+        }
+    }
+    Ok(cli)
+}
+
+fn with_defaults(command: Command, layer: &Layer) -> Command {
+    command.mut_args(|arg| match layer.get(name(&arg)) {
+        Some(values) => arg.required(false).default_values(values.clone()),
         None => arg,
-    });
-    let matches = layered.try_get_matches().map_err(|error| error.to_string())?;
-    Cli::from_arg_matches(&matches).map_err(|error| error.to_string())
+    })
 }
 
 /// An empty variable counts as unset, as templates and compose files leave them.

@@ -4,3 +4,5 @@
 mod config;
 mod rig;
 mod serve;
+#[cfg(feature = "tailnet")]
+mod tailnet;
