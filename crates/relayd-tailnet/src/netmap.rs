@@ -1,0 +1,196 @@
+//! What relayd keeps of a netmap, how deltas change it, and what it allows.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use relayd_common::limits::tailnet::{FILTERS, PEERS};
+use relayd_wire::key::{DiscoKey, NodeKey};
+use serde::{Deserialize, Serialize};
+
+use crate::grant::{FilterRule, Grant};
+use crate::message::{Expiry, List, MapResponse, Node, Patch};
+use crate::region::{DerpMap, Region};
+
+relayd_common::reasons! {
+    /// Why a node may not allocate an endpoint.
+    pub enum Denial {
+        /// It is not in the netmap, or has no disco key there.
+        UnknownNode = "unknown_node",
+        NodeExpired = "node_expired",
+        NoGrant = "no_grant",
+        /// It is outside tailnet lock, and may reach only the peer API.
+        UnsignedPeer = "unsigned_peer",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    id: i64,
+    key: Option<NodeKey>,
+    disco: Option<DiscoKey>,
+    addresses: Vec<IpAddr>,
+    expiry: Expiry,
+    unsigned: bool,
+    pub authorized: bool,
+}
+
+impl Member {
+    fn new(node: Node) -> Self {
+        let expired = (node.expired == Some(true)).then_some(Expiry(Some(0)));
+        Self {
+            id: node.id,
+            key: node.key,
+            disco: node.disco_key,
+            addresses: node.addresses,
+            expiry: expired.or(node.key_expiry).unwrap_or_default(),
+            unsigned: node.unsigned == Some(true),
+            authorized: node.machine_authorized == Some(true),
+        }
+    }
+
+    fn patch(&mut self, patch: &Patch) {
+        self.key = patch.key.or(self.key);
+        self.disco = patch.disco_key.or(self.disco);
+        self.expiry = patch.key_expiry.unwrap_or(self.expiry);
+    }
+
+    /// A node that has never polled has a key of zeros.
+    fn disco(&self) -> Option<DiscoKey> {
+        self.disco.filter(|key| *key.as_bytes() != [0; 32])
+    }
+
+    /// `None` if its key never expires.
+    pub fn seconds_left(&self, now: SystemTime) -> Option<u64> {
+        let now = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        self.expiry.0.map(|expiry| expiry.saturating_sub(now))
+    }
+
+    pub fn expired(&self, now: SystemTime) -> bool {
+        self.seconds_left(now) == Some(0)
+    }
+}
+
+/// This is also the stored form.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Contents {
+    pub own: Option<Member>,
+    peers: BTreeMap<i64, Member>,
+    filters: BTreeMap<String, Vec<Grant>>,
+    regions: Vec<Region>,
+}
+
+impl Contents {
+    pub fn apply(&mut self, response: MapResponse) -> Result<(), String> {
+        if let Some(node) = response.node {
+            self.own = Some(Member::new(node));
+        }
+        if let Some(regions) = response.derp_map.and_then(DerpMap::regions) {
+            self.regions = regions;
+        }
+        let entry = |node: Node| (node.id, Member::new(node));
+        let all: BTreeMap<_, _> = response.peers.items().map(entry).collect();
+        // As in Tailscale's client, an empty list says nothing and a full one overrides the deltas.
+        if all.is_empty() {
+            for id in response.peers_removed.items() {
+                self.peers.remove(&id);
+            }
+            self.peers.extend(response.peers_changed.items().map(entry));
+            for patch in response.peers_changed_patch.items() {
+                let own = self.own.as_mut().filter(|own| own.id == patch.id);
+                own.into_iter().chain(self.peers.get_mut(&patch.id)).for_each(|member| member.patch(&patch));
+            }
+        } else {
+            self.peers = all;
+        }
+        if !response.packet_filter.is_null() {
+            self.set_filter("base".into(), response.packet_filter);
+        }
+        let mut named = response.packet_filters.unwrap_or_default();
+        if named.remove("*").is_some_and(|rules| rules.is_null()) {
+            self.filters.clear();
+        }
+        named.into_iter().for_each(|(name, rules)| self.set_filter(name, rules));
+        if self.peers.len() > PEERS || self.filters.len() > FILTERS {
+            return Err(format!("its netmap has over {PEERS} peers or over {FILTERS} packet filters"));
+        }
+        Ok(())
+    }
+
+    fn set_filter(&mut self, name: String, rules: List<FilterRule>) {
+        let grants: Vec<_> = rules.items().filter_map(FilterRule::relay_grant).collect();
+        if grants.is_empty() {
+            self.filters.remove(&name);
+        } else {
+            self.filters.insert(name, grants);
+        }
+    }
+
+    fn own_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.own.iter().flat_map(|own| own.addresses.iter().copied())
+    }
+
+    pub fn grants_anyone(&self) -> bool {
+        self.filters.values().flatten().any(|grant| self.own_addresses().any(|own| grant.names_relay(own)))
+    }
+
+    /// As in Tailscale's relay, the first pair of addresses of one family decides.
+    fn grants(&self, peer: &Member) -> bool {
+        let pair = peer.addresses.iter().find_map(|&source| {
+            self.own_addresses().find(|own| own.is_ipv4() == source.is_ipv4()).map(|own| (source, own))
+        });
+        pair.is_some_and(|(source, own)| {
+            self.filters.values().flatten().any(|grant| grant.allows(source, own))
+        })
+    }
+}
+
+/// The tailnet as this node saw it at one moment.
+#[derive(Debug, Default)]
+pub struct Netmap {
+    pub(crate) contents: Contents,
+    by_key: HashMap<NodeKey, i64>,
+    by_disco: HashMap<DiscoKey, NodeKey>,
+}
+
+impl Netmap {
+    pub(crate) fn new(contents: Contents) -> Self {
+        let peers = || contents.peers.values();
+        let by_key = peers().filter_map(|peer| Some((peer.key?, peer.id))).collect();
+        let by_disco = peers().filter_map(|peer| peer.disco().zip(peer.key)).collect();
+        Self { contents, by_key, by_disco }
+    }
+
+    fn live_peer(&self, key: &NodeKey, now: SystemTime) -> Result<&Member, Denial> {
+        let peer =
+            self.by_key.get(key).and_then(|id| self.contents.peers.get(id)).ok_or(Denial::UnknownNode)?;
+        if peer.expired(now) { Err(Denial::NodeExpired) } else { Ok(peer) }
+    }
+
+    /// Whether this is a peer that is visible and has not expired.
+    pub fn admits(&self, key: &NodeKey, now: SystemTime) -> bool {
+        self.live_peer(key, now).is_ok()
+    }
+
+    /// The peer's disco key, if it may allocate endpoints on this node.
+    pub fn may_allocate(&self, key: &NodeKey, now: SystemTime) -> Result<DiscoKey, Denial> {
+        match self.live_peer(key, now)? {
+            peer if peer.unsigned => Err(Denial::UnsignedPeer),
+            peer if !self.contents.grants(peer) => Err(Denial::NoGrant),
+            peer => peer.disco().ok_or(Denial::UnknownNode),
+        }
+    }
+
+    pub fn node_with_disco(&self, disco: &DiscoKey) -> Option<NodeKey> {
+        self.by_disco.get(disco).copied()
+    }
+
+    pub fn peer_count(&self) -> usize {
+        self.contents.peers.len()
+    }
+
+    /// In order of id.
+    pub fn regions(&self) -> &[Region] {
+        &self.contents.regions
+    }
+}
