@@ -9,6 +9,7 @@ mod settings;
 mod summary;
 #[cfg(feature = "tailnet")]
 mod tailnet;
+mod tuning;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

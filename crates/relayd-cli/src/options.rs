@@ -90,6 +90,18 @@ pub struct Options {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     pub shards: Option<u16>,
 
+    /// The CPUs that those threads are kept on, such as 0,2-3
+    #[arg(long, value_name = "auto|off|LIST", default_value = "auto", value_parser = crate::tuning::parse_cpus)]
+    pub pin_cpus: relayd::PinCpus,
+
+    /// DERP's congestion control [default: bbr where the kernel permits]
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub tcp_congestion: Option<String>,
+
+    /// Each peer-relay socket's buffers [default: 8MiB, or less where memory is short]
+    #[arg(long, value_name = "SIZE", value_parser = crate::tuning::parse_size)]
+    pub udp_buffer: Option<usize>,
+
     /// The I/O driver
     #[arg(long, value_name = "DRIVER", ignore_case = true, default_value = "auto")]
     pub io: Driver,

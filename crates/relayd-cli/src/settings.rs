@@ -22,6 +22,9 @@ pub fn builder(options: &Options) -> Result<Builder, String> {
     builder = set(builder, Builder::peer_relay, address(options.peer_relay, 7777, 7777));
     builder = set(builder, Builder::advertise, options.advertise.iter().map(|address| address.trim()));
     builder = set(builder, Builder::admin, options.admin.0);
+    builder = builder.pin_cpus(options.pin_cpus.clone());
+    builder = set(builder, Builder::tcp_congestion, options.tcp_congestion.as_deref().map(str::to_lowercase));
+    builder = set(builder, Builder::udp_buffer, options.udp_buffer);
     Ok(set(builder, Builder::shards, options.shards.map(usize::from)))
 }
 

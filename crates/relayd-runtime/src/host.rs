@@ -1,6 +1,10 @@
 //! What the host allows this process.
 
+mod memory;
+
 use std::io;
+
+pub use memory::memory_limit;
 
 /// Raises the open-file limit as far as it goes without privilege, and returns it.
 pub fn raise_file_limit() -> io::Result<u64> {

@@ -36,6 +36,19 @@ pub enum Io {
     Epoll,
 }
 
+/// Which CPUs the shards are kept on.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PinCpus {
+    /// One each if there are as many shards as CPUs that the process may run on, and otherwise none.
+    #[default]
+    Auto,
+    /// None: the kernel moves them as it likes.
+    Off,
+    /// These in turn, or fail to start. The number of shards defaults to the length of the list.
+    List(Vec<usize>),
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct Settings {
     pub hostname: Option<String>,
@@ -49,6 +62,9 @@ pub(crate) struct Settings {
     pub state_dir: Option<PathBuf>,
     pub shards: Option<usize>,
     pub io: Io,
+    pub pin_cpus: PinCpus,
+    pub tcp_congestion: Option<String>,
+    pub udp_buffer: Option<usize>,
     pub hook: Option<Hook>,
     pub admit_anyone: bool,
     #[cfg(feature = "tailnet")]
@@ -121,6 +137,26 @@ impl Builder {
     /// The number of threads that move packets. The default is one for each CPU that the process may use.
     pub fn shards(mut self, count: usize) -> Self {
         self.0.shards = Some(count);
+        self
+    }
+
+    /// Chooses the shards' CPUs.
+    pub fn pin_cpus(mut self, cpus: PinCpus) -> Self {
+        self.0.pin_cpus = cpus;
+        self
+    }
+
+    /// The congestion control of DERP connections, by the kernel's name for it. One that the kernel refuses
+    /// fails the start. The default is `bbr` where that is permitted, and the system's own elsewhere.
+    pub fn tcp_congestion(mut self, name: impl Into<String>) -> Self {
+        self.0.tcp_congestion = Some(name.into());
+        self
+    }
+
+    /// The bytes of buffer that each peer-relay socket asks of the kernel in each direction, from 64 KiB
+    /// to 512 MiB. The default is 8 MiB, or less where memory is short.
+    pub fn udp_buffer(mut self, bytes: usize) -> Self {
+        self.0.udp_buffer = Some(bytes);
         self
     }
 

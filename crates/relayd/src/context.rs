@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use relayd_common::limits::memory::Budget;
 use relayd_runtime::{Clock, Driver};
 use relayd_sessions::Table;
 use tokio::sync::broadcast;
@@ -20,6 +21,7 @@ pub(crate) struct Context {
     pub identity: Identity,
     pub driver: Driver,
     pub shards: usize,
+    pub budget: Budget,
     pub clock: Clock,
     pub table: Arc<Table>,
     pub tailnets: Tailnets,

@@ -34,7 +34,7 @@ mod tailnet;
 mod udp;
 
 pub use admission::{Applicant, Verdict};
-pub use builder::{Builder, Io, Tls};
+pub use builder::{Builder, Io, PinCpus, Tls};
 pub use derp_map::{DerpMap, DerpMapFormat};
 pub use error::{Error, ErrorKind};
 pub use event::{Event, Events};

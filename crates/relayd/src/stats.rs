@@ -53,11 +53,14 @@ impl Stats {
     /// Adds one shard's drops to the rows of `service`.
     pub(crate) fn add_drops<R: Reason>(&mut self, service: &'static str, tally: &Tally<R>) {
         for &reason in R::ALL {
-            let (packets, reason) = (tally.get(reason), reason.label());
-            match self.drops.iter_mut().find(|row| row.service == service && row.reason == reason) {
-                Some(row) => row.packets += packets,
-                None => self.drops.push(DropCount { service, reason, packets }),
-            }
+            self.add_drop(service, reason.label(), tally.get(reason));
+        }
+    }
+
+    pub(crate) fn add_drop(&mut self, service: &'static str, reason: &'static str, packets: u64) {
+        match self.drops.iter_mut().find(|row| row.service == service && row.reason == reason) {
+            Some(row) => row.packets += packets,
+            None => self.drops.push(DropCount { service, reason, packets }),
         }
     }
 }

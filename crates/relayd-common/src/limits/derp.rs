@@ -53,6 +53,9 @@ pub const SWEEP: Duration = Duration::from_secs(1);
 /// How long a client may accept no bytes at all before it is closed.
 pub const WRITE_STALL: Duration = Duration::from_secs(60);
 
+/// What the kernel holds for one receiver and has not yet sent. The rest waits in the relay's queue, which
+/// is fair. Bytes in flight do not count, so this does not limit a long path.
+pub const UNSENT_BYTES: u32 = 128 * KIB as u32;
 /// Packets queued for one receiver.
 pub const QUEUE_BYTES: usize = 4 * MIB;
 /// The same for a receiver that is behind, while the shard's share of the memory budget is spent.

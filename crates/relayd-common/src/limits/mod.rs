@@ -4,6 +4,7 @@ pub mod admin;
 pub mod derp;
 pub mod dial;
 pub mod load;
+pub mod memory;
 pub mod node;
 pub mod shard;
 pub mod tailnet;

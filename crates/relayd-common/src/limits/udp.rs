@@ -1,5 +1,6 @@
 //! STUN and the peer relay.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::{KIB, MIB};
@@ -7,7 +8,9 @@ use crate::Rate;
 
 /// What each peer-relay socket asks of the kernel, in each direction.
 pub const RELAY_SOCKET_BYTES: usize = 8 * MIB;
-/// The same for STUN.
+/// What the operator may ask for instead.
+pub const SOCKET_BYTES_RANGE: RangeInclusive<usize> = 64 * KIB..=512 * MIB;
+/// The most that a STUN socket asks for.
 pub const STUN_SOCKET_BYTES: usize = MIB;
 /// The largest datagram, or train of them, that the kernel delivers.
 pub const TRAIN_BYTES: usize = 64 * KIB;

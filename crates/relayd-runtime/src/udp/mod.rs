@@ -3,6 +3,7 @@
 //! Both drivers run it by readiness, because `tokio-uring` returns no control messages.
 
 mod header;
+mod overflow;
 mod receive;
 mod send;
 mod slots;
@@ -10,6 +11,7 @@ mod socket;
 #[cfg(test)]
 mod tests;
 
+pub use overflow::Overflows;
 pub use receive::{Receiver, Train};
 pub use send::{Sender, Sending};
 pub use socket::{BatchSocket, SocketOptions, bind_group};

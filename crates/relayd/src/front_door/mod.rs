@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use relayd_common::Reason;
-use relayd_common::limits::derp::{ACCEPT_PAUSE, HTTP_CONNECTION, LOGIN, PENDING_CONNECTIONS, REFUSALS_HELD};
+use relayd_common::limits::derp::{ACCEPT_PAUSE, HTTP_CONNECTION, LOGIN, REFUSALS_HELD};
 use relayd_derp::Close;
 use relayd_runtime::HandshakeStream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -34,7 +34,9 @@ struct FrontDoor {
 
 /// Starts `acceptors` tasks on one listener, so that no single thread limits the rate of logins.
 pub(crate) fn spawn(context: Arc<Context>, listener: TcpListener, acceptors: usize) {
-    let (pending, refusals) = (Arc::new(Semaphore::new(PENDING_CONNECTIONS)), Semaphore::new(REFUSALS_HELD));
+    let places = context.budget.pending_connections;
+    let (pending, refusals) =
+        (Arc::new(Semaphore::new(places)), Semaphore::new(REFUSALS_HELD.min(places / 2)));
     let door = Arc::new(FrontDoor { context, listener, pending, refusals });
     for _ in 0..acceptors {
         let door = door.clone();

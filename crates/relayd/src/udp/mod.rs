@@ -12,7 +12,7 @@ use crossbeam_utils::CachePadded;
 use parking_lot::RwLock;
 use relayd_common::{Moment, Reason, Tally, Volume};
 use relayd_peer::{Binder, PeerDrop, StunDrop, StunServer};
-use relayd_runtime::udp::IoDrop;
+use relayd_runtime::udp::{IoDrop, Overflows};
 use relayd_sessions::Table;
 use tokio::sync::Notify;
 
@@ -53,11 +53,13 @@ struct ServiceCounters<R> {
     replies: Volume,
     drops: Tally<R>,
     io_drops: Tally<IoDrop>,
+    overflows: Overflows,
 }
 
 impl<R: Reason> Default for ServiceCounters<R> {
     fn default() -> Self {
-        Self { replies: Volume::default(), drops: Tally::default(), io_drops: Tally::default() }
+        let (replies, drops, io_drops, overflows) = Default::default();
+        Self { replies, drops, io_drops, overflows }
     }
 }
 
@@ -65,6 +67,7 @@ impl<R: Reason> ServiceCounters<R> {
     fn add_drops(&self, service: &'static str, stats: &mut Stats) {
         stats.add_drops(service, &self.drops);
         stats.add_drops(service, &self.io_drops);
+        stats.add_drop(service, "receive_buffer_full", self.overflows.total());
     }
 }
 

@@ -21,13 +21,21 @@ pub(crate) fn serve_shard(context: &Arc<Context>, shard: usize, sockets: ShardSo
             context.udp.probes.lend_socket(socket.try_clone()?);
         }
         let receiver = Receiver::new(context.driver, TRAIN_BYTES)?;
+        let watched = context.udp.counters[shard].peer_relay.overflows.watch(&socket)?;
         let (context, socket) = (context.clone(), BatchSocket::new(socket)?);
-        spawn_vital(move || relay(context, shard, socket, receiver));
+        spawn_vital(move || async move {
+            relay(context, shard, socket, receiver).await;
+            drop(watched);
+        });
     }
     if let Some(socket) = sockets.stun {
         let receiver = Receiver::new(context.driver, STUN_REQUEST_BYTES)?;
+        let watched = context.udp.counters[shard].stun.overflows.watch(&socket)?;
         let (context, socket) = (context.clone(), BatchSocket::new(socket)?);
-        spawn_vital(move || answer_stun(context, shard, socket, receiver));
+        spawn_vital(move || async move {
+            answer_stun(context, shard, socket, receiver).await;
+            drop(watched);
+        });
     }
     Ok(())
 }

@@ -1,0 +1,79 @@
+//! How much memory the process may use.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// The least of the machine's memory and the limits of the process's cgroup and its ancestors, in bytes.
+pub fn memory_limit() -> Option<u64> {
+    limit_from(|path| fs::read_to_string(path).ok())
+}
+
+fn limit_from(read: impl Fn(&Path) -> Option<String>) -> Option<u64> {
+    let [machine, groups, mounts] = ["/proc/meminfo", "/proc/self/cgroup", "/proc/self/mountinfo"]
+        .map(|path| read(Path::new(path)).unwrap_or_default());
+    let files = mounts.lines().filter_map(|mount| limit_files(mount, &groups)).flatten();
+    // "max", which means no limit, does not parse.
+    files.filter_map(|file| read(&file)?.trim().parse().ok()).chain(total(&machine)).min()
+}
+
+fn total(meminfo: &str) -> Option<u64> {
+    let kib = meminfo.lines().find_map(|line| line.strip_prefix("MemTotal:"))?.split_whitespace().next()?;
+    kib.parse::<u64>().ok()?.checked_mul(1024)
+}
+
+/// The files under one line of `mountinfo` that may limit the process.
+fn limit_files(mount: &str, groups: &str) -> Option<Vec<PathBuf>> {
+    let has_memory = |list: &str| list.split(',').any(|name| name == "memory");
+    let (place, kind) = mount.split_once(" - ")?;
+    let (unified, names): (_, &[&str]) = match kind.split(' ').collect::<Vec<_>>()[..] {
+        ["cgroup2", ..] => (true, &["memory.max", "memory.high"]),
+        ["cgroup", _, options] if has_memory(options) => (false, &["memory.limit_in_bytes"]),
+        _ => return None,
+    };
+    let group = groups.lines().find_map(|line| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+        (if unified { controllers.is_empty() } else { has_memory(controllers) }).then_some(group)
+    })?;
+    let mut fields = place.split(' ').skip(3).map(|field| field.replace("\\040", " ").replace("\\134", "\\"));
+    let (root, point) = (fields.next()?, PathBuf::from(fields.next()?));
+    // A container sees its own group as the top of the mount.
+    let directories = Path::new(group).strip_prefix(root).ok()?.ancestors().map(|below| point.join(below));
+    Some(directories.flat_map(|directory| names.iter().map(move |name| directory.join(name))).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const V2: &str = "30 24 0:26 / /cg rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate";
+
+    fn limit(groups: &str, mounts: &str, files: &[(&str, &str)]) -> Option<u64> {
+        let proc = [
+            ("/proc/meminfo", "MemTotal:    1000 kB\nMemFree: 1 kB\n"),
+            ("/proc/self/cgroup", groups),
+            ("/proc/self/mountinfo", mounts),
+        ];
+        limit_from(|path| Some(proc.iter().chain(files).find(|file| Path::new(file.0) == path)?.1.into()))
+    }
+
+    #[test]
+    fn the_tightest_ancestor_counts() {
+        let files =
+            [("/cg/a/b/memory.max", "max\n"), ("/cg/a/memory.max", "500\n"), ("/cg/c/memory.max", "1")];
+        assert_eq!(limit("0::/a/b\n", V2, &files), Some(500));
+        assert_eq!(limit("0::/\n", V2, &[("/cg/memory.max", "500"), ("/cg/memory.high", "400")]), Some(400));
+    }
+
+    #[test]
+    fn a_version_1_container_finds_its_limit_at_the_top_of_the_mount() {
+        let mounts = format!("40 36 0:36 /docker/x /v1/memory ro - cgroup cgroup rw,memory\n{V2}");
+        let files = [("/v1/memory/memory.limit_in_bytes", "700\n")];
+        assert_eq!(limit("5:cpu,cpuacct:/\n4:memory:/docker/x\n0::/\n", &mounts, &files), Some(700));
+    }
+
+    #[test]
+    fn without_a_limit_the_machine_is_the_limit() {
+        assert_eq!(limit("0::/a\n", V2, &[("/cg/a/memory.max", "max\n")]), Some(1_024_000));
+        assert_eq!(limit_from(|_| None), None);
+    }
+}

@@ -1,0 +1,105 @@
+//! TCP listeners. Accepted sockets inherit their options, which saves setting them for each client.
+
+use std::net::{SocketAddr, TcpListener};
+use std::{fs, io};
+
+use relayd_common::limits::derp::{LISTEN_BACKLOG, UNSENT_BYTES};
+use relayd_runtime::bind_socket;
+use socket2::{SockRef, Socket, Type};
+
+use crate::{Error, ErrorKind};
+
+/// Unlike CUBIC, it does not take every lost packet for congestion.
+const PREFERRED_CONGESTION: &str = "bbr";
+
+pub(super) fn listen(service: &str, address: SocketAddr) -> Result<TcpListener, Error> {
+    let prepare = |socket: &Socket| socket.set_reuse_address(true).and(socket.set_tcp_nodelay(true));
+    let bound = bind_socket(address, Type::STREAM, prepare);
+    let listening = bound.and_then(|socket| socket.listen(LISTEN_BACKLOG).map(|()| socket.into()));
+    listening.map_err(|error| bind_error(service, address, error))
+}
+
+pub(super) fn listen_for_derp(address: SocketAddr, congestion: Option<&str>) -> Result<TcpListener, Error> {
+    let listener = listen("DERP", address)?;
+    let socket = SockRef::from(&listener);
+    if let Err(error) = socket.set_tcp_notsent_lowat(UNSENT_BYTES) {
+        tracing::warn!("slow receivers will see more delay, because TCP_NOTSENT_LOWAT is refused: {error}");
+    }
+    let wanted = congestion.unwrap_or(PREFERRED_CONGESTION);
+    let refusal = socket.set_tcp_congestion(wanted.as_bytes()).err().map(|error| explain(wanted, &error));
+    let in_use = congestion_of(&socket);
+    match refusal {
+        None => tracing::info!("DERP uses {in_use} congestion control"),
+        Some(why) if congestion.is_none() => {
+            tracing::info!("DERP uses {in_use} congestion control, because {why}")
+        }
+        Some(why) => return Err(Error::new(ErrorKind::System, format!("cannot set tcp-congestion: {why}"))),
+    }
+    Ok(listener)
+}
+
+fn congestion_of(socket: &Socket) -> String {
+    let name = socket.tcp_congestion().unwrap_or_else(|_| b"the system's".into());
+    String::from_utf8_lossy(&name).trim_end_matches('\0').to_owned()
+}
+
+fn explain(name: &str, error: &io::Error) -> String {
+    let [available, allowed] = ["available", "allowed"].map(|which| {
+        let list = fs::read_to_string(format!("/proc/sys/net/ipv4/tcp_{which}_congestion_control"));
+        list.map_or("reno".to_owned(), |list| list.trim().to_owned())
+    });
+    let shown = name.escape_debug();
+    let fix = if error.kind() == io::ErrorKind::PermissionDenied {
+        format!(
+            "permit it on the host with `sysctl -w net.ipv4.tcp_allowed_congestion_control='{allowed} {shown}'`"
+        )
+    } else {
+        format!("load it on the host with `modprobe tcp_{shown}`")
+    };
+    format!(
+        "the kernel refuses {name:?} ({}). Available: {available}. Allowed without privilege: {allowed}. \
+         Choose one of those, or {fix}.",
+        error.kind()
+    )
+}
+
+pub(crate) fn bind_error(service: &str, address: SocketAddr, error: io::Error) -> Error {
+    let port = address.port();
+    let fix = match error.kind() {
+        io::ErrorKind::AddrInUse => {
+            format!("Stop what holds it (`ss -tulpn sport = :{port}` names it), or choose another port.")
+        }
+        io::ErrorKind::PermissionDenied => "Ports below 1024 need a privilege: grant CAP_NET_BIND_SERVICE \
+            (`setcap cap_net_bind_service=+ep` on the binary), or choose a higher port."
+            .into(),
+        io::ErrorKind::AddrNotAvailable => {
+            format!("No interface here has that address. Behind NAT, listen on every interface with :{port}.")
+        }
+        _ => "Check the address.".into(),
+    };
+    Error::new(ErrorKind::Bind, format!("cannot listen on {address} for {service}: {error}. {fix}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpStream;
+
+    use super::*;
+
+    #[test]
+    fn accepted_sockets_inherit_the_options() {
+        // Every kernel has Reno and allows it, and none has it as its default.
+        let listener = listen_for_derp(([127, 0, 0, 1], 0).into(), Some("reno")).unwrap();
+        listener.set_nonblocking(false).unwrap();
+        let _client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let accepted = Socket::from(listener.accept().unwrap().0);
+        assert_eq!(congestion_of(&accepted), "reno");
+        assert_eq!(accepted.tcp_notsent_lowat().unwrap(), UNSENT_BYTES);
+    }
+
+    #[test]
+    fn a_refused_name_is_answered_with_the_choices() {
+        let error = listen_for_derp(([127, 0, 0, 1], 0).into(), Some("nonesuch")).unwrap_err().to_string();
+        assert!(error.contains("Available: reno") && error.contains("modprobe tcp_nonesuch"), "{error}");
+    }
+}
