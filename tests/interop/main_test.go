@@ -15,6 +15,8 @@ const (
 	derpSentBytes    = "relayd_derp_sent_bytes_total"
 	derpSentPackets  = "relayd_derp_sent_packets_total"
 	droppedPackets   = "relayd_dropped_packets_total"
+	endpoints        = "relayd_peer_relay_endpoints"
+	forwardedBytes   = "relayd_peer_relay_forwarded_bytes_total"
 	forwardedPackets = "relayd_peer_relay_forwarded_packets_total"
 	stunReplies      = "relayd_stun_replies_total"
 )

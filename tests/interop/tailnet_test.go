@@ -11,9 +11,7 @@ func TestStockNodesMoveAFileOverDERP(t *testing.T) {
 	rig.EachDriver(t, func(t *testing.T, driver rig.Driver) {
 		relay := rig.StartRelay(t, driver, rig.Options{})
 		tailnet := rig.StartTailnet(t, &testcontrol.Server{DERPMap: relay.DERPMap()})
-		a, b := tailnet.Join("a"), tailnet.Join("b")
-		a.AwaitPeer(b)
-		b.AwaitPeer(a)
+		a, b := tailnet.JoinPair()
 		relay.AwaitMetric(2, derpHomeClients)
 		rig.Equal(t, "region of the pong", a.Ping(b).DERPRegionID, relay.Region().RegionID)
 

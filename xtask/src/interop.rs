@@ -1,33 +1,52 @@
-//! Runs the Go tests in `tests/interop`.
+//! Runs the Go tests and benchmarks in `tests/interop`.
 
 use std::ffi::OsString;
 use std::process::Command;
 use std::{env, fs, path};
 
-use crate::workspace::{self, Result};
+use crate::workspace::{self, Profile, Result};
 
 /// The binary under test. It avoids the `RELAYD_` prefix, which is for relayd's own settings.
 const BINARY_VARIABLE: &str = "INTEROP_RELAYD";
+/// Tailscale's DERP server, at the version in `go.mod`.
+const DERPER_VARIABLE: &str = "INTEROP_DERPER";
 /// The network namespace that the tests must not find themselves in.
 const OUTER_NAMESPACE_VARIABLE: &str = "INTEROP_OUTER_NETNS";
 
-pub fn run(go_test_args: &[OsString]) -> Result<()> {
+pub fn test(go_test_args: &[OsString]) -> Result<()> {
+    // Tests mostly wait for clients' timers, so far more of them run at once than there are CPUs.
+    workspace::run(go_test(".", Profile::Debug)?.arg("-parallel=32").args(go_test_args))
+}
+
+pub fn bench_clients(go_test_args: &[OsString]) -> Result<()> {
+    workspace::run(go_test("bench", Profile::Release)?.args(["-bench=.", "-benchtime=1x"]).args(go_test_args))
+}
+
+/// Builds the servers, and returns the command that tests one package in a new network namespace.
+fn go_test(package: &str, profile: Profile) -> Result<Command> {
     let unshare = unshare_command()?;
     let outer_namespace = fs::read_link("/proc/self/ns/net")
         .map_err(|error| format!("cannot read /proc/self/ns/net: {error}; mount /proc"))?;
     let relayd = match env::var_os(BINARY_VARIABLE) {
         Some(given) => path::absolute(given).map_err(|error| format!("{BINARY_VARIABLE}: {error}"))?,
-        None => workspace::build_relayd()?,
+        None => workspace::build_relayd(profile)?,
     };
-    // `-exec` wraps only the test binary, so the compiler can still download modules.
-    workspace::run(
-        Command::new("go")
-            .current_dir(workspace::root().join("tests/interop"))
-            .env(BINARY_VARIABLE, relayd)
-            .env(OUTER_NAMESPACE_VARIABLE, outer_namespace)
-            .args(["test", "-count=1", "-vet=off", "-exec", &unshare])
-            .args(go_test_args),
-    )
+    let derper = workspace::target_directory()?.join("derper");
+    workspace::run(go(".").args(["build", "-o"]).arg(&derper).arg("tailscale.com/cmd/derper"))?;
+    let mut command = go(package);
+    command
+        .env(BINARY_VARIABLE, relayd)
+        .env(DERPER_VARIABLE, derper)
+        .env(OUTER_NAMESPACE_VARIABLE, outer_namespace)
+        // `-exec` wraps only the test binary, so the compiler can still download modules.
+        .args(["test", "-count=1", "-vet=off", "-exec", &unshare]);
+    Ok(command)
+}
+
+fn go(package: &str) -> Command {
+    let mut command = Command::new("go");
+    command.current_dir(workspace::root().join("tests/interop").join(package));
+    command
 }
 
 /// The way to start a program in a new network namespace: as root, or else through a user namespace.

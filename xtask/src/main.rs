@@ -12,9 +12,9 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Test relayd against Tailscale's own Go code, in a new network namespace
-    Interop {
-        /// Passed to `go test`, for example `-v -run Stun`
+    /// Measure one TCP stream between stock clients over derper, Tailscale's peer relay and relayd
+    BenchClients {
+        /// Passed to `go test`, for example `-count 3`
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         go_test_args: Vec<OsString>,
     },
@@ -22,7 +22,8 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
-        Task::Interop { go_test_args } => interop::run(&go_test_args),
+        Task::Interop { go_test_args } => interop::test(&go_test_args),
+        Task::BenchClients { go_test_args } => interop::bench_clients(&go_test_args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

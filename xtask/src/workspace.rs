@@ -11,14 +11,28 @@ pub fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
 }
 
-/// Builds the debug binary and returns its path.
-pub fn build_relayd() -> Result<PathBuf> {
+#[derive(Clone, Copy)]
+pub enum Profile {
+    Debug,
+    Release,
+}
+
+/// Builds the binary and returns its path.
+pub fn build_relayd(profile: Profile) -> Result<PathBuf> {
+    let (name, directory) = match profile {
+        Profile::Debug => ("dev", "debug"),
+        Profile::Release => ("release", "release"),
+    };
     let cargo = env::var_os("CARGO").unwrap_or_else(|| "cargo".into());
     // With no package named, the features are those of a plain `cargo build`, whose work is reused.
-    run(Command::new(cargo).current_dir(root()).args(["build", "--bin", "relayd"]))?;
-    // Cargo puts both programs in one directory, wherever the target directory is.
+    run(Command::new(cargo).current_dir(root()).args(["build", "--bin", "relayd", "--profile", name]))?;
+    Ok(target_directory()?.join(directory).join("relayd"))
+}
+
+/// Cargo's target directory, wherever it is: this program is two levels below it.
+pub fn target_directory() -> Result<PathBuf> {
     let xtask = env::current_exe().map_err(|error| format!("cannot find the target directory: {error}"))?;
-    Ok(xtask.with_file_name("relayd"))
+    Ok(xtask.with_file_name(".."))
 }
 
 /// Runs a program on this terminal, and fails if it does.

@@ -88,28 +88,6 @@ func (r *Relay) logMetrics() {
 	r.t.Logf("metrics that are not zero:\n%s", &shown)
 }
 
-// ClientSession is one DERP connection in /v1/sessions.
-type ClientSession struct {
-	Key   key.NodePublic
-	Shard int
-	Home  bool
-}
-
-// Connections lists the DERP connections of one key.
-func (r *Relay) Connections(client key.NodePublic) (connections []ClientSession) {
-	r.t.Helper()
-	answer, err := r.ask("GET", "/v1/sessions", nil)
-	Check(r.t, err)
-	var sessions struct{ Clients []ClientSession }
-	Check(r.t, json.Unmarshal(answer, &sessions))
-	for _, session := range sessions.Clients {
-		if session.Key == client {
-			connections = append(connections, session)
-		}
-	}
-	return connections
-}
-
 // Allocate asks for a peer-relay endpoint between two disco keys.
 func (r *Relay) Allocate(a, b key.DiscoPublic) (allocated endpoint.ServerEndpoint) {
 	r.t.Helper()

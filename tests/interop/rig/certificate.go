@@ -7,8 +7,6 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
-	"os"
-	"path/filepath"
 	"testing"
 	"time"
 )
@@ -17,6 +15,8 @@ import (
 type Authority struct {
 	// Roots trusts this authority alone.
 	Roots *x509.CertPool
+	// RootFile holds the root, as PEM.
+	RootFile string
 
 	t            testing.TB
 	intermediate credential
@@ -40,7 +40,9 @@ func NewAuthority(t testing.TB) *Authority {
 	root := sign(t, ca("interop root"), nil)
 	roots := x509.NewCertPool()
 	roots.AddCert(root.certificate)
-	return &Authority{Roots: roots, t: t, intermediate: sign(t, ca("interop intermediate"), &root)}
+	a := &Authority{Roots: roots, t: t, intermediate: sign(t, ca("interop intermediate"), &root)}
+	a.RootFile = a.writePEM("CERTIFICATE", root.certificate.Raw)
+	return a
 }
 
 // Issue writes the PEM files of a server: its chain and its key.
@@ -61,9 +63,7 @@ func (a *Authority) writePEM(kind string, blocks ...[]byte) string {
 	for _, block := range blocks {
 		text = append(text, pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: block})...)
 	}
-	path := filepath.Join(a.t.TempDir(), "file.pem")
-	Check(a.t, os.WriteFile(path, text, 0o600))
-	return path
+	return WriteFile(a.t, string(text))
 }
 
 // sign makes a key and its certificate, which is self-signed if there is no issuer.

@@ -36,7 +36,7 @@ func Main(m *testing.M) {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
-	configureClients()
+	ConfigureClients()
 	os.Exit(m.Run())
 }
 
@@ -77,8 +77,13 @@ link set host1 up
 	return nil
 }
 
-// configureClients sets what Tailscale's code keeps for the whole process.
-func configureClients() {
+// RemoveHostV6 leaves the whole namespace with IPv4 alone.
+func RemoveHostV6(t testing.TB) {
+	Check(t, exec.Command("ip", "-6", "address", "flush", "dev", "host0", "scope", "global").Run())
+}
+
+// ConfigureClients sets what Tailscale's code keeps for the whole process.
+func ConfigureClients() {
 	for _, name := range []string{"HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"} {
 		os.Unsetenv(name)
 		os.Unsetenv(strings.ToLower(name))

@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"bytes"
 	"fmt"
 	"os"
 	"os/exec"
@@ -44,6 +45,19 @@ func (l *Log) String() string {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.text.String()
+}
+
+// Await waits until the log holds the text.
+func (l *Log) Await(t testing.TB, text string) {
+	t.Helper()
+	Eventually(t, fmt.Sprintf("%q in the log", text), func() bool { return strings.Contains(l.String(), text) })
+}
+
+// WriteFile returns the path of a new private file.
+func WriteFile(t testing.TB, text string) string {
+	path := filepath.Join(t.TempDir(), "file")
+	Check(t, os.WriteFile(path, []byte(text), 0o600))
+	return path
 }
 
 // Process is a server that a test started.
@@ -111,6 +125,20 @@ func (p *Process) Stop() {
 	if !p.command.ProcessState.Success() {
 		p.t.Errorf("%s did not exit with status 0 after SIGTERM: %v", p.name, p.command.ProcessState)
 	}
+}
+
+// CPUTime is the user and system time of all threads so far.
+func (p *Process) CPUTime() time.Duration {
+	p.t.Helper()
+	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", p.command.Process.Pid))
+	Check(p.t, err)
+	// The fields after the program's name, which may hold spaces, start with the third.
+	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
+	var user, system time.Duration
+	_, err = fmt.Sscan(fields[11]+" "+fields[12], &user, &system)
+	Check(p.t, err)
+	const tick = 10 * time.Millisecond
+	return (user + system) * tick
 }
 
 func (p *Process) hasExited() bool {

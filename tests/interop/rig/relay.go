@@ -37,14 +37,18 @@ type Flags map[string][]string
 type Options struct {
 	// Hostname defaults to HostV4.
 	Hostname string
-	// Flags are added to the usual ones, or replace them.
+	// Flags are added to the usual ones, or replace them. One with no values is left out.
 	Flags Flags
+	// Env holds variables, as NAME=value.
+	Env []string
 }
 
-// Relay is a running relayd.
+// Relay is a relayd process.
 type Relay struct {
 	*Process
 	DERPPort, STUNPort, PeerRelayPort uint16
+	// Env applies from the next start.
+	Env []string
 
 	t     testing.TB
 	admin netip.AddrPort
@@ -54,7 +58,15 @@ type Relay struct {
 // StartRelay starts the binary under test.
 func StartRelay(t testing.TB, driver Driver, options Options) *Relay {
 	t.Helper()
+	r := NewRelay(t, driver, options)
+	r.Start()
+	return r
+}
+
+// NewRelay returns a relay that has its ports and can print its DERP map, but has not started.
+func NewRelay(t testing.TB, driver Driver, options Options) *Relay {
 	r := &Relay{
+		Env:           options.Env,
 		DERPPort:      FreePort(),
 		STUNPort:      FreePort(),
 		PeerRelayPort: FreePort(),
@@ -78,7 +90,6 @@ func StartRelay(t testing.TB, driver Driver, options Options) *Relay {
 			r.args = append(r.args, "--"+name, value)
 		}
 	}
-	r.start()
 	return r
 }
 
@@ -86,16 +97,20 @@ func StartRelay(t testing.TB, driver Driver, options Options) *Relay {
 func (r *Relay) Restart() {
 	r.t.Helper()
 	r.Stop()
-	r.start()
+	r.Start()
 }
 
-func (r *Relay) start() {
+// Start runs the relay and waits until it is healthy.
+func (r *Relay) Start() {
 	r.t.Helper()
-	r.Process = StartProcess(r.t, Command(binary(), r.args...), r.healthy)
+	command := Command(binary(), r.args...)
+	command.Env = append(command.Env, r.Env...)
+	r.Process = StartProcess(r.t, command, r.healthy)
 	process := r.Process
 	r.t.Cleanup(func() {
 		if r.t.Failed() && !process.hasExited() {
 			r.logMetrics()
+			r.logSessions()
 		}
 		process.Stop()
 		// A task can panic without ending the process.
@@ -108,6 +123,11 @@ func (r *Relay) start() {
 // DERPMap is what `relayd derp-map` tells an operator to paste into a policy file.
 func (r *Relay) DERPMap() *tailcfg.DERPMap {
 	r.t.Helper()
+	if r.Process == nil {
+		// The first start makes the certificate that the map pins.
+		r.Start()
+		r.Stop()
+	}
 	command := Command(binary(), append([]string{"derp-map", "--format", "tailscale"}, r.args...)...)
 	command.Stderr = NewLog(r.t, "relayd derp-map")
 	printed, err := command.Output()

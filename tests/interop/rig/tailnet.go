@@ -1,111 +1,122 @@
 package rig
 
 import (
-	"context"
-	"crypto/sha256"
+	"crypto/tls"
 	"fmt"
-	"io"
+	"log"
+	"maps"
 	"net"
 	"net/http"
-	"net/http/httptest"
 	"net/netip"
+	"sync"
 	"testing"
-	"time"
 
-	"tailscale.com/ipn/ipnstate"
 	"tailscale.com/tailcfg"
-	"tailscale.com/tsnet"
 	"tailscale.com/tstest/integration/testcontrol"
 )
 
-// Tailnet is Tailscale's test control server.
+// RelayName is the name under which a relay joins.
+const RelayName = "relay"
+
+// Tailnet is Tailscale's test control server. It keeps its port and its nodes when it is stopped.
 type Tailnet struct {
 	Control *testcontrol.Server
+
 	t       testing.TB
+	address netip.AddrPort
+	tls     *tls.Config
+	server  *http.Server
+	// http.Server forgets a connection once it is upgraded to Noise.
+	connections sync.Map
+}
+
+// NewTailnet gives control a URL, but does not serve it yet.
+func NewTailnet(t testing.TB, control *testcontrol.Server) *Tailnet {
+	n := &Tailnet{Control: control, t: t, address: netip.AddrPortFrom(Loopback, FreePort())}
+	control.Logf = NewLog(t, "the control server").Logf
+	control.ExplicitBaseURL = "http://" + n.address.String()
+	return n
 }
 
 // StartTailnet serves control, which must have a DERP map.
 func StartTailnet(t testing.TB, control *testcontrol.Server) *Tailnet {
-	control.Logf = NewLog(t, "the control server").Logf
-	control.HTTPTestServer = httptest.NewUnstartedServer(control)
-	control.HTTPTestServer.Start()
-	t.Cleanup(control.HTTPTestServer.Close)
-	return &Tailnet{control, t}
+	n := NewTailnet(t, control)
+	n.Start()
+	return n
 }
 
-// Node is a whole Tailscale client that never takes a direct path.
-type Node struct {
-	*tsnet.Server
-	IP netip.Addr
-	t  testing.TB
+// UseTLS changes the URL to an https one, with a certificate from the authority.
+func (n *Tailnet) UseTLS(authority *Authority) {
+	certificate, err := tls.LoadX509KeyPair(authority.Issue("localhost"))
+	Check(n.t, err)
+	n.tls = &tls.Config{Certificates: []tls.Certificate{certificate}}
+	n.Control.ExplicitBaseURL = fmt.Sprint("https://localhost:", n.address.Port())
 }
 
-// Join starts a node and waits until it is logged in.
-func (n *Tailnet) Join(name string) *Node {
+// Start serves until Stop, or the end of the test.
+func (n *Tailnet) Start() {
 	n.t.Helper()
-	log := NewLog(n.t, "node "+name)
-	server := &tsnet.Server{
-		Hostname:   name,
-		Dir:        n.t.TempDir(),
-		ControlURL: n.Control.BaseURL(),
-		Logf:       log.Logf,
-		UserLogf:   log.Logf,
+	listener, err := net.Listen("tcp", n.address.String())
+	Check(n.t, err)
+	if n.tls != nil {
+		listener = tls.NewListener(listener, n.tls)
 	}
-	Check(n.t, server.Start())
-	n.t.Cleanup(func() { server.Close() })
-	status, err := server.Up(Context(n.t))
-	Check(n.t, err)
-	return &Node{server, status.TailscaleIPs[0], n.t}
+	n.server = &http.Server{
+		Handler:   n.Control,
+		ErrorLog:  log.New(NewLog(n.t, "the control server's listener"), "", 0),
+		ConnState: func(connection net.Conn, _ http.ConnState) { n.connections.Store(connection, nil) },
+	}
+	go n.server.Serve(listener)
+	n.t.Cleanup(n.Stop)
 }
 
-// AwaitPeer waits until the node knows the peer's home region, without which it cannot reach it.
-func (n *Node) AwaitPeer(peer *Node) {
+// Stop closes the port and every connection.
+func (n *Tailnet) Stop() {
+	n.server.Close()
+	for connection := range n.connections.Range {
+		connection.(net.Conn).Close()
+	}
+}
+
+// NewRelay returns a relay that will join this tailnet, with the auth key that control requires.
+func (n *Tailnet) NewRelay(driver Driver, options Options) *Relay {
+	flags := Flags{"control-url": {n.Control.BaseURL()}, "node-name": {RelayName}}
+	if authKey := n.Control.RequireAuthKey; authKey != "" {
+		flags["auth-key-file"] = []string{WriteFile(n.t, authKey+"\n")}
+	}
+	maps.Copy(flags, options.Flags)
+	options.Flags = flags
+	return NewRelay(n.t, driver, options)
+}
+
+// StartRelay starts control, and a relay that is both a node and the only DERP region.
+func (n *Tailnet) StartRelay(driver Driver, options Options) *Relay {
 	n.t.Helper()
-	client, err := n.LocalClient()
-	Check(n.t, err)
-	Eventually(n.t, n.Hostname+" to learn the home of "+peer.Hostname, func() bool {
-		status, err := client.Status(Context(n.t))
-		Check(n.t, err)
-		for _, known := range status.Peer {
-			if known.HostName == peer.Hostname && known.Relay != "" {
-				return true
+	relay := n.NewRelay(driver, options)
+	n.Control.DERPMap = relay.DERPMap()
+	n.Start()
+	relay.Start()
+	return relay
+}
+
+// AwaitRelay returns control's entry for the relay, once that has all that clients need to call it.
+func (n *Tailnet) AwaitRelay() (relay *tailcfg.Node) {
+	n.t.Helper()
+	Eventually(n.t, "the relay to join and name its home region", func() bool {
+		for _, node := range n.Control.AllNodes() {
+			if node.Name == RelayName && node.HomeDERP != 0 && !node.DiscoKey.IsZero() {
+				relay = node
 			}
 		}
-		return false
+		return relay != nil
 	})
+	return relay
 }
 
-// Ping is `tailscale ping`, repeated until it is answered. The result tells the path.
-func (n *Node) Ping(peer *Node) (result *ipnstate.PingResult) {
+// TellRelay sends the relay a change to its netmap. Control sends it no changes of its own afterwards.
+func (n *Tailnet) TellRelay(change *tailcfg.MapResponse) {
 	n.t.Helper()
-	client, err := n.LocalClient()
-	Check(n.t, err)
-	Eventually(n.t, "a pong from "+peer.Hostname, func() bool {
-		ctx, cancel := context.WithTimeout(n.t.Context(), time.Second)
-		defer cancel()
-		result, err = client.Ping(ctx, peer.IP, tailcfg.PingDisco)
-		return err == nil && result.Err == ""
-	})
-	return result
-}
-
-// Download fetches a file of random bytes from a peer over the tailnet, and compares checksums.
-func (n *Node) Download(from *Node, size int) {
-	n.t.Helper()
-	file, port := RandomBytes(size), fmt.Sprint(FreePort())
-	listener, err := from.Listen("tcp", ":"+port)
-	Check(n.t, err)
-	server := http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.Write(file) })}
-	go server.Serve(listener)
-	defer server.Close()
-
-	client := n.HTTPClient()
-	client.Timeout = Patience
-	response, err := client.Get("http://" + net.JoinHostPort(from.IP.String(), port))
-	Check(n.t, err)
-	defer response.Body.Close()
-	checksum := sha256.New()
-	_, err = io.Copy(checksum, response.Body)
-	Check(n.t, err)
-	Equal(n.t, "SHA-256 of the download", [sha256.Size]byte(checksum.Sum(nil)), sha256.Sum256(file))
+	if !n.Control.AddRawMapResponse(n.AwaitRelay().Key, change) {
+		n.t.Fatal("the relay is not following its netmap")
+	}
 }

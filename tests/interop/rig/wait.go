@@ -2,6 +2,7 @@ package rig
 
 import (
 	"context"
+	"strings"
 	"testing"
 	"time"
 )
@@ -19,7 +20,12 @@ func Context(t testing.TB) context.Context {
 // Eventually polls until done returns true.
 func Eventually(t testing.TB, what string, done func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(Patience); !done(); time.Sleep(10 * time.Millisecond) {
+	poll(t, what, Patience, 10*time.Millisecond, done)
+}
+
+func poll(t testing.TB, what string, limit, pause time.Duration, done func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(limit); !done(); time.Sleep(pause) {
 		if time.Now().After(deadline) {
 			t.Fatalf("timed out waiting for %s", what)
 		}
@@ -39,5 +45,13 @@ func Equal[T comparable](t testing.TB, what string, got, want T) {
 	t.Helper()
 	if got != want {
 		t.Errorf("%s: got %v, want %v", what, got, want)
+	}
+}
+
+// Contains fails the test if text lacks the part.
+func Contains(t testing.TB, what, text, part string) {
+	t.Helper()
+	if !strings.Contains(text, part) {
+		t.Errorf("%s: want %q in %q", what, part, text)
 	}
 }
