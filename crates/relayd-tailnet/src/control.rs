@@ -83,7 +83,7 @@ impl Server {
     ) -> Result<Response<Incoming>, Fault> {
         let request = request.header(HOST, self.url.authority()).body(Full::<Bytes>::default());
         let tcp = connect_tcp(&self.url.host, self.url.port).await.map_err(Fault::unreachable)?;
-        let stream = self.dialer.secure(tcp).await.map_err(Fault::unreachable)?;
+        let stream = self.dialer.secure(tcp).await.map_err(Fault::of_tls)?;
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tasks.spawn(async move { drop(connection.with_upgrades().await) });
         Ok(sender.send_request(request.map_err(Fault::unreachable)?).await?)

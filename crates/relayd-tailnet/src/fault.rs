@@ -20,6 +20,17 @@ impl Fault {
         Self { state: "unreachable", cause: format!("cannot follow the control server: {cause}"), fix }
     }
 
+    /// The dialer's own advice speaks of pins, which a control server cannot have.
+    pub fn of_tls(error: relayd_dial::Error) -> Self {
+        match error {
+            relayd_dial::Error::Failed { cause, .. } if cause.contains("UnknownIssuer") => Self {
+                fix: "If a private CA signed its certificate, give that CA's file as control-ca.",
+                ..Self::unreachable(cause)
+            },
+            other => Self::unreachable(other),
+        }
+    }
+
     pub fn rejected(cause: impl Display, fix: &'static str) -> Self {
         Self { state: "rejected", cause: cause.to_string(), fix }
     }

@@ -42,7 +42,7 @@ pub(super) async fn keep(context: &Context, node: &Node) {
             (pause, warned) = (HOME_RETRY[0], false);
         }
         if let Some(problem) = problem {
-            if !std::mem::replace(&mut warned, true) {
+            if !context.stopping.is_cancelled() && !std::mem::replace(&mut warned, true) {
                 tracing::warn!(tailnet = %node.name, "no home region, so clients cannot ask for endpoints: {problem}");
             }
             sleep(pause.mul_f32(rand::random_range(0.75..1.0))).await;
