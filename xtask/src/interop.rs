@@ -22,6 +22,10 @@ pub fn bench_clients(go_test_args: &[OsString]) -> Result<()> {
     workspace::run(go_test("bench", Profile::Release)?.args(["-bench=.", "-benchtime=1x"]).args(go_test_args))
 }
 
+pub fn bench_link(benchmark: &str) -> Result<()> {
+    workspace::run(go_test("links", Profile::Release)?.args(["-bench", benchmark, "-benchtime=1x"]))
+}
+
 /// Builds the servers, and returns the command that tests one package in a new network namespace.
 fn go_test(package: &str, profile: Profile) -> Result<Command> {
     let unshare = unshare_command()?;
