@@ -1,12 +1,9 @@
 //! What the benchmarks share.
 
-mod child;
-
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use child::ChildRelay;
 use criterion::Criterion;
 use relayd::{Builder, DiscoKey, NodeKey, Relay};
 use relayd_common::Moment;

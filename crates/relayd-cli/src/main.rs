@@ -1,6 +1,7 @@
-//! The `relayd` command. It uses only the library's public API.
+//! The `relayd` command. It runs the relay through the library's public API alone.
 
 mod address;
+mod bench;
 mod config;
 mod logging;
 mod options;
@@ -48,11 +49,12 @@ fn run() -> Result<(), Failure> {
     let Cli { action, options } = config::load().map_err(Failure::Usage)?;
     logging::init(options.log_level);
     config::warn_of_misspelt_variables();
-    let builder = settings::builder(&options).map_err(Failure::Usage)?;
+    let builder = || settings::builder(&options).map_err(Failure::Usage);
     match action {
-        None => serve::run(builder, &options),
+        None => serve::run(builder()?, &options),
+        Some(Action::Bench(bench)) => bench.run(),
         Some(Action::DerpMap { format }) => {
-            let map = builder.derp_map()?;
+            let map = builder()?.derp_map()?;
             summary::caveats(&options).for_each(|caveat| tracing::warn!("{caveat}"));
             print(&map.render(format.into()))
                 .map_err(|cause| Failure::Other(format!("cannot write the DERP map: {cause}")))

@@ -24,6 +24,8 @@ Each option is also a key of the config file. A flag beats a variable, which bea
 
 #[derive(Debug, Subcommand)]
 pub enum Action {
+    /// Measure the throughput, loss and delay of a DERP server
+    Bench(crate::bench::Bench),
     /// Print the DERP map entry of a relay that runs with the same options
     DerpMap {
         /// Who reads it

@@ -13,27 +13,40 @@ use crate::payload::STAMP_LEN;
 
 pub(crate) struct Sending {
     stream: Transport,
-    to: NodeKey,
+    pub to: NodeKey,
     frames: Vec<u8>,
 }
 
 pub(crate) struct Receiving {
     stream: Transport,
-    from: NodeKey,
+    pub from: NodeKey,
     frames: FrameReader,
 }
 
-pub(crate) async fn pair(dialer: &Dialer) -> Result<(Sending, Receiving), Error> {
-    let (from, to) = (SecretKey::generate(), SecretKey::generate());
-    let ((mut outgoing, _), (incoming, welcome)) = tokio::try_join!(dialer.dial(&from), dialer.dial(&to))?;
-    if let Transport::Right(tls) = &mut outgoing {
+/// A client that has logged in.
+pub(crate) struct Client {
+    key: NodeKey,
+    stream: Transport,
+    early: Vec<u8>,
+}
+
+impl Client {
+    pub async fn dial(dialer: &Dialer) -> Result<Self, Error> {
+        let secret = SecretKey::generate();
+        let (stream, welcome) = dialer.dial(&secret).await?;
+        Ok(Self { key: secret.node_key(), stream, early: welcome.early })
+    }
+}
+
+pub(crate) fn pair((mut from, to): (Client, Client)) -> (Sending, Receiving) {
+    if let Transport::Right(tls) = &mut from.stream {
         // The burst is the bound: each is flushed before the next.
         tls.get_mut().1.set_buffer_limit(None);
     }
-    Ok((
-        Sending { stream: outgoing, to: to.node_key(), frames: Vec::new() },
-        Receiving { stream: incoming, from: from.node_key(), frames: FrameReader::new(welcome.early) },
-    ))
+    (
+        Sending { stream: from.stream, to: to.key, frames: Vec::new() },
+        Receiving { stream: to.stream, from: from.key, frames: FrameReader::new(to.early) },
+    )
 }
 
 impl Outlet for Sending {

@@ -63,12 +63,18 @@ pub(crate) struct Flow {
     /// Packets before this one no longer take up the window.
     written_off: Cell<u64>,
     progress: Notify,
+    stopped: Cell<bool>,
 }
 
 impl Flow {
     pub fn new(size: usize, start: Instant, totals: Rc<RefCell<Totals>>) -> Self {
-        let (sent, expected, written_off, progress) = Default::default();
-        Self { payloads: Payloads::new(size), start, totals, sent, expected, written_off, progress }
+        let (sent, expected, written_off, progress, stopped) = Default::default();
+        Self { payloads: Payloads::new(size), start, totals, sent, expected, written_off, progress, stopped }
+    }
+
+    /// Ends the sending before its time.
+    pub fn stop(&self) {
+        self.stopped.set(true);
     }
 
     /// Sends for `duration`, and then waits for the last packet to arrive. The caller bounds that wait.
@@ -106,7 +112,7 @@ impl Flow {
                 }
             };
             let now = self.start.elapsed();
-            if now >= duration {
+            if now >= duration || self.stopped.get() {
                 break;
             }
             let sent_at = now.as_nanos() as u64;

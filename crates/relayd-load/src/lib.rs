@@ -10,12 +10,14 @@ mod flow;
 mod load;
 mod payload;
 mod report;
+mod storm;
 mod udp;
 mod workload;
 
 pub use bind::{PeerPair, Rendezvous};
-pub use load::Load;
+pub use load::{Load, Receivers};
 pub use report::{Delays, Report};
+pub use storm::Storm;
 pub use udp::Datagrams;
 pub use workload::{Pace, Workload};
 
@@ -27,6 +29,8 @@ pub enum Error {
     Dial(#[from] relayd_dial::Error),
     #[error("cannot bind through {address}: {cause}. Check that it is a peer relay and that UDP reaches it.")]
     Bind { address: std::net::SocketAddr, cause: std::io::Error },
+    #[error("the clients took over {0:?} to connect. Use fewer pairs.")]
+    SlowToConnect(std::time::Duration),
     #[error("the load stopped: {0}")]
     Io(#[from] std::io::Error),
 }

@@ -2,16 +2,19 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use relayd_common::limits::load::{DRAIN, PROBE_INTERVAL};
+use relayd_common::limits::load::{CONNECT, DRAIN, PROBE_INTERVAL};
 use relayd_common::limits::udp::SEND_BYTES;
 use relayd_dial::Dialer;
+use relayd_runtime::host::raise_file_limit;
 use relayd_wire::derp::MAX_PACKET_LEN;
 use relayd_wire::geneve;
-use relayd_wire::key::DiscoKey;
+use relayd_wire::key::{DiscoKey, NodeKey};
 use tokio::runtime::Runtime;
+use tokio::sync::oneshot;
 use tokio::task::{JoinSet, LocalSet};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
+use crate::derp::Client;
 use crate::flow::{Flow, Inlet, Outlet, Schedule, Totals};
 use crate::payload::STAMP_LEN;
 use crate::{Datagrams, Delays, Error, Pace, PeerPair, Rendezvous, Report, Workload, derp, udp};
@@ -29,11 +32,32 @@ enum Pairs {
     Udp(Vec<(udp::Sending, udp::Receiving)>),
 }
 
+/// The order in which receivers log in, compared with their senders'.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Receivers {
+    SameOrder,
+    Reversed,
+}
+
 impl Load {
     /// Logs every client in to a DERP server, each with a new key.
     pub fn derp(dialer: &Dialer, workload: Workload) -> Result<Self, Error> {
         workload.check(MAX_PACKET_LEN)?;
-        Self::connect(workload, Pairs::Derp, async || derp::pair(dialer).await)
+        let pair = async || tokio::try_join!(Client::dial(dialer), Client::dial(dialer)).map(derp::pair);
+        Self::connect(workload, async |count| in_turn(count, pair).await.map(Pairs::Derp))
+    }
+
+    /// Logs in one client at a time, all senders first. The order decides which shard a relay gives each.
+    pub fn derp_in_order(dialer: &Dialer, workload: Workload, order: Receivers) -> Result<Self, Error> {
+        workload.check(MAX_PACKET_LEN)?;
+        Self::connect(workload, async |count| {
+            let mut senders = in_turn(2 * count, async || Client::dial(dialer).await).await?;
+            let mut receivers = senders.split_off(count);
+            if order == Receivers::Reversed {
+                receivers.reverse();
+            }
+            Ok(Pairs::Derp(senders.into_iter().zip(receivers).map(derp::pair).collect()))
+        })
     }
 
     /// Binds every pair to a peer-relay endpoint, which `allocate` makes for its two keys.
@@ -43,38 +67,77 @@ impl Load {
         workload: Workload,
     ) -> Result<Self, Error> {
         workload.check(SEND_BYTES - geneve::HEADER_LEN)?;
-        Self::connect(workload, Pairs::Udp, async || Ok(udp::pair(PeerPair::new(&mut allocate)?, datagrams)?))
+        let pair = async || Ok(udp::pair(PeerPair::new(&mut allocate)?, datagrams)?);
+        Self::connect(workload, async |count| in_turn(count, pair).await.map(Pairs::Udp))
     }
 
-    fn connect<P>(
+    /// `pairs` is told how many to make.
+    fn connect(
         workload: Workload,
-        wrap: fn(Vec<P>) -> Pairs,
-        mut pair: impl AsyncFnMut() -> Result<P, Error>,
+        pairs: impl AsyncFnOnce(usize) -> Result<Pairs, Error>,
     ) -> Result<Self, Error> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let count = workload.pairs + usize::from(workload.probe);
-        let pairs = (0..count).map(|_| runtime.block_on(pair())).collect::<Result<_, _>>()?;
-        Ok(Self { workload, pairs: wrap(pairs), runtime })
+        raise_file_limit()?;
+        let pairs = runtime.block_on(async { timeout(CONNECT, pairs(count)).await });
+        Ok(Self { workload, pairs: pairs.map_err(|_| Error::SlowToConnect(CONNECT))??, runtime })
+    }
+
+    /// The sender's and the receiver's key of each DERP pair.
+    pub fn node_keys(&self) -> Vec<[NodeKey; 2]> {
+        match &self.pairs {
+            Pairs::Derp(pairs) => {
+                pairs.iter().map(|(sending, receiving)| [receiving.from, sending.to]).collect()
+            }
+            Pairs::Udp(_) => Vec::new(),
+        }
     }
 
     /// Sends for the workload's duration, and waits up to [`DRAIN`] for what is still on its way.
     pub fn run(self) -> Result<Report, Error> {
+        self.run_until(std::future::pending())
+    }
+
+    /// Runs `work` on another thread, and stops sending early when it is done.
+    pub fn run_beside<T: Send>(self, work: impl FnOnce() -> T + Send) -> Result<(Report, T), Error> {
+        let (working, done) = oneshot::channel::<()>();
+        std::thread::scope(|scope| {
+            let worker = scope.spawn(move || {
+                let _working = working;
+                work()
+            });
+            let report = self.run_until(async { done.await.unwrap_or_default() });
+            let outcome = worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            Ok((report?, outcome))
+        })
+    }
+
+    fn run_until(self, stop: impl Future<Output = ()>) -> Result<Report, Error> {
         let tasks = LocalSet::new();
         Ok(match self.pairs {
-            Pairs::Derp(pairs) => tasks.block_on(&self.runtime, drive(self.workload, pairs)),
-            Pairs::Udp(pairs) => tasks.block_on(&self.runtime, drive(self.workload, pairs)),
+            Pairs::Derp(pairs) => tasks.block_on(&self.runtime, drive(self.workload, pairs, stop)),
+            Pairs::Udp(pairs) => tasks.block_on(&self.runtime, drive(self.workload, pairs, stop)),
         }?)
     }
+}
+
+async fn in_turn<T>(count: usize, mut make: impl AsyncFnMut() -> Result<T, Error>) -> Result<Vec<T>, Error> {
+    let mut made = Vec::new();
+    for _ in 0..count {
+        made.push(make().await?);
+    }
+    Ok(made)
 }
 
 async fn drive(
     workload: Workload,
     pairs: Vec<(impl Outlet + 'static, impl Inlet + 'static)>,
+    stop: impl Future<Output = ()>,
 ) -> io::Result<Report> {
     let (bulk, probe, start) = (Totals::shared()?, Totals::shared()?, Instant::now());
     let (mut senders, mut endless) = (JoinSet::new(), JoinSet::new());
     // Sockets stay open to the end, so that no close disturbs the other pairs.
-    let mut finished = Vec::new();
+    let (mut finished, mut flows) = (Vec::new(), Vec::new());
     for (index, (mut outlet, mut inlet)) in pairs.into_iter().enumerate() {
         let (size, burst, schedule, totals) = if index < workload.pairs {
             (workload.size, workload.burst as u64, schedule(&workload, index), &bulk)
@@ -82,6 +145,7 @@ async fn drive(
             (STAMP_LEN, 1, Schedule::Every { interval: PROBE_INTERVAL, first: Duration::ZERO }, &probe)
         };
         let flow = Rc::new(Flow::new(size, start, totals.clone()));
+        flows.push(flow.clone());
         let (receiver, watcher) = (flow.clone(), flow.clone());
         endless.spawn_local(async move { receiver.receive(&mut inlet).await });
         endless.spawn_local(async move { watcher.watch_for_stalls().await });
@@ -89,10 +153,15 @@ async fn drive(
             flow.send(&mut outlet, schedule, burst, workload.duration).await.map(|()| outlet)
         });
     }
+    let (mut stop, mut duration) = (std::pin::pin!(stop), workload.duration);
     loop {
         tokio::select! {
+            () = &mut stop, if !flows.is_empty() => {
+                duration = duration.min(start.elapsed());
+                flows.drain(..).for_each(|flow| flow.stop());
+            }
             Some(failure) = endless.join_next() => failure??,
-            sender = timeout_at(start + workload.duration + DRAIN, senders.join_next()) => match sender {
+            sender = timeout_at(start + duration + DRAIN, senders.join_next()) => match sender {
                 Ok(Some(outlet)) => finished.push(outlet??),
                 Ok(None) | Err(_) => break,
             },
@@ -100,7 +169,7 @@ async fn drive(
     }
     let (bulk, probe) = (bulk.borrow(), probe.borrow());
     Ok(Report {
-        elapsed: bulk.report.elapsed.max(workload.duration),
+        elapsed: bulk.report.elapsed.max(duration),
         corrupt: bulk.report.corrupt + probe.report.corrupt,
         reordered: bulk.report.reordered + probe.report.reordered,
         delay: Delays::of(&bulk.delays),

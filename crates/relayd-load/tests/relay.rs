@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use relayd::{Builder, Relay, Tls};
 use relayd_dial::{Dialer, Trust};
-use relayd_load::{Datagrams, Error, Load, Pace, Rendezvous, Report, Workload};
+use relayd_load::{Datagrams, Error, Load, Pace, Receivers, Rendezvous, Report, Storm, Workload};
 
 const WORKLOAD: Workload = Workload {
     pairs: 2,
@@ -80,6 +80,28 @@ fn datagrams_and_trains_arrive_intact() {
             WORKLOAD.size,
         );
     }
+}
+
+#[test]
+fn the_login_order_decides_whether_pairs_share_a_shard() {
+    for order in [Receivers::SameOrder, Receivers::Reversed] {
+        let relay = builder().start().unwrap();
+        let load = Load::derp_in_order(&dialer(&relay), WORKLOAD, order).unwrap();
+        let clients = relay.sessions().clients;
+        let shard = |key| clients.iter().find(|client| client.key == key).unwrap().shard;
+        let shared: Vec<_> = load.node_keys().into_iter().map(|[a, b]| shard(a) == shard(b)).collect();
+        assert_eq!(shared, [order == Receivers::SameOrder; 2]);
+    }
+}
+
+#[test]
+fn flows_run_for_as_long_as_a_storm_beside_them() {
+    let relay = builder().start().unwrap();
+    let (dialer, duration) = (dialer(&relay), Duration::from_secs(600));
+    let load = Load::derp(&dialer, Workload { duration, ..WORKLOAD }).unwrap();
+    let (report, storm) = load.run_beside(|| Storm::log_in(&dialer, 20).unwrap()).unwrap();
+    assert_eq!((storm.admitted(), storm.failures.len(), report.corrupt), (20, 0, 0));
+    assert!(report.elapsed < duration, "{report:?}");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Runs the `relayd` binary.
 #![cfg(test)]
 
+mod bench;
 mod config;
 mod rig;
 mod serve;

@@ -8,6 +8,8 @@ use super::MIB;
 pub const MAX_PAIRS: usize = 10_000;
 /// Packets in one write.
 pub const MAX_BURST: usize = 64;
+/// How long all the clients of one run may take to connect.
+pub const CONNECT: Duration = Duration::from_secs(60);
 /// How long one run may send.
 pub const MAX_DURATION: Duration = Duration::from_secs(600);
 /// How long packets may still arrive after the last is sent. Later ones count as lost.

@@ -1,0 +1,73 @@
+//! relayd as a child: this same program, which prints where it listens, answers one question a line in
+//! JSON, and ends when its input does.
+
+use std::alloc::System;
+use std::collections::HashMap;
+use std::time::Duration;
+
+use relayd::{Io, Ktls, Relay, Tls};
+use relayd_benches::{Result, allocate, describe, local_relay};
+use relayd_load::Rendezvous;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Setup {
+    pub uring: bool,
+    pub ktls: bool,
+    pub tls: bool,
+    pub shards: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Question {
+    /// For two disco keys: the address, the server's disco key and the VNI.
+    Endpoint(String, String),
+    /// The shard of each node key.
+    Shards,
+    /// The allocations made and the packets forwarded over this time.
+    Allocations(Duration),
+}
+
+pub fn start(setup: Setup) -> Result<Relay> {
+    let builder = local_relay()
+        .shards(setup.shards)
+        .io(if setup.uring { Io::Uring } else { Io::Epoll })
+        .tls(if setup.tls { Tls::SelfSigned } else { Tls::Off });
+    Ok(builder.ktls(if setup.ktls { Ktls::On } else { Ktls::Off }).start()?)
+}
+
+pub fn serve(setup: Setup) -> Result {
+    let relay = start(setup)?;
+    println!("{}", describe(&relay)?);
+    for line in std::io::stdin().lines() {
+        let answer = match serde_json::from_str(&line?)? {
+            Question::Endpoint(a, b) => {
+                let Rendezvous { address, server_disco, vni } = allocate(&relay, [a.parse()?, b.parse()?])?;
+                json!((address, server_disco.to_string(), vni))
+            }
+            Question::Shards => {
+                let clients = relay.sessions().clients.into_iter();
+                json!(clients.map(|client| (client.key.to_string(), client.shard)).collect::<HashMap<_, _>>())
+            }
+            Question::Allocations(time) => {
+                // Reading the relay's counters allocates, so it stays outside the count.
+                let (packets, before) = (forwarded(&relay), ALLOCATOR.stats());
+                std::thread::sleep(time);
+                let made = ALLOCATOR.stats() - before;
+                json!((made.allocations + made.reallocations, forwarded(&relay) - packets))
+            }
+        };
+        println!("{answer}");
+    }
+    Ok(())
+}
+
+fn forwarded(relay: &Relay) -> u64 {
+    let stats = relay.stats();
+    stats.derp_sent.packets + stats.peer_relay_forwarded.packets
+}

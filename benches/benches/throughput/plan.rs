@@ -1,0 +1,168 @@
+//! The sections of the report.
+
+use std::time::Duration;
+
+use relayd_load::{Datagrams, Pace, Receivers, Workload};
+
+use crate::metric::Metric::{self, *};
+use crate::server::Contender;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Path {
+    Tls,
+    Plain,
+    Udp(Datagrams),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Trial {
+    Traffic,
+    Shards(usize),
+    /// Two shards on one CPU.
+    Placed(Receivers),
+    Storm(usize),
+    Allocations,
+    Idle(usize),
+}
+
+pub struct Case {
+    pub name: String,
+    pub trial: Trial,
+    pub path: Path,
+    pub workload: Workload,
+}
+
+impl Case {
+    pub fn suits(&self, contender: &Contender) -> bool {
+        let any_server = matches!(self.trial, Trial::Traffic | Trial::Storm(_) | Trial::Idle(_));
+        match contender {
+            Contender::Derper(_) => any_server && !matches!(self.path, Path::Udp(_)),
+            Contender::Relayd { ktls: true, .. } => any_server && self.path == Path::Tls,
+            Contender::Relayd { .. } => true,
+        }
+    }
+}
+
+pub struct Section {
+    pub name: &'static str,
+    pub about: &'static str,
+    /// What the cases' names count, if they form a series.
+    pub axis: Option<&'static str>,
+    /// The ratios compare the first.
+    pub metrics: &'static [Metric],
+    /// The case that the others are compared with.
+    pub base: Option<&'static str>,
+    pub cases: Vec<Case>,
+}
+
+const SCALING: &[Metric] =
+    &[GbitPerCpuSecond, GbitPerSecond, KpacketsPerSecond, BusyPercent, LossPercent, P99Ms];
+
+fn case(name: impl ToString, trial: Trial, path: Path, workload: Workload) -> Case {
+    Case { name: name.to_string(), trial, path, workload }
+}
+
+pub fn sections(duration: Duration, logins: usize) -> Vec<Section> {
+    let bulk = Workload { pairs: 10, size: 1400, burst: 16, pace: Pace::Window(32), duration, probe: false };
+    let sparse = Workload { pairs: 100, burst: 1, pace: Pace::Window(1), ..bulk };
+    let trains = Workload { burst: 32, pace: Pace::Window(64), ..bulk };
+    let paced = |megabits: u64| Workload { pace: Pace::Rate(megabits * 1_000_000), ..bulk };
+    let offered = |megabits| Workload { probe: true, ..paced(megabits) };
+    let (udp_single, udp_trains) = (Path::Udp(Datagrams::Single), Path::Udp(Datagrams::Trains));
+    let tls = |name: &dyn ToString, workload| case(name.to_string(), Trial::Traffic, Path::Tls, workload);
+    let section =
+        |name, about, metrics, cases| Section { name, about, axis: None, metrics, base: None, cases };
+    let series = |name, about, axis, base, cases| Section {
+        axis: Some(axis),
+        base,
+        ..section(name, about, SCALING, cases)
+    };
+    vec![
+        section(
+            "workloads",
+            "Kinds of traffic, over DERP and the UDP peer relay.",
+            SCALING,
+            vec![
+                tls(&"bulk", bulk),
+                tls(&"small", Workload { size: 128, ..bulk }),
+                tls(&"sparse", sparse),
+                tls(&"flood", Workload { pace: Pace::Flood, ..bulk }),
+                case("plain", Trial::Traffic, Path::Plain, bulk),
+                case("udp-trains", Trial::Traffic, udp_trains, trains),
+                case("udp-single", Trial::Traffic, udp_single, bulk),
+                case("udp-sparse", Trial::Traffic, udp_single, sparse),
+            ],
+        ),
+        Section {
+            metrics: &[GbitPerSecond, SentGbitPerSecond, LossPercent, P50Ms, P99Ms, ProbeP99Ms],
+            ..series(
+                "rate",
+                "Throughput, loss and latency against the offered rate. Less is sent than offered where \
+                 TCP pushes back or the load's CPU is full.",
+                "offered Gbit/s",
+                None,
+                [250, 1000, 2000, 4000, 16_000].map(|rate| tls(&(rate as f64 / 1e3), offered(rate))).into(),
+            )
+        },
+        series(
+            "peers",
+            "Bulk traffic among more and more pairs of clients.",
+            "pairs",
+            Some("10"),
+            [1, 10, 50, 100].map(|pairs| tls(&pairs, Workload { pairs, ..bulk })).into(),
+        ),
+        series(
+            "size",
+            "Bulk traffic in packets of each size.",
+            "bytes",
+            None,
+            [64, 512, 1400, 8192].map(|size| tls(&size, Workload { size, ..bulk })).into(),
+        ),
+        series(
+            "shards",
+            "Bulk traffic with a CPU for each shard, as far as the relay's CPUs go. Further shards share them.",
+            "shards",
+            Some("1"),
+            [1, 2, 4].map(|shards| case(shards, Trial::Shards(shards), Path::Tls, bulk)).into(),
+        ),
+        Section {
+            base: Some("staying"),
+            ..section(
+                "crossing",
+                "Two shards on one CPU: every packet stays on its shard, or every packet crosses.",
+                &[GbitPerCpuSecond, GbitPerSecond, BusyPercent],
+                vec![
+                    case("staying", Trial::Placed(Receivers::SameOrder), Path::Tls, bulk),
+                    case("crossing", Trial::Placed(Receivers::Reversed), Path::Tls, bulk),
+                ],
+            )
+        },
+        section(
+            "storm",
+            "Clients log in all at once, beside ten checked flows of 2 Mbit/s.",
+            &[LoginCpuUs, FailedLogins, StormSeconds, LostPackets, P99Ms],
+            vec![case(
+                format!("{logins} logins"),
+                Trial::Storm(logins),
+                Path::Tls,
+                Workload { burst: 1, ..paced(20) },
+            )],
+        ),
+        section(
+            "allocations",
+            "Heap allocations in the relay's whole process, libraries included, after a warm-up.",
+            &[AllocationsPerPacket],
+            vec![
+                case("plain", Trial::Allocations, Path::Plain, bulk),
+                case("udp-trains", Trial::Allocations, udp_trains, trains),
+                case("udp-single", Trial::Allocations, udp_single, bulk),
+            ],
+        ),
+        section(
+            "idle",
+            "A relay whose clients are silent. One that spins would show 1,000,000.",
+            &[IdleCpuUsPerSecond],
+            vec![case("100 clients", Trial::Idle(100), Path::Tls, bulk)],
+        ),
+    ]
+}
