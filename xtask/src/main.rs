@@ -12,6 +12,16 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Test relayd against Tailscale's own Go code, in a new network namespace
+    Interop {
+        /// Passed to `go test`, for example `-v -run Stun`
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        go_test_args: Vec<OsString>,
+    },
+    /// Measure BBR and CUBIC through relayd over a lossy link, and one flow over a long one
+    BenchCongestion,
+    /// Measure the loss of UDP bursts with default and with tuned buffers
+    BenchUdpBuffers,
     /// Measure one TCP stream between stock clients over derper, Tailscale's peer relay and relayd
     BenchClients {
         /// Passed to `go test`, for example `-count 3`
@@ -23,6 +33,8 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Interop { go_test_args } => interop::test(&go_test_args),
+        Task::BenchCongestion => interop::bench_link("Congestion"),
+        Task::BenchUdpBuffers => interop::bench_link("UDPBuffers"),
         Task::BenchClients { go_test_args } => interop::bench_clients(&go_test_args),
     };
     match outcome {
