@@ -1,9 +1,11 @@
 //! Development tasks for relayd.
 
 mod interop;
+mod vm;
 mod workspace;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -12,6 +14,15 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Test kernel TLS on a Debian kernel, in qemu
+    VmTest {
+        /// Boot the kernel in this package instead; repeat it if the modules are in another
+        #[arg(long, value_name = "DEB")]
+        kernel: Vec<PathBuf>,
+        /// Passed to the test binary, for example part of a test's name
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        test_args: Vec<String>,
+    },
     /// Test relayd against Tailscale's own Go code, in a new network namespace
     Interop {
         /// Passed to `go test`, for example `-v -run Stun`
@@ -32,6 +43,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
+        Task::VmTest { kernel, test_args } => vm::test(&kernel, &test_args),
         Task::Interop { go_test_args } => interop::test(&go_test_args),
         Task::BenchCongestion => interop::bench_link("Congestion"),
         Task::BenchUdpBuffers => interop::bench_link("UDPBuffers"),

@@ -108,6 +108,10 @@ pub struct Options {
     #[arg(long, value_name = "DRIVER", ignore_case = true, default_value = "auto")]
     pub io: Driver,
 
+    /// Whether the kernel encrypts DERP; auto is only where the network card offloads TLS
+    #[arg(long, value_name = "WHEN", ignore_case = true, default_value = "auto")]
+    pub ktls: Ktls,
+
     /// How much is logged to standard error
     #[arg(long, value_name = "LEVEL", ignore_case = true, default_value = "info")]
     pub log_level: LogLevel,
@@ -149,6 +153,23 @@ impl From<Format> for relayd::DerpMapFormat {
         match format {
             Format::Headscale => Self::Headscale,
             Format::Tailscale => Self::Tailscale,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Ktls {
+    Auto,
+    On,
+    Off,
+}
+
+impl From<Ktls> for relayd::Ktls {
+    fn from(ktls: Ktls) -> Self {
+        match ktls {
+            Ktls::Auto => Self::Auto,
+            Ktls::On => Self::On,
+            Ktls::Off => Self::Off,
         }
     }
 }

@@ -16,6 +16,7 @@ pub fn builder(options: &Options) -> Result<Builder, String> {
         None => Some(SocketAddr::from((Ipv4Addr::LOCALHOST, local))),
     };
     let mut builder = Relay::builder().tls(tls(options)?).io(options.io.into()).state_dir(state_dir(options));
+    builder = builder.ktls(options.ktls.into());
     builder = set(builder, Builder::hostname, options.hostname.clone());
     builder = set(builder, Builder::derp, address(options.listen, 3340, 443));
     builder = set(builder, Builder::stun, address(options.stun, 3478, 3478));

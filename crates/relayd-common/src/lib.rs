@@ -6,9 +6,11 @@ pub mod limits;
 mod moment;
 mod path;
 mod pool;
+mod tls_mode;
 
 pub use bucket::{Bucket, Rate};
 pub use counter::{Counter, Reason, Tally, Volume};
 pub use moment::Moment;
 pub use path::UdpPath;
 pub use pool::{Pool, Reserve};
+pub use tls_mode::TlsMode;

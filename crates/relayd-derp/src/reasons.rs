@@ -26,6 +26,7 @@ reasons! {
         WriteFailed = "write_failed",
         WriteStalled = "write_stalled",
         TlsFailed = "tls_failed",
+        TlsRekeyUnsupported = "tls_rekey_unsupported",
         PlainHttpToTlsPort = "plain_http_to_tls_port",
         TlsToPlainPort = "tls_to_plain_port",
         BadRequest = "bad_request",

@@ -1,13 +1,18 @@
 use std::io;
+use std::net::IpAddr;
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use relayd_common::TlsMode;
 use rustls::ServerConfig;
 use socket2::Socket;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 
+use crate::ktls::{KernelTls, Keys};
+use crate::ktls_sys;
 use crate::tls::Tls;
 
 const READ_BYTES: usize = 4096;
@@ -25,6 +30,8 @@ pub struct HandshakeStream {
 pub struct Handover {
     pub(crate) socket: Socket,
     pub(crate) tls: Option<Box<Tls>>,
+    /// In place of `tls`, if the kernel has taken over.
+    pub(crate) keys: Option<Keys>,
     /// What the client sent beyond its login.
     pub early_data: Vec<u8>,
 }
@@ -33,7 +40,15 @@ impl Handover {
     /// A connection within this process: one end for a shard, and the other for the caller.
     pub fn pair() -> io::Result<(Self, UnixStream)> {
         let (theirs, ours) = UnixStream::pair()?;
-        Ok((Self { socket: theirs.into_std()?.into(), tls: None, early_data: Vec::new() }, ours))
+        Ok((Self { socket: theirs.into_std()?.into(), tls: None, keys: None, early_data: Vec::new() }, ours))
+    }
+
+    pub fn tls_mode(&self) -> TlsMode {
+        match (&self.tls, &self.keys) {
+            (Some(_), _) => TlsMode::Rustls,
+            (_, Some(_)) => TlsMode::Kernel,
+            _ => TlsMode::Off,
+        }
     }
 }
 
@@ -57,7 +72,11 @@ impl HandshakeStream {
 
     /// Reads once more, which may add to [`Self::buffered`]. The end of the stream is an error.
     pub async fn fill(&mut self) -> io::Result<()> {
-        let open = std::future::poll_fn(|cx| self.poll_fill(cx)).await?;
+        self.fill_up_to(READ_BYTES).await
+    }
+
+    async fn fill_up_to(&mut self, bytes: usize) -> io::Result<()> {
+        let open = std::future::poll_fn(|cx| self.poll_fill(bytes, cx)).await?;
         if open { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
     }
 
@@ -66,7 +85,40 @@ impl HandshakeStream {
         if let Some(tls) = &mut self.tls {
             tls.partial.shrink_to_fit();
         }
-        Ok(Handover { socket: self.socket.into_std()?.into(), tls: self.tls, early_data: self.plaintext })
+        let socket = self.socket.into_std()?.into();
+        Ok(Handover { socket, tls: self.tls, keys: None, early_data: self.plaintext })
+    }
+
+    /// As [`Self::hand_over`], and the kernel takes over TLS if it can. `next` is what the shard will write
+    /// first: its first byte may be written here and removed.
+    pub async fn hand_over_to_kernel(
+        mut self,
+        kernel: &KernelTls,
+        next: &mut Vec<u8>,
+    ) -> io::Result<Handover> {
+        if next.is_empty()
+            || !self.tls.as_ref().and_then(|tls| tls.suite()).is_some_and(|suite| kernel.has(suite))
+        {
+            return self.hand_over().await;
+        }
+        while let Some(rest @ 1..) = self.tls.as_ref().map(|tls| tls.rest_of_record()) {
+            self.fill_up_to(rest).await?;
+        }
+        // rustls holds back its answer to a KeyUpdate until it next writes data, so it must write last.
+        self.write_all(&[next.remove(0)]).await?;
+        let mut handover = self.hand_over().await?;
+        // Half a handshake message, or a peer that has closed, stays with rustls.
+        let socket = handover.socket.as_fd();
+        let can_move =
+            |tls: &mut Box<Tls>| tls.partial.is_empty() && !tls.closed && ktls_sys::attach(socket).is_ok();
+        if let Some(tls) = handover.tls.take_if(can_move) {
+            handover.keys = Some(kernel.take_over(socket, *tls)?);
+        }
+        Ok(handover)
+    }
+
+    pub fn local_ip(&self) -> io::Result<IpAddr> {
+        Ok(self.socket.local_addr()?.ip().to_canonical())
     }
 
     fn digest(&mut self, received: &[u8]) -> io::Result<()> {
@@ -85,13 +137,13 @@ impl HandshakeStream {
     }
 
     /// `false` at the end of the stream.
-    fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<bool>> {
+    fn poll_fill(&mut self, bytes: usize, cx: &mut Context<'_>) -> Poll<io::Result<bool>> {
         ready!(self.poll_unwritten(cx))?;
         if self.tls.as_ref().is_some_and(|tls| tls.closed) {
             return Poll::Ready(Ok(false));
         }
         let mut space = [std::mem::MaybeUninit::uninit(); READ_BYTES];
-        let mut received = ReadBuf::uninit(&mut space);
+        let mut received = ReadBuf::uninit(&mut space[..bytes.min(READ_BYTES)]);
         ready!(Pin::new(&mut self.socket).poll_read(cx, &mut received))?;
         self.digest(received.filled())?;
         Poll::Ready(Ok(!received.filled().is_empty()))
@@ -112,7 +164,7 @@ impl AsyncRead for HandshakeStream {
         cx: &mut Context<'_>,
         out: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        while self.plaintext.is_empty() && ready!(self.poll_fill(cx))? {}
+        while self.plaintext.is_empty() && ready!(self.poll_fill(READ_BYTES, cx))? {}
         let length = self.plaintext.len().min(out.remaining());
         out.put_slice(&self.plaintext[..length]);
         self.consume(length);

@@ -15,10 +15,13 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::Driver;
+use crate::ktls_socket::KernelSocket;
 
 pub(crate) enum Socket {
     Uring(tokio_uring::net::TcpStream),
     Epoll(AsyncFd<socket2::Socket>),
+    /// With kernel TLS, on either driver.
+    Kernel(Box<KernelSocket>),
 }
 
 impl Socket {
@@ -56,6 +59,7 @@ impl Socket {
                 *buffers = returned;
                 outcome
             }
+            Self::Kernel(socket) => poll_fn(|cx| socket.poll_write(buffers, cx)).await,
             Self::Epoll(socket) => {
                 poll_fn(|cx| {
                     loop {
@@ -76,6 +80,7 @@ impl Socket {
         let _ = match self {
             Self::Uring(socket) => socket.shutdown(how),
             Self::Epoll(socket) => socket.get_ref().shutdown(how),
+            Self::Kernel(kernel) => kernel.socket.get_ref().shutdown(how),
         };
     }
 }
@@ -88,7 +93,7 @@ impl Drop for Socket {
 }
 
 /// Bytes that were read into the shard's scratch, and how many: none at the end of the stream.
-type Filled<'a> = (RefMut<'a, Box<[u8]>>, usize);
+pub(crate) type Filled<'a> = (RefMut<'a, Box<[u8]>>, usize);
 
 /// The reading half of a [`Socket`].
 pub(crate) struct SocketReader<'a> {
@@ -109,6 +114,7 @@ impl<'a> SocketReader<'a> {
     pub async fn read(&mut self, scratch: &'a RefCell<Box<[u8]>>, at: usize) -> io::Result<Filled<'a>> {
         let socket = match self.socket {
             Socket::Epoll(socket) => return poll_fn(|cx| poll_read(socket, scratch, at, cx)).await,
+            Socket::Kernel(socket) => return poll_fn(|cx| socket.poll_read(scratch, at, cx)).await,
             Socket::Uring(socket) => socket,
         };
         if let Some((watch, small_reads)) = &mut self.busy {
@@ -158,7 +164,7 @@ fn poll_read<'a>(
     }
 }
 
-fn would_block(error: &io::Error) -> bool {
+pub(crate) fn would_block(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::WouldBlock
 }
 
@@ -170,7 +176,7 @@ fn receive_now(socket: RawFd, space: &mut [u8]) -> io::Result<usize> {
 }
 
 #[inline]
-fn send_now(socket: RawFd, buffers: &[Vec<u8>]) -> io::Result<usize> {
+pub(crate) fn send_now(socket: RawFd, buffers: &[Vec<u8>]) -> io::Result<usize> {
     const FLAGS: libc::c_int = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
     // SAFETY: the caller keeps `socket` open.
     let socket = unsafe { BorrowedFd::borrow_raw(socket) };

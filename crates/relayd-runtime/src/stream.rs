@@ -6,6 +6,7 @@ use relayd_common::Pool;
 use relayd_common::limits::derp::TLS_PARTIAL_BYTES;
 use relayd_common::limits::shard::READ_BYTES;
 
+use crate::ktls_socket::KernelSocket;
 use crate::socket::{Socket, SocketReader};
 use crate::tls::Tls;
 use crate::{Driver, Handover};
@@ -29,7 +30,20 @@ impl Buffers {
 pub enum ReadError {
     Closed,
     Tls(io::Error),
+    /// Kernel TLS needs new keys and cannot take them.
+    Rekey,
     Socket(io::Error),
+}
+
+impl From<io::Error> for ReadError {
+    #[cold]
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::InvalidData => Self::Tls(error),
+            io::ErrorKind::Unsupported => Self::Rekey,
+            _ => Self::Socket(error),
+        }
+    }
 }
 
 /// A connection on a shard, plain or TLS, on either driver. One task may read while another writes.
@@ -41,10 +55,11 @@ pub struct Stream {
 impl Stream {
     /// Call it on the shard's thread.
     pub fn adopt(handover: Handover, buffers: &Buffers) -> io::Result<Self> {
-        Ok(Self {
-            socket: Socket::new(handover.socket, buffers.driver)?,
-            tls: handover.tls.map(RefCell::new),
-        })
+        let socket = match handover.keys {
+            Some(keys) => Socket::Kernel(KernelSocket::new(handover.socket, keys)?),
+            None => Socket::new(handover.socket, buffers.driver)?,
+        };
+        Ok(Self { socket, tls: handover.tls.map(RefCell::new) })
     }
 
     pub fn reader(&self) -> Reader<'_> {
@@ -64,6 +79,7 @@ impl Stream {
     }
 
     /// Writes some of a sealed batch, and returns how many bytes. Pass that to [`Self::advance`].
+    /// The error kind `Unsupported` means what [`ReadError::Rekey`] does.
     #[inline]
     pub fn write(&self, batch: &mut Vec<Vec<u8>>) -> impl Future<Output = io::Result<usize>> {
         self.socket.write(batch)
@@ -86,6 +102,10 @@ impl Stream {
 
     /// Ends the writing half in good order.
     pub async fn finish(&self) -> io::Result<()> {
+        if let Socket::Kernel(socket) = &self.socket {
+            // No FIN: it could overtake a record that the kernel has sealed and not yet passed to TCP.
+            return std::future::poll_fn(|cx| socket.poll_close_notify(cx)).await;
+        }
         if let Some(tls) = &self.tls {
             let mut farewell = Vec::new();
             tls.borrow_mut().close(&mut farewell)?;
@@ -120,7 +140,7 @@ impl<'a> Reader<'a> {
             buffers.driver.end_turn().await;
         }
         let read = self.socket.read(&buffers.scratch, TLS_PARTIAL_BYTES);
-        let (scratch, length) = read.await.map_err(ReadError::Socket)?;
+        let (scratch, length) = read.await?;
         self.filled_scratch = length == READ_BYTES;
         match length {
             0 => Err(ReadError::Closed),

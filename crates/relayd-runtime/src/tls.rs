@@ -4,13 +4,15 @@ use std::io;
 use std::sync::Arc;
 
 use relayd_common::limits::derp::{TLS_PARTIAL_BYTES, TLS_REPLY_BYTES};
-use rustls::ServerConfig;
-use rustls::server::UnbufferedServerConnection;
+use rustls::kernel::KernelConnection;
+use rustls::server::{ServerConnectionData, UnbufferedServerConnection};
 use rustls::unbuffered::{ConnectionState, EncodeError, EncodeTlsData, EncryptError, WriteTraffic};
+use rustls::{ExtractedSecrets, ServerConfig, SupportedCipherSuite};
 
 /// The most that a record adds to its plaintext, and the most plaintext that it holds.
 const RECORD_OVERHEAD: usize = 29;
 const RECORD_PLAINTEXT: usize = 1 << 14;
+const RECORD_HEADER: usize = 5;
 
 /// One side of a TLS connection. When idle it holds no buffer.
 pub(crate) struct Tls {
@@ -27,6 +29,25 @@ impl Tls {
     pub fn server(config: Arc<ServerConfig>) -> io::Result<Box<Self>> {
         let connection = UnbufferedServerConnection::new(config).map_err(invalid)?;
         Ok(Box::new(Self { connection, partial: Vec::new(), replies: Vec::new(), closed: false }))
+    }
+
+    pub fn suite(&self) -> Option<SupportedCipherSuite> {
+        self.connection.negotiated_cipher_suite()
+    }
+
+    /// How many bytes may be read without passing the end of a record that has begun to arrive.
+    pub fn rest_of_record(&self) -> usize {
+        match self.partial[..] {
+            [] => 0,
+            [_, _, _, high, low, ref body @ ..] => {
+                usize::from(u16::from_be_bytes([high, low])).saturating_sub(body.len())
+            }
+            _ => RECORD_HEADER - self.partial.len(),
+        }
+    }
+
+    pub fn into_kernel(self) -> io::Result<(ExtractedSecrets, KernelConnection<ServerConnectionData>)> {
+        self.connection.dangerous_into_kernel_connection().map_err(invalid)
     }
 
     /// The room that `length` bytes of plaintext take once encrypted.
@@ -99,11 +120,7 @@ impl Tls {
         &mut self,
         out: &mut Vec<u8>,
         mut at: usize,
-        write: impl FnOnce(
-            &mut WriteTraffic<'_, rustls::server::ServerConnectionData>,
-            &mut Vec<u8>,
-            usize,
-        ) -> io::Result<usize>,
+        write: impl FnOnce(&mut WriteTraffic<'_, ServerConnectionData>, &mut Vec<u8>, usize) -> io::Result<usize>,
     ) -> io::Result<()> {
         loop {
             // rustls may hold offsets into the partial input, so it must see that even to write.
@@ -158,6 +175,6 @@ fn append_reply<Side>(mut reply: EncodeTlsData<'_, Side>, replies: &mut Vec<u8>)
 }
 
 /// TLS failures, and nothing else in this crate, have the kind `InvalidData`.
-fn invalid(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> io::Error {
+pub(crate) fn invalid(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, error)
 }

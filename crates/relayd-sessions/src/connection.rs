@@ -2,7 +2,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use relayd_common::{Moment, Reason, Volume};
+use relayd_common::{Moment, Reason, TlsMode, Volume};
 
 use crate::{Account, Route};
 
@@ -13,6 +13,7 @@ pub struct Connection {
     pub route: Route,
     pub address: SocketAddr,
     pub since: Moment,
+    pub tls: TlsMode,
     pub received: Volume,
     pub sent: Volume,
     home: AtomicBool,
@@ -23,11 +24,22 @@ impl Connection {
     const OPEN: usize = usize::MAX;
 
     pub fn new(account: Arc<Account>, route: Route, address: SocketAddr, since: Moment) -> Arc<Self> {
+        Self::over(TlsMode::Off, account, route, address, since)
+    }
+
+    pub fn over(
+        tls: TlsMode,
+        account: Arc<Account>,
+        route: Route,
+        address: SocketAddr,
+        since: Moment,
+    ) -> Arc<Self> {
         Arc::new(Self {
             account,
             route,
             address,
             since,
+            tls,
             received: Volume::default(),
             sent: Volume::default(),
             home: AtomicBool::new(false),

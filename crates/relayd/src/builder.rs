@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::admission::Hook;
-use crate::{Applicant, DerpMap, Error, Relay, Verdict};
+use crate::{Applicant, DerpMap, Error, Ktls, Relay, Verdict};
 
 /// How the DERP listener gets its certificate.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -62,6 +62,7 @@ pub(crate) struct Settings {
     pub state_dir: Option<PathBuf>,
     pub shards: Option<usize>,
     pub io: Io,
+    pub ktls: Ktls,
     pub pin_cpus: PinCpus,
     pub tcp_congestion: Option<String>,
     pub udp_buffer: Option<usize>,
@@ -163,6 +164,12 @@ impl Builder {
     /// Chooses the I/O driver.
     pub fn io(mut self, io: Io) -> Self {
         self.0.io = io;
+        self
+    }
+
+    /// Chooses whether the kernel encrypts DERP connections.
+    pub fn ktls(mut self, ktls: Ktls) -> Self {
+        self.0.ktls = ktls;
         self
     }
 

@@ -10,6 +10,7 @@ use crate::builder::Settings;
 use crate::derp::Derp;
 use crate::history::History;
 use crate::identity::Identity;
+use crate::ktls::Offload;
 use crate::tailnet::Tailnets;
 use crate::udp::Udp;
 use crate::{Addresses, Event};
@@ -19,6 +20,8 @@ pub(crate) struct Context {
     pub settings: Settings,
     pub addresses: Addresses,
     pub identity: Identity,
+    /// None if no connection will use kernel TLS.
+    pub ktls: Option<Offload>,
     pub driver: Driver,
     pub shards: usize,
     pub budget: Budget,

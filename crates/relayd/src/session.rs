@@ -50,6 +50,8 @@ pub struct ClientSession {
     pub tenant: Option<String>,
     /// The shard that serves it.
     pub shard: usize,
+    /// What encrypts it: `off`, `rustls` or `kernel`.
+    pub tls: &'static str,
     /// How long it has been connected.
     pub age: Duration,
     /// Whether it calls this relay its home.
@@ -71,6 +73,7 @@ impl Sessions {
                 address: connection.address,
                 tenant: connection.account.tenant().as_deref().map(str::to_owned),
                 shard: connection.route.shard(),
+                tls: connection.tls.label(),
                 age: now.since(connection.since),
                 home: connection.is_home(),
                 active,

@@ -25,6 +25,7 @@ use crate::context::Context;
 use crate::derp::{self, Derp, Mailbox};
 use crate::history::History;
 use crate::identity::Identity;
+use crate::ktls::Offload;
 use crate::tailnet::Tailnets;
 use crate::udp::{self, ShardSockets, Udp};
 use crate::{Addresses, Error, ErrorKind, Io, Relay, admin, admission, front_door};
@@ -50,9 +51,12 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
     };
 
     let (derp, mailboxes) = Derp::new(shards, budget.queue_bytes);
+    let udp = Udp::new(&settings, &addresses, shards)?;
+    let mut identity = Identity::load(&settings)?;
     let context = Arc::new(Context {
-        udp: Udp::new(&settings, &addresses, shards)?,
-        identity: Identity::load(&settings)?,
+        udp,
+        ktls: Offload::prepare(settings.ktls, identity.tls.as_mut())?,
+        identity,
         tailnets: Tailnets::load(&settings)?,
         history: History::default(),
         settings,

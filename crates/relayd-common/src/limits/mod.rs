@@ -3,6 +3,7 @@
 pub mod admin;
 pub mod derp;
 pub mod dial;
+pub mod ktls;
 pub mod load;
 pub mod memory;
 pub mod node;

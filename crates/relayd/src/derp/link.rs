@@ -181,7 +181,7 @@ impl Link {
             };
             self.release_senders(shard);
             while !batch.is_empty() {
-                let written = self.stream.write(&mut batch).await.map_err(|_| Close::WriteFailed)?;
+                let written = self.stream.write(&mut batch).await.map_err(write_failure)?;
                 self.stream.advance(&mut batch, written, &mut shard.memory.borrow_mut().pool, &shard.buffers);
                 let now = clock.now();
                 self.holds.borrow_mut().note_written(written, now);
@@ -215,11 +215,16 @@ fn take_turn(
     routed.and(delivered.map_err(close_reason))
 }
 
+fn write_failure(error: std::io::Error) -> Close {
+    if error.kind() == ErrorKind::Unsupported { Close::TlsRekeyUnsupported } else { Close::WriteFailed }
+}
+
 fn close_reason(error: ReadError) -> Close {
     match error {
         ReadError::Closed => Close::ClientClosed,
         ReadError::Socket(error) if error.kind() == ErrorKind::ConnectionReset => Close::ClientClosed,
         ReadError::Socket(_) => Close::ReadFailed,
         ReadError::Tls(_) => Close::TlsFailed,
+        ReadError::Rekey => Close::TlsRekeyUnsupported,
     }
 }

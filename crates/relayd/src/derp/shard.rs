@@ -155,6 +155,7 @@ impl Shard {
     fn adopt(self: &Rc<Self>, arrival: Arrival, now: Moment) {
         let Arrival { mut handover, account, address, welcome } = arrival;
         let (context, early_data) = (&self.context, std::mem::take(&mut handover.early_data));
+        let tls = handover.tls_mode();
         let slot = self.links.borrow().vacant_key();
         let stream = match Stream::adopt(handover, &self.buffers) {
             _ if self.draining.get() => Err(Close::Shutdown),
@@ -170,7 +171,7 @@ impl Shard {
         };
 
         let route = Route::new(self.index as u8, slot, context.derp.next_generation.fetch_add(1, Relaxed));
-        let connection = Connection::new(account.clone(), route, address, now);
+        let connection = Connection::over(tls, account.clone(), route, address, now);
         let link = Rc::new(Link::new(connection.clone(), stream));
         self.links.borrow_mut().insert(link.clone());
         self.links_changed.notify_waiters();

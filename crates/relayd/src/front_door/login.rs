@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use relayd_common::limits::derp::REFUSAL_HOLD;
 use relayd_derp::Close;
 use relayd_derp::login::{Login, health, put_greeting};
-use relayd_runtime::HandshakeStream;
+use relayd_runtime::{Handover, HandshakeStream};
 use relayd_wire::derp::PROTOCOL_VERSION;
 use relayd_wire::key::SecretKey;
 use tokio::io::AsyncWriteExt;
@@ -15,6 +15,7 @@ use super::request::Upgrade;
 use super::{FrontDoor, close_reason, within};
 use crate::Applicant;
 use crate::admission::{self, Decision};
+use crate::context::Context;
 use crate::derp::Arrival;
 
 pub(super) async fn run(
@@ -29,9 +30,10 @@ pub(super) async fn run(
     let applicant = Applicant { key: login.key, address };
     match within(deadline, async { Ok(admission::decide(context, applicant).await) }).await? {
         Decision::Admit { tenant } => {
-            let handover = within(deadline, async { stream.hand_over().await.map_err(close_reason) }).await?;
+            let mut welcome = login.welcome();
+            let handover = within(deadline, hand_over(context, stream, &mut welcome)).await?;
             let account = context.table.account(login.key, tenant);
-            context.derp.place(Arrival { handover, account, address, welcome: login.welcome() }).await
+            context.derp.place(Arrival { handover, account, address, welcome }).await
         }
         Decision::Refuse { why } => {
             tracing::info!(key = %login.key, %address, ?why, "client refused");
@@ -42,6 +44,19 @@ pub(super) async fn run(
             Err(Close::Refused)
         }
     }
+}
+
+async fn hand_over(
+    context: &Context,
+    stream: HandshakeStream,
+    welcome: &mut Vec<u8>,
+) -> Result<Handover, Close> {
+    match context.ktls.as_ref().and_then(|offload| offload.kernel_for(&stream)) {
+        // Boxed, so that other logins do not pay for its size.
+        Some(kernel) => Box::pin(stream.hand_over_to_kernel(kernel, welcome)).await,
+        None => stream.hand_over().await,
+    }
+    .map_err(close_reason)
 }
 
 async fn exchange_keys(

@@ -5,6 +5,7 @@ mod admin;
 mod derp;
 mod embedding;
 mod identity;
+mod ktls;
 mod udp;
 
 mod support {

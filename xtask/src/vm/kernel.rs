@@ -1,0 +1,80 @@
+//! Debian's cloud kernel, unpacked and never installed.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::{make_directory, make_empty_directory, output};
+use crate::workspace::{self, Result};
+
+const META_PACKAGE: &str = "linux-image-cloud-amd64";
+
+pub struct Kernel {
+    pub image: PathBuf,
+    root: PathBuf,
+    version: String,
+}
+
+impl Kernel {
+    /// Unpacks `packages`, or with none the cloud kernel that apt offers, once.
+    pub fn unpack(directory: &Path, packages: &[PathBuf]) -> Result<Self> {
+        let root = directory.join(if packages.is_empty() { "kernel" } else { "given-kernel" });
+        let complete = root.join("complete");
+        if !packages.is_empty() || !complete.exists() {
+            make_empty_directory(&root)?;
+            for package in
+                if packages.is_empty() { download(&root.join("packages"))? } else { packages.into() }
+            {
+                workspace::run(Command::new("dpkg-deb").arg("-x").args([&package, &root]))?;
+            }
+        }
+        let version = (entries(&root.join("boot"))?.iter())
+            .find_map(|path| Some(path.file_name()?.to_str()?.strip_prefix("vmlinuz-")?.to_owned()))
+            .ok_or("the kernel's packages hold no boot/vmlinuz")?;
+        let image = root.join(format!("boot/vmlinuz-{version}"));
+        let modules_root = if root.join("lib/modules").exists() { root } else { root.join("usr") };
+        if !complete.exists() {
+            workspace::run(Command::new("/sbin/depmod").arg("-b").arg(&modules_root).arg(&version))?;
+            fs::write(&complete, "")
+                .map_err(|error| format!("cannot write {}: {error}", complete.display()))?;
+        }
+        Ok(Self { image, root: modules_root, version })
+    }
+
+    /// The files to load for these modules or ciphers, in order. What is built in has none.
+    pub fn modules(&self, names: &[&str]) -> Result<Vec<PathBuf>> {
+        let mut files = Vec::new();
+        for name in names {
+            let mut modprobe = Command::new("/sbin/modprobe");
+            modprobe
+                .args(["-C", "/dev/null", "-q", "--show-depends", "-S", &self.version, "-d"])
+                .arg(&self.root);
+            // Kernels differ in which parts of a cipher are modules. A test fails if one is missing.
+            let steps = output(modprobe.arg(name)).unwrap_or_default();
+            for file in steps.lines().filter_map(|step| step.strip_prefix("insmod ")) {
+                let file = PathBuf::from(file.trim_end());
+                if !files.contains(&file) {
+                    files.push(file);
+                }
+            }
+        }
+        Ok(files)
+    }
+}
+
+fn download(directory: &Path) -> Result<Vec<PathBuf>> {
+    let advice = |cause| format!("{cause}; run `apt-get update` on Debian, or name a package with --kernel");
+    let depends = output(Command::new("apt-cache").env("LC_ALL", "C").args(["depends", META_PACKAGE]));
+    let depends = depends.map_err(advice)?;
+    let package = depends.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
+    let package = package.ok_or_else(|| advice(format!("apt does not know {META_PACKAGE}")))?;
+    make_directory(directory)?;
+    workspace::run(Command::new("apt-get").current_dir(directory).args(["download", package]))
+        .map_err(advice)?;
+    entries(directory)
+}
+
+fn entries(directory: &Path) -> Result<Vec<PathBuf>> {
+    let paths = fs::read_dir(directory).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    paths.map_err(|error| format!("cannot list {}: {error}", directory.display()))
+}
