@@ -15,12 +15,15 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+pub const MESH_KEY: &str = "1111111111111111111111111111111111111111111111111111111111111111";
+
+#[derive(Serialize, Deserialize)]
 pub struct Setup {
     pub uring: bool,
     pub ktls: bool,
     pub tls: bool,
     pub shards: usize,
+    pub mesh_with: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -34,7 +37,7 @@ pub enum Question {
 }
 
 pub fn start(setup: Setup) -> Result<Relay> {
-    let builder = local_relay()
+    let builder = (setup.mesh_with.iter().fold(local_relay().mesh_key(MESH_KEY), relayd::Builder::mesh_with))
         .shards(setup.shards)
         .io(if setup.uring { Io::Uring } else { Io::Epoll })
         .tls(if setup.tls { Tls::SelfSigned } else { Tls::Off });

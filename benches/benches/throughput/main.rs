@@ -134,7 +134,7 @@ fn contenders(derper: Option<PathBuf>, notes: &mut Vec<String>) -> Vec<Contender
     let mut contenders = Vec::new();
     for (uring, ktls) in [(true, false), (false, false), (true, true), (false, true)] {
         let contender = Contender::Relayd { uring, ktls };
-        match child::start(Setup { uring, ktls, tls: true, shards: 1 }) {
+        match child::start(Setup { uring, ktls, tls: true, shards: 1, mesh_with: None }) {
             Ok(_) => contenders.push(contender),
             Err(error) => notes.push(format!("{} is not measured: {error}", contender.name())),
         }

@@ -20,6 +20,8 @@ pub enum Trial {
     Shards(usize),
     /// Two shards on one CPU.
     Placed(Receivers),
+    /// Senders on one server and receivers on another, both on one CPU.
+    Mesh,
     Storm(usize),
     Allocations,
     Idle(usize),
@@ -34,7 +36,8 @@ pub struct Case {
 
 impl Case {
     pub fn suits(&self, contender: &Contender) -> bool {
-        let any_server = matches!(self.trial, Trial::Traffic | Trial::Storm(_) | Trial::Idle(_));
+        let any_server =
+            matches!(self.trial, Trial::Traffic | Trial::Mesh | Trial::Storm(_) | Trial::Idle(_));
         match contender {
             Contender::Derper(_) => any_server && !matches!(self.path, Path::Udp(_)),
             Contender::Relayd { ktls: true, .. } => any_server && self.path == Path::Tls,
@@ -137,6 +140,12 @@ pub fn sections(duration: Duration, logins: usize) -> Vec<Section> {
                 ],
             )
         },
+        section(
+            "mesh",
+            "Every packet is forwarded between two servers of a region. The CPU time is that of both.",
+            SCALING,
+            vec![case("bulk", Trial::Mesh, Path::Tls, bulk)],
+        ),
         section(
             "storm",
             "Clients log in all at once, beside ten checked flows of 2 Mbit/s.",

@@ -36,17 +36,34 @@ impl Contender {
     }
 
     pub fn start(&self, cpus: &[usize], tls: bool, shards: usize) -> Result<Server> {
+        self.start_beside(cpus, tls, shards, None)
+    }
+
+    /// With a `peer`, the server forwards to that one's clients.
+    pub fn start_beside(
+        &self,
+        cpus: &[usize],
+        tls: bool,
+        shards: usize,
+        peer: Option<&Server>,
+    ) -> Result<Server> {
         let mut command = Command::new("taskset");
         command.arg("-c").arg(cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(","));
         match *self {
-            Self::Relayd { uring, ktls } => start_relayd(command, Setup { uring, ktls, tls, shards }),
-            Self::Derper(ref binary) => start_derper(command, binary, tls),
+            Self::Relayd { uring, ktls } => start_relayd(
+                command,
+                Setup { uring, ktls, tls, shards, mesh_with: peer.map(|peer| peer.mesh_entry.clone()) },
+            ),
+            Self::Derper(ref binary) => start_derper(command, binary, tls, peer),
         }
     }
 }
 
 pub struct Server {
     pub dialer: Dialer,
+    mesh_entry: String,
+    /// Where derper keeps the certificate that its peer must trust.
+    state: Option<tempfile::TempDir>,
     process: Process,
     answers: Option<BufReader<ChildStdout>>,
 }
@@ -88,15 +105,22 @@ fn start_relayd(mut command: Command, setup: Setup) -> Result<Server> {
     command.arg(std::env::current_exe()?).arg("--child").arg(serde_json::to_string(&setup)?);
     let mut process = Process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
     let mut answers = BufReader::new(process.0.stdout.take().ok_or("the relay has no output")?);
-    Ok(Server { dialer: dialer(&read_line(&mut answers)?)?, process, answers: Some(answers) })
+    let description = read_line(&mut answers)?;
+    let mesh_entry = description.replace(' ', "#");
+    Ok(Server { dialer: dialer(&description)?, mesh_entry, state: None, process, answers: Some(answers) })
 }
 
-fn start_derper(mut command: Command, binary: &Path, tls: bool) -> Result<Server> {
+fn start_derper(mut command: Command, binary: &Path, tls: bool, peer: Option<&Server>) -> Result<Server> {
     let (state, address) = (tempfile::tempdir()?, TcpListener::bind(LOOPBACK)?.local_addr()?);
     command.arg(binary).args(["-a", &address.to_string(), "-http-port", "-1", "-stun=false", "-c"]);
     command.arg(state.path().join("key"));
     if tls {
         command.args(["-hostname", "127.0.0.1", "-certmode", "manual", "-certdir"]).arg(state.path());
+    }
+    std::fs::write(state.path().join("mesh"), crate::child::MESH_KEY)?;
+    command.arg("-mesh-psk-file").arg(state.path().join("mesh"));
+    if let Some(Server { mesh_entry, state: Some(theirs), .. }) = peer {
+        command.args(["-mesh-with", mesh_entry]).env("SSL_CERT_FILE", theirs.path().join("127.0.0.1.crt"));
     }
     let (log, started) = (state.path().join("log"), Instant::now());
     let mut process = Process::spawn(command.stdout(Stdio::null()).stderr(File::create(&log)?))?;
@@ -107,5 +131,11 @@ fn start_derper(mut command: Command, binary: &Path, tls: bool) -> Result<Server
         std::thread::sleep(Duration::from_millis(5));
     }
     let url = format!("{}://{address}", if tls { "https" } else { "http" });
-    Ok(Server { dialer: Dialer::new(url.parse()?, &Trust::Anything)?, process, answers: None })
+    Ok(Server {
+        dialer: Dialer::new(url.parse()?, &Trust::Anything)?,
+        mesh_entry: address.to_string(),
+        state: Some(state),
+        process,
+        answers: None,
+    })
 }

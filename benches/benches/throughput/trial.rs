@@ -31,8 +31,14 @@ pub fn run(case: &Case, contender: &Contender, cpus: &[usize]) -> Result<(Sample
     let server = &mut contender.start(&cpus[..allowance], case.path != Path::Plain, shards)?;
     let (duration, endless) = (case.workload.duration, Workload { duration: MAX_DURATION, ..case.workload });
     let (report, mut sample) = match case.trial {
-        Trial::Traffic | Trial::Shards(_) => traffic(connect(server, case.path, case.workload)?, server)?,
-        Trial::Placed(order) => traffic(place(server, case.workload, order)?, server)?,
+        Trial::Traffic | Trial::Shards(_) => traffic(connect(server, case.path, case.workload)?, &[server])?,
+        Trial::Placed(order) => traffic(place(server, case.workload, order)?, &[server])?,
+        Trial::Mesh => {
+            let near = contender.start_beside(&cpus[..allowance], true, shards, Some(server))?;
+            let load = Load::derp_between(&near.dialer, &server.dialer, case.workload)?;
+            sleep(SETTLE);
+            traffic(load, &[&near, server])?
+        }
         Trial::Storm(logins) => connect(server, case.path, endless)?.run_beside(|| storm(server, logins))?,
         Trial::Allocations => {
             connect(server, case.path, endless)?.run_beside(|| allocations(server, duration))?
@@ -71,9 +77,10 @@ fn place(server: &mut Server, workload: Workload, order: Receivers) -> Result<Lo
     Ok(load)
 }
 
-fn traffic(load: Load, server: &Server) -> Result<(Report, Result<Sample>)> {
-    let (before, report) = (server.cpu_seconds()?, load.run()?);
-    let sample = server.cpu_seconds().map(|after| after - before).map(|cpu| {
+fn traffic(load: Load, servers: &[&Server]) -> Result<(Report, Result<Sample>)> {
+    let cpu_seconds = || servers.iter().map(|server| server.cpu_seconds()).sum::<Result<f64>>();
+    let (before, report) = (cpu_seconds()?, load.run()?);
+    let sample = cpu_seconds().map(|after| after - before).map(|cpu| {
         let busy = 100.0 * cpu / report.elapsed.as_secs_f64();
         [(GbitPerCpuSecond, report.gigabits() / cpu), (BusyPercent, busy)].into()
     });

@@ -76,6 +76,14 @@ pub struct Options {
     #[command(flatten)]
     pub tailnets: crate::tailnet::Tailnets,
 
+    /// A file with the secret that the servers of a region share: 64 hexadecimal digits
+    #[arg(long, value_name = "FILE")]
+    pub mesh_key_file: Option<PathBuf>,
+
+    /// Another server of the region, or a name with the addresses of all; may be repeated
+    #[arg(long, value_name = "HOST[:PORT][/DIAL_HOST][#PIN]", value_delimiter = ',')]
+    pub mesh_with: Vec<String>,
+
     /// Health, metrics and the admin API; needs a token beyond loopback
     #[arg(long, value_name = "ADDR|off", default_value = "127.0.0.1:9340")]
     pub admin: Listen,

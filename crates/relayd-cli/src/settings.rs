@@ -39,6 +39,8 @@ pub fn with_secrets(builder: Builder, options: &Options) -> Result<Builder, Stri
             "this relayd was built without the tailnet feature; unset TS_AUTHKEY to run an open relay".into(),
         );
     }
+    let builder = set(builder, Builder::mesh_with, &options.mesh_with);
+    let builder = set(builder, Builder::mesh_key, options.mesh_key_file.as_deref().map(text::read).transpose()?);
     let token = match &options.admin_token_file {
         Some(path) => Some(text::read(path)?),
         None => variable(ADMIN_TOKEN_VARIABLE).map(|token| token.to_string_lossy().into_owned()),

@@ -1,18 +1,35 @@
 use relayd_common::Pool;
 use relayd_common::limits::derp::{PING_BYTES, UNKNOWN_FRAME_BYTES};
+use relayd_common::limits::mesh::PRESENCE_FRAME_BYTES;
 use relayd_wire::derp::{HEADER_LEN, Header, MAX_PACKET_LEN, PING_LEN, kind};
 use relayd_wire::key::KEY_LEN;
 
 use crate::Close;
+
+/// Who is at the other end, which decides the frames that it may send.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Role {
+    #[default]
+    Client,
+    /// Another server of the region, which dialled this one.
+    MeshPeer,
+    /// Another server of the region, which this one dialled.
+    Uplink,
+}
 
 /// Cuts a logged-in client's bytes into frames. Only a frame that straddles two inputs is copied.
 #[derive(Debug, Default)]
 pub struct Decoder {
     partial: Vec<u8>,
     to_skip: usize,
+    role: Role,
 }
 
 impl Decoder {
+    pub(crate) fn of(role: Role) -> Self {
+        Self { role, ..Self::default() }
+    }
+
     /// Calls `on_frame` with the kind and body of each whole frame of a known kind.
     #[inline]
     pub fn feed(
@@ -27,7 +44,7 @@ impl Decoder {
                 && let Some(header) = Header::peek(input)
                 && let Some((frame, rest)) = input.split_at_checked(header.frame_len())
             {
-                if is_wanted(header)? {
+                if is_wanted(header, self.role)? {
                     on_frame(header.kind, &frame[HEADER_LEN..], pool)?;
                 }
                 input = rest;
@@ -54,7 +71,7 @@ impl Decoder {
         self.partial.extend_from_slice(piece);
 
         let Some(header) = Header::peek(&self.partial) else { return Ok(None) };
-        if !is_wanted(header)? {
+        if !is_wanted(header, self.role)? {
             self.to_skip = header.body_len;
             pool.give(std::mem::take(&mut self.partial));
         }
@@ -64,12 +81,18 @@ impl Decoder {
 
 /// Whether to deliver a frame or skip it. A header alone is enough to refuse it.
 #[inline]
-fn is_wanted(header: Header) -> Result<bool, Close> {
-    let (wanted, least, most) = match header.kind {
-        kind::SEND_PACKET => (true, KEY_LEN, KEY_LEN + MAX_PACKET_LEN),
-        kind::PING => (true, PING_LEN, PING_BYTES),
-        kind::NOTE_PREFERRED => (true, 1, 1),
-        kind::FORWARD_PACKET | kind::WATCH_CONNS | kind::CLOSE_PEER => return Err(Close::NotMeshPeer),
+fn is_wanted(header: Header, role: Role) -> Result<bool, Close> {
+    let (wanted, least, most) = match (header.kind, role) {
+        (kind::SEND_PACKET, Role::Client | Role::MeshPeer) => (true, KEY_LEN, KEY_LEN + MAX_PACKET_LEN),
+        (kind::PING, _) => (true, PING_LEN, PING_BYTES),
+        (kind::NOTE_PREFERRED, Role::Client | Role::MeshPeer) => (true, 1, 1),
+        (kind::FORWARD_PACKET | kind::WATCH_CONNS | kind::CLOSE_PEER, Role::Client) => {
+            return Err(Close::NotMeshPeer);
+        }
+        (kind::FORWARD_PACKET, Role::MeshPeer) => (true, 2 * KEY_LEN, 2 * KEY_LEN + MAX_PACKET_LEN),
+        (kind::WATCH_CONNS, Role::MeshPeer) => (true, 0, 0),
+        (kind::CLOSE_PEER, Role::MeshPeer) => (true, KEY_LEN, KEY_LEN),
+        (kind::PEER_PRESENT | kind::PEER_GONE, Role::Uplink) => (true, KEY_LEN, PRESENCE_FRAME_BYTES),
         _ => (false, 0, UNKNOWN_FRAME_BYTES),
     };
     match header.body_len {

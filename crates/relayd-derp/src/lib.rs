@@ -6,14 +6,17 @@
 mod decoder;
 mod hold;
 pub mod login;
+mod mesh;
 mod parcel;
+mod presence;
 mod queue;
 mod reasons;
 mod sender;
 
 pub use decoder::Decoder;
 pub use hold::Holds;
-pub use parcel::{Lane, Load, Outbox, Parcel};
+pub use parcel::{Command, Lane, Load, Outbox, Parcel};
+pub use presence::{Marked, Watcher};
 pub use queue::{Backlog, QueueMemory, SendQueue};
 pub use reasons::{Close, Counters, Discard};
 pub use sender::{Sender, Turn};

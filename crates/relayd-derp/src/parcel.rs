@@ -1,7 +1,8 @@
 use relayd_common::Pool;
 use relayd_common::limits::shard::BUFFER_SIZES;
-use relayd_sessions::{Connection, Route, Table};
+use relayd_sessions::{Account, Route, Table};
 use relayd_wire::derp::{Gone, frame_len, kind, put_frame};
+use relayd_wire::key::NodeKey;
 
 /// Frames are gathered up to one TLS record's worth.
 pub(crate) const PARCEL_BYTES: usize = BUFFER_SIZES[1];
@@ -56,10 +57,20 @@ impl Parcel {
     }
 }
 
+/// The rare effects of a read, which the shard carries out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    /// The connection took the place of a duplicate, so two live clients share its key.
+    Contested,
+    Watch,
+    ClosePeer(NodeKey),
+}
+
 /// The parcels of one turn, in the order in which they must be delivered.
 #[derive(Debug, Default)]
 pub struct Outbox {
     pub parcels: Vec<Parcel>,
+    pub commands: Vec<Command>,
 }
 
 impl Outbox {
@@ -74,7 +85,7 @@ impl Outbox {
         pool: &mut Pool,
     ) -> &mut Parcel {
         let mut recent = self.parcels.iter().enumerate().rev().take(OPEN_PARCELS);
-        let found = recent.find(|(_, parcel)| parcel.to == to && parcel.lane == lane);
+        let found = recent.find(|(_, parcel)| parcel.to == to && parcel.from == from && parcel.lane == lane);
         let place = match found.map(|(place, parcel)| (place, parcel.frames.len() + length)) {
             Some((place, total)) if total <= PARCEL_BYTES => {
                 pool.grow(&mut self.parcels[place].frames, length);
@@ -94,17 +105,19 @@ impl Outbox {
         put_frame(&mut self.open(to, to, Lane::Control, frame_len(&body), pool).frames, kind, body);
     }
 
-    /// Takes `connection` out of the table. If it was its key's last, tells those who had received from it.
-    pub fn farewell(&mut self, connection: &Connection, table: &Table) {
-        let mut notice = Vec::new();
-        put_frame(
-            &mut notice,
-            kind::PEER_GONE,
-            [connection.account.key.as_bytes(), &[Gone::Disconnected as u8]],
-        );
-        for recipient in connection.account.leave(connection.route) {
-            if let Some(to) = table.find(&recipient).and_then(|account| account.route()) {
-                self.parcels.push(Parcel::control(to, notice.clone()));
+    /// Takes one way to a key out of the table. If it was the last, tells those here who had received from it.
+    pub(crate) fn farewell(&mut self, account: &Account, route: Route, table: &Table) {
+        for recipient in account.leave(route) {
+            if let Some(to) =
+                table.find(&recipient).and_then(|recipient| recipient.route()).filter(|to| !to.is_uplink())
+            {
+                let mut notice = Vec::new();
+                put_frame(
+                    &mut notice,
+                    kind::PEER_GONE,
+                    [account.key.as_bytes(), &[Gone::Disconnected as u8]],
+                );
+                self.parcels.push(Parcel::control(to, notice));
             }
         }
     }

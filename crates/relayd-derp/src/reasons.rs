@@ -41,6 +41,7 @@ reasons! {
         TooManyDuplicates = "too_many_duplicates",
         Disconnected = "disconnected",
         Revoked = "revoked",
+        ClosedByMeshPeer = "closed_by_mesh_peer",
         OutOfResources = "out_of_resources",
         Shutdown = "shutdown",
     }
@@ -52,6 +53,9 @@ pub struct Counters {
     pub received: Volume,
     pub sent: Volume,
     pub discards: Tally<Discard>,
+    /// Packets from, and for, other servers of the region.
+    pub forwarded_in: Counter,
+    pub forwarded_out: Counter,
     pub homes_gained: Counter,
     pub homes_lost: Counter,
 }

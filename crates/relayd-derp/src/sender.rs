@@ -2,11 +2,14 @@ use std::sync::Arc;
 
 use relayd_common::limits::derp::{DISCO_PACKET_BYTES, DISCO_RATE, NOT_HERE_RATE};
 use relayd_common::{Bucket, Moment, Pool};
-use relayd_sessions::{Connection, Destinations, Table};
+use relayd_sessions::{Connection, Destinations, Route, Table};
 use relayd_wire::derp::{Gone, PING_LEN, frame_len, kind, put_frame, split_key};
 use relayd_wire::disco::looks_like_disco;
+use relayd_wire::key::NodeKey;
 
-use crate::{Close, Counters, Decoder, Discard, Lane, Load, Outbox};
+use crate::decoder::Role;
+use crate::mesh::MeshState;
+use crate::{Close, Command, Counters, Decoder, Discard, Lane, Load, Outbox};
 
 /// What a shard lends a sender while it handles one read.
 pub struct Turn<'a> {
@@ -16,7 +19,7 @@ pub struct Turn<'a> {
     pub now: Moment,
 }
 
-/// The half of a logged-in connection that reads: it turns the client's frames into parcels.
+/// The half of a logged-in connection that reads: it turns frames into parcels.
 pub struct Sender {
     decoder: Decoder,
     router: Router,
@@ -28,14 +31,20 @@ struct Router {
     received: Load,
     disco: Bucket,
     not_here: Bucket,
+    mesh: Option<Box<MeshState>>,
 }
 
 impl Sender {
     pub fn new(connection: Arc<Connection>) -> Self {
-        let (destinations, received, disco, not_here) = Default::default();
+        let role = match (connection.route.is_uplink(), connection.traits.mesh_peer) {
+            (true, _) => Role::Uplink,
+            (false, true) => Role::MeshPeer,
+            (false, false) => Role::Client,
+        };
+        let (destinations, received, disco, not_here, mesh) = Default::default();
         Self {
-            decoder: Decoder::default(),
-            router: Router { connection, destinations, received, disco, not_here },
+            decoder: Decoder::of(role),
+            router: Router { connection, destinations, received, disco, not_here, mesh },
         }
     }
 
@@ -43,7 +52,9 @@ impl Sender {
     #[inline]
     pub fn feed(&mut self, bytes: &[u8], turn: &mut Turn<'_>, pool: &mut Pool) -> Result<(), Close> {
         let router = &mut self.router;
-        router.connection.account.note_speaker(router.connection.route);
+        if !bytes.is_empty() && router.connection.account.note_speaker(router.connection.route) {
+            turn.outbox.commands.push(Command::Contested);
+        }
         self.decoder.feed(bytes, pool, |kind, body, pool| router.handle(kind, body, turn, pool))
     }
 
@@ -54,54 +65,124 @@ impl Sender {
         self.router.connection.received.add(packets.into(), bytes.into());
         counters.received.add(packets.into(), bytes.into());
     }
+
+    /// Takes the connection, and every route through it, out of the table.
+    pub fn leave(&mut self, table: &Table, outbox: &mut Outbox) {
+        let Router { connection, mesh, .. } = &mut self.router;
+        outbox.farewell(&connection.account, connection.route, table);
+        if let Some(mesh) = mesh {
+            mesh.forget_all(connection.route, table, outbox);
+        }
+    }
 }
 
 impl Router {
+    /// The decoder lets through only the kinds that the connection's role may send.
     #[inline]
     fn handle(&mut self, kind: u8, body: &[u8], turn: &mut Turn<'_>, pool: &mut Pool) -> Result<(), Close> {
+        let (route, keyed) = (self.connection.route, || split_key(body).ok_or(Close::MalformedFrame));
         match kind {
-            kind::SEND_PACKET => self.send_packet(body, turn, pool)?,
+            kind::SEND_PACKET => {
+                let (destination, payload) = keyed()?;
+                self.send(&destination, payload, turn, pool);
+            }
+            kind::FORWARD_PACKET => {
+                let (source, rest) = keyed()?;
+                let (destination, payload) = split_key(rest).ok_or(Close::MalformedFrame)?;
+                self.deliver_forwarded(&source, &destination, payload, turn, pool);
+            }
             kind::PING => {
                 let token = body.get(..PING_LEN).ok_or(Close::MalformedFrame)?;
-                turn.outbox.control(self.connection.route, kind::PONG, [token], pool);
+                turn.outbox.control(route, kind::PONG, [token], pool);
             }
             kind::NOTE_PREFERRED => match (body != [0], self.connection.set_home(body != [0])) {
                 (true, false) => turn.counters.homes_gained.add(1),
                 (false, true) => turn.counters.homes_lost.add(1),
                 _ => {}
             },
+            kind::WATCH_CONNS => turn.outbox.commands.push(Command::Watch),
+            kind::CLOSE_PEER => turn.outbox.commands.push(Command::ClosePeer(keyed()?.0)),
+            kind::PEER_PRESENT => self.mesh.get_or_insert_default().learn(keyed()?.0, route, turn.table),
+            // "Not here" answers one packet, and may be older than the key's latest presence.
+            kind::PEER_GONE if keyed()?.1.first() == Some(&(Gone::NotHere as u8)) => {}
+            kind::PEER_GONE => {
+                self.mesh.get_or_insert_default().forget(&keyed()?.0, route, turn.table, turn.outbox)
+            }
             _ => {}
         }
         Ok(())
     }
 
     #[inline]
-    fn send_packet(&mut self, body: &[u8], turn: &mut Turn<'_>, pool: &mut Pool) -> Result<(), Close> {
-        let (destination, payload) = split_key(body).ok_or(Close::MalformedFrame)?;
-        let (from, source) = (self.connection.route, &*self.connection.account);
-        let is_disco = looks_like_disco(payload);
+    fn send(&mut self, destination: &NodeKey, payload: &[u8], turn: &mut Turn<'_>, pool: &mut Pool) {
         self.received += Load::packet(payload);
-
-        let Some(to) = self.destinations.route(&destination, turn.table, source) else {
-            turn.counters.discards.add(Discard::UnknownDestination, 1);
-            if is_disco && self.not_here.take(NOT_HERE_RATE, turn.now) {
-                turn.outbox.control(
-                    from,
-                    kind::PEER_GONE,
-                    [destination.as_bytes(), &[Gone::NotHere as u8]],
-                    pool,
-                );
-            }
-            return Ok(());
+        let (from, source) = (self.connection.route, self.connection.account.key);
+        let Some(to) = self.destinations.route(destination, turn.table, &self.connection.account) else {
+            return self.discard(destination, payload, turn, pool);
         };
-        // Anyone can fake the disco prefix, so it buys only a little priority.
-        let overtakes =
-            is_disco && payload.len() <= DISCO_PACKET_BYTES && self.disco.take(DISCO_RATE, turn.now);
-        let lane = if overtakes { Lane::Disco } else { Lane::Data };
-        let body = [source.key.as_bytes(), payload];
-        let parcel = turn.outbox.open(from, to, lane, frame_len(&body), pool);
-        put_frame(&mut parcel.frames, kind::RECV_PACKET, body);
-        parcel.load += Load::packet(payload);
-        Ok(())
+        let address = (from, to, self.lane(payload, turn.now));
+        if to.is_uplink() {
+            turn.counters.forwarded_out.add(1);
+            post(
+                address,
+                kind::FORWARD_PACKET,
+                [source.as_bytes(), destination.as_bytes(), payload],
+                turn,
+                pool,
+            );
+        } else {
+            post(address, kind::RECV_PACKET, [source.as_bytes(), payload], turn, pool);
+        }
     }
+
+    /// A packet is forwarded one hop only.
+    #[inline]
+    fn deliver_forwarded(
+        &mut self,
+        source: &NodeKey,
+        destination: &NodeKey,
+        payload: &[u8],
+        turn: &mut Turn<'_>,
+        pool: &mut Pool,
+    ) {
+        self.received += Load::packet(payload);
+        turn.counters.forwarded_in.add(1);
+        let route = self.destinations.route(destination, turn.table, &self.connection.account);
+        let Some(to) = route.filter(|to| !to.is_uplink()) else {
+            return turn.counters.discards.add(Discard::UnknownDestination, 1);
+        };
+        self.mesh.get_or_insert_default().note_recipient(source, destination, turn.table, turn.now);
+        let address = (Route::of_remote(source), to, self.lane(payload, turn.now));
+        post(address, kind::RECV_PACKET, [source.as_bytes(), payload], turn, pool);
+    }
+
+    /// Anyone can fake the disco prefix, so it buys only a little priority.
+    #[inline]
+    fn lane(&mut self, payload: &[u8], now: Moment) -> Lane {
+        let is_disco = looks_like_disco(payload) && payload.len() <= DISCO_PACKET_BYTES;
+        if is_disco && self.disco.take(DISCO_RATE, now) { Lane::Disco } else { Lane::Data }
+    }
+
+    #[cold]
+    fn discard(&mut self, destination: &NodeKey, payload: &[u8], turn: &mut Turn<'_>, pool: &mut Pool) {
+        turn.counters.discards.add(Discard::UnknownDestination, 1);
+        if looks_like_disco(payload) && self.not_here.take(NOT_HERE_RATE, turn.now) {
+            let body = [destination.as_bytes(), &[Gone::NotHere as u8][..]];
+            turn.outbox.control(self.connection.route, kind::PEER_GONE, body, pool);
+        }
+    }
+}
+
+/// Adds a frame whose last part is a packet to the outbox.
+#[inline]
+fn post<const N: usize>(
+    (from, to, lane): (Route, Route, Lane),
+    kind: u8,
+    body: [&[u8]; N],
+    turn: &mut Turn<'_>,
+    pool: &mut Pool,
+) {
+    let parcel = turn.outbox.open(from, to, lane, frame_len(&body), pool);
+    put_frame(&mut parcel.frames, kind, body);
+    parcel.load += Load::packet(body[N - 1]);
 }

@@ -2,7 +2,7 @@ use std::io;
 use std::sync::Arc;
 
 use relayd_common::limits::dial::{ADDRESS_ATTEMPT, READ_BYTES, STEP};
-use relayd_wire::derp::{ClientInfo, PROTOCOL_VERSION};
+use relayd_wire::derp::ClientInfo;
 use relayd_wire::key::SecretKey;
 use rustls::CertificateError;
 use rustls::pki_types::ServerName;
@@ -40,7 +40,7 @@ impl Dialer {
     pub async fn dial(&self, key: &SecretKey) -> Result<(Transport, Welcome), Error> {
         let mut stream = self.secure(connect_tcp(&self.url.host, self.url.port).await?).await?;
         let early = upgrade(&mut stream, &self.url).await?;
-        let welcome = login(&mut stream, early, key, &ClientInfo { version: PROTOCOL_VERSION }).await?;
+        let welcome = login(&mut stream, early, key, &ClientInfo::current()).await?;
         Ok((stream, welcome))
     }
 
@@ -81,7 +81,7 @@ pub async fn connect_tcp(host: &str, port: u16) -> Result<TcpStream, Error> {
     Step::Connect.bounded(attempts).await
 }
 
-fn explain_tls(error: &io::Error) -> Error {
+pub fn explain_tls(error: &io::Error) -> Error {
     use CertificateError::{
         Expired, ExpiredContext, NotValidForName, NotValidForNameContext, NotValidYet, NotValidYetContext,
     };

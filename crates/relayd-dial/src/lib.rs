@@ -12,7 +12,7 @@ mod upgrade;
 mod url;
 mod verify;
 
-pub use connect::{Dialer, Transport, connect_tcp};
+pub use connect::{Dialer, Transport, connect_tcp, explain_tls};
 pub use error::{Error, Step};
 pub use frames::{Frame, FrameReader};
 pub use login::{Welcome, login};

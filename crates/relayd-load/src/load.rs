@@ -42,8 +42,13 @@ pub enum Receivers {
 impl Load {
     /// Logs every client in to a DERP server, each with a new key.
     pub fn derp(dialer: &Dialer, workload: Workload) -> Result<Self, Error> {
+        Self::derp_between(dialer, dialer, workload)
+    }
+
+    /// The same with the senders on one server of a region and the receivers on another.
+    pub fn derp_between(senders: &Dialer, receivers: &Dialer, workload: Workload) -> Result<Self, Error> {
         workload.check(MAX_PACKET_LEN)?;
-        let pair = async || tokio::try_join!(Client::dial(dialer), Client::dial(dialer)).map(derp::pair);
+        let pair = async || tokio::try_join!(Client::dial(senders), Client::dial(receivers)).map(derp::pair);
         Self::connect(workload, async |count| in_turn(count, pair).await.map(Pairs::Derp))
     }
 

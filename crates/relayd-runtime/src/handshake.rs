@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use relayd_common::TlsMode;
-use rustls::ServerConfig;
+use rustls::{ClientConfig, ServerConfig};
 use socket2::Socket;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
@@ -58,6 +58,17 @@ impl HandshakeStream {
         let tls = tls.map(Tls::server).transpose()?;
         let mut stream = Self { socket, tls, plaintext: Vec::new(), unwritten: Vec::new() };
         stream.digest(received)?;
+        Ok(stream)
+    }
+
+    /// The client's side, with its handshake done.
+    pub async fn connect(socket: TcpStream, tls: Option<Arc<ClientConfig>>, host: &str) -> io::Result<Self> {
+        let tls = tls.map(|config| Tls::client(config, host)).transpose()?;
+        let mut stream = Self { socket, tls, plaintext: Vec::new(), unwritten: Vec::new() };
+        stream.digest(&[])?;
+        while stream.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
+            stream.fill().await?;
+        }
         Ok(stream)
     }
 

@@ -4,19 +4,38 @@ use std::io;
 use std::sync::Arc;
 
 use relayd_common::limits::derp::{TLS_PARTIAL_BYTES, TLS_REPLY_BYTES};
+use rustls::client::UnbufferedClientConnection;
 use rustls::kernel::KernelConnection;
+use rustls::pki_types::ServerName;
 use rustls::server::{ServerConnectionData, UnbufferedServerConnection};
-use rustls::unbuffered::{ConnectionState, EncodeError, EncodeTlsData, EncryptError, WriteTraffic};
-use rustls::{ExtractedSecrets, ServerConfig, SupportedCipherSuite};
+use rustls::unbuffered::{ConnectionState, EncodeError, EncodeTlsData, EncryptError};
+use rustls::{ClientConfig, ExtractedSecrets, ServerConfig, SupportedCipherSuite};
 
 /// The most that a record adds to its plaintext, and the most plaintext that it holds.
 const RECORD_OVERHEAD: usize = 29;
 const RECORD_PLAINTEXT: usize = 1 << 14;
 const RECORD_HEADER: usize = 5;
 
+/// The relay is a client only on its links to mesh peers.
+#[expect(clippy::large_enum_variant, reason = "the large one is the common one, and is boxed with its owner")]
+enum Connection {
+    Server(UnbufferedServerConnection),
+    Client(Box<UnbufferedClientConnection>),
+}
+
+/// Evaluates `$body` for whichever side it is. rustls gives the two the same methods and no common trait.
+macro_rules! on_either_side {
+    ($connection:expr, |$side:ident| $body:expr) => {
+        match $connection {
+            Connection::Server($side) => $body,
+            Connection::Client($side) => $body,
+        }
+    };
+}
+
 /// One side of a TLS connection. When idle it holds no buffer.
 pub(crate) struct Tls {
-    connection: UnbufferedServerConnection,
+    connection: Connection,
     /// Received bytes that rustls has not finished with. They must lead the next input.
     pub partial: Vec<u8>,
     /// Records that rustls made by itself. They must be written before anything encrypted later.
@@ -27,12 +46,26 @@ pub(crate) struct Tls {
 
 impl Tls {
     pub fn server(config: Arc<ServerConfig>) -> io::Result<Box<Self>> {
-        let connection = UnbufferedServerConnection::new(config).map_err(invalid)?;
-        Ok(Box::new(Self { connection, partial: Vec::new(), replies: Vec::new(), closed: false }))
+        Ok(Self::new(Connection::Server(UnbufferedServerConnection::new(config).map_err(invalid)?)))
+    }
+
+    pub fn client(config: Arc<ClientConfig>, host: &str) -> io::Result<Box<Self>> {
+        let name = ServerName::try_from(host.to_owned()).map_err(invalid)?;
+        Ok(Self::new(Connection::Client(
+            UnbufferedClientConnection::new(config, name).map_err(invalid)?.into(),
+        )))
+    }
+
+    fn new(connection: Connection) -> Box<Self> {
+        Box::new(Self { connection, partial: Vec::new(), replies: Vec::new(), closed: false })
+    }
+
+    pub fn is_handshaking(&self) -> bool {
+        on_either_side!(&self.connection, |connection| connection.is_handshaking())
     }
 
     pub fn suite(&self) -> Option<SupportedCipherSuite> {
-        self.connection.negotiated_cipher_suite()
+        on_either_side!(&self.connection, |connection| connection.negotiated_cipher_suite())
     }
 
     /// How many bytes may be read without passing the end of a record that has begun to arrive.
@@ -47,7 +80,10 @@ impl Tls {
     }
 
     pub fn into_kernel(self) -> io::Result<(ExtractedSecrets, KernelConnection<ServerConnectionData>)> {
-        self.connection.dangerous_into_kernel_connection().map_err(invalid)
+        match self.connection {
+            Connection::Server(connection) => connection.dangerous_into_kernel_connection().map_err(invalid),
+            Connection::Client(_) => Err(io::ErrorKind::Unsupported.into()),
+        }
     }
 
     /// The room that `length` bytes of plaintext take once encrypted.
@@ -59,8 +95,8 @@ impl Tls {
     #[inline]
     pub fn decrypt(&mut self, input: &mut [u8], mut on_plaintext: impl FnMut(&[u8])) -> io::Result<usize> {
         let (length, mut done) = (input.len(), 0);
-        loop {
-            let status = self.connection.process_tls_records(&mut input[done..]);
+        on_either_side!(&mut self.connection, |connection| loop {
+            let status = connection.process_tls_records(&mut input[done..]);
             done += status.discard;
             match status.state {
                 Ok(ConnectionState::ReadTraffic(mut traffic)) => {
@@ -80,14 +116,14 @@ impl Tls {
                 Err(error) => {
                     // The alert tells the peer why.
                     if let Ok(ConnectionState::EncodeTlsData(alert)) =
-                        self.connection.process_tls_records(&mut input[done..]).state
+                        connection.process_tls_records(&mut input[done..]).state
                     {
                         append_reply(alert, &mut self.replies)?;
                     }
                     return Err(invalid(error));
                 }
             }
-        }
+        })
     }
 
     /// Writes any replies and then the records for `plaintexts` to `out` from `at` on, and cuts `out` off after
@@ -99,47 +135,46 @@ impl Tls {
         out: &mut Vec<u8>,
         at: usize,
     ) -> io::Result<()> {
-        self.write(out, at, |traffic, out, mut at| {
-            for plaintext in plaintexts {
-                let room = Self::encrypted_len(plaintext.len());
-                at += write_records(out, at, room, |space| traffic.encrypt(plaintext, space))?;
-            }
-            Ok(at)
-        })
+        self.write(plaintexts, false, out, at)
     }
 
     /// Appends any replies and close_notify to `out`.
     pub fn close(&mut self, out: &mut Vec<u8>) -> io::Result<()> {
-        self.write(out, out.len(), |traffic, out, at| {
-            Ok(at + write_records(out, at, 2 * RECORD_OVERHEAD, |space| traffic.queue_close_notify(space))?)
-        })
+        self.write(std::iter::empty(), true, out, out.len())
     }
 
     #[inline]
-    fn write(
+    fn write<'a>(
         &mut self,
+        plaintexts: impl Iterator<Item = &'a [u8]>,
+        close: bool,
         out: &mut Vec<u8>,
         mut at: usize,
-        write: impl FnOnce(&mut WriteTraffic<'_, ServerConnectionData>, &mut Vec<u8>, usize) -> io::Result<usize>,
     ) -> io::Result<()> {
-        loop {
+        on_either_side!(&mut self.connection, |connection| loop {
             // rustls may hold offsets into the partial input, so it must see that even to write.
-            match self.connection.process_tls_records(&mut self.partial).state.map_err(invalid)? {
+            match connection.process_tls_records(&mut self.partial).state.map_err(invalid)? {
                 ConnectionState::WriteTraffic(mut traffic) => {
                     if !self.replies.is_empty() {
                         out.truncate(at);
                         out.extend(std::mem::take(&mut self.replies));
                         at = out.len();
                     }
-                    let end = write(&mut traffic, out, at)?;
-                    out.truncate(end);
+                    for plaintext in plaintexts {
+                        let room = Self::encrypted_len(plaintext.len());
+                        at += write_records(out, at, room, |space| traffic.encrypt(plaintext, space))?;
+                    }
+                    if close {
+                        at += write_records(out, at, 0, |space| traffic.queue_close_notify(space))?;
+                    }
+                    out.truncate(at);
                     return Ok(());
                 }
                 ConnectionState::EncodeTlsData(reply) => append_reply(reply, &mut self.replies)?,
                 ConnectionState::TransmitTlsData(transmit) => transmit.done(),
                 _ => return Err(io::ErrorKind::NotConnected.into()),
             }
-        }
+        })
     }
 }
 

@@ -26,6 +26,8 @@ struct State {
     tenant: Option<Arc<str>>,
     /// The last one receives.
     connections: Vec<Arc<Connection>>,
+    /// The links to other servers that have this key, for when no connection here does.
+    uplinks: Vec<Route>,
     recipients: HashSet<NodeKey>,
 }
 
@@ -62,33 +64,41 @@ impl Account {
         crowded_out
     }
 
-    /// Of duplicates, the last to speak receives.
+    /// Of duplicates, the last to speak receives. Says whether that took the place of another.
     #[inline]
-    pub fn note_speaker(&self, speaker: Route) {
-        if self.route() != Some(speaker) {
-            self.promote(speaker);
-        }
+    pub fn note_speaker(&self, speaker: Route) -> bool {
+        self.route() != Some(speaker) && self.promote(speaker)
     }
 
     #[cold]
-    fn promote(&self, speaker: Route) {
+    fn promote(&self, speaker: Route) -> bool {
         let mut state = self.state.lock();
-        if let Some(place) = state.connections.iter().position(|connection| connection.route == speaker) {
+        let place = state.connections.iter().position(|connection| connection.route == speaker);
+        if let Some(place) = place {
             state.connections[place..].rotate_left(1);
             self.publish(&state);
         }
+        place.is_some()
     }
 
-    /// Removes that very connection, so a late close cannot evict a newer one. If it was the last, returns
-    /// the keys that had received from this one.
+    pub fn add_uplink(&self, uplink: Route) {
+        let mut state = self.state.lock();
+        state.uplinks.retain(|&known| known != uplink);
+        state.uplinks.push(uplink);
+        self.publish(&state);
+    }
+
+    /// Removes that very connection or uplink, so a late close cannot evict a newer one. If the key is now gone
+    /// from the region, returns the keys that had received from it.
     pub fn leave(&self, route: Route) -> HashSet<NodeKey> {
         let mut state = self.state.lock();
         state.connections.retain(|connection| connection.route != route);
+        state.uplinks.retain(|&uplink| uplink != route);
         self.publish(&state);
-        if state.connections.is_empty() { std::mem::take(&mut state.recipients) } else { HashSet::new() }
+        if self.route().is_none() { std::mem::take(&mut state.recipients) } else { HashSet::new() }
     }
 
-    pub(crate) fn note_recipient(&self, recipient: NodeKey) {
+    pub fn note_recipient(&self, recipient: NodeKey) {
         let mut state = self.state.lock();
         if state.recipients.len() < PEERS_TOLD_OF_LEAVING {
             state.recipients.insert(recipient);
@@ -96,7 +106,8 @@ impl Account {
     }
 
     fn publish(&self, state: &State) {
-        let route = state.connections.last().map(|connection| connection.route);
+        let route =
+            state.connections.last().map(|connection| connection.route).or(state.uplinks.last().copied());
         self.route.store(Route::pack(route), Ordering::Release);
     }
 }

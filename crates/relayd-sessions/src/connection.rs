@@ -6,6 +6,22 @@ use relayd_common::{Moment, Reason, TlsMode, Volume};
 
 use crate::{Account, Route};
 
+/// What a login showed about a client.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traits {
+    /// It showed the mesh key.
+    pub mesh_peer: bool,
+    pub prober: bool,
+    pub tls: TlsMode,
+}
+
+impl Traits {
+    /// The last byte of a peer-present frame.
+    pub fn presence_flags(self) -> u8 {
+        (u8::from(self.mesh_peer) << 1 | u8::from(self.prober) << 2).max(1)
+    }
+}
+
 /// What other threads may know of one DERP connection.
 #[derive(Debug)]
 pub struct Connection {
@@ -13,9 +29,11 @@ pub struct Connection {
     pub route: Route,
     pub address: SocketAddr,
     pub since: Moment,
-    pub tls: TlsMode,
+    pub traits: Traits,
     pub received: Volume,
     pub sent: Volume,
+    /// Whether it has been told that another client uses its key.
+    pub told_of_duplicate: AtomicBool,
     home: AtomicBool,
     close_request: AtomicUsize,
 }
@@ -24,11 +42,11 @@ impl Connection {
     const OPEN: usize = usize::MAX;
 
     pub fn new(account: Arc<Account>, route: Route, address: SocketAddr, since: Moment) -> Arc<Self> {
-        Self::over(TlsMode::Off, account, route, address, since)
+        Self::with(Traits::default(), account, route, address, since)
     }
 
-    pub fn over(
-        tls: TlsMode,
+    pub fn with(
+        traits: Traits,
         account: Arc<Account>,
         route: Route,
         address: SocketAddr,
@@ -39,9 +57,10 @@ impl Connection {
             route,
             address,
             since,
-            tls,
+            traits,
             received: Volume::default(),
             sent: Volume::default(),
+            told_of_duplicate: AtomicBool::new(false),
             home: AtomicBool::new(false),
             close_request: AtomicUsize::new(Self::OPEN),
         })

@@ -9,7 +9,7 @@ mod route;
 mod table;
 
 pub use account::Account;
-pub use connection::Connection;
+pub use connection::{Connection, Traits};
 pub use destinations::Destinations;
 pub use endpoint::{Endpoint, EndpointEnd, Snapshot};
 pub use endpoints::{AllocateError, Allocation, Endpoints};

@@ -1,5 +1,7 @@
 use std::num::NonZeroU64;
 
+use relayd_wire::key::NodeKey;
+
 /// Where a DERP connection lives: a shard, a slot there, and a generation that tells it from the slot's
 /// earlier holders. It fits one atomic word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -7,12 +9,37 @@ pub struct Route(NonZeroU64);
 
 impl Route {
     /// Slots on one shard.
-    pub const SLOTS: usize = 1 << 23;
+    pub const SLOTS: usize = 1 << 22;
+    const UPLINK: u64 = 1 << 62;
+    const NOWHERE: usize = Self::SLOTS - 1;
     const PRESENT: NonZeroU64 = NonZeroU64::new(1 << 63).unwrap();
 
     pub fn new(shard: u8, slot: usize, generation: u32) -> Self {
         let place = ((slot % Self::SLOTS) as u64) << 8 | u64::from(shard);
         Self(Self::PRESENT | place << 32 | u64::from(generation))
+    }
+
+    /// The same place, holding a connection to another server of the region.
+    pub fn as_uplink(self) -> Self {
+        Self(self.0 | Self::UPLINK)
+    }
+
+    #[inline]
+    pub fn is_uplink(self) -> bool {
+        self.0.get() & Self::UPLINK != 0
+    }
+
+    /// Stands for a sender on another server. Queues tell such senders apart by it, and it leads nowhere, so
+    /// that one of them can never hold up the link that they share.
+    #[inline]
+    pub fn of_remote(key: &NodeKey) -> Self {
+        let [a, b, c, d, ..] = *key.as_bytes();
+        Self::new(0, Self::NOWHERE, u32::from_le_bytes([a, b, c, d]))
+    }
+
+    #[inline]
+    pub fn leads_nowhere(self) -> bool {
+        self.slot() == Self::NOWHERE
     }
 
     #[inline]

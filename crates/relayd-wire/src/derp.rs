@@ -78,12 +78,62 @@ pub fn split_key(body: &[u8]) -> Option<(NodeKey, &[u8])> {
     body.split_first_chunk::<KEY_LEN>().map(|(key, rest)| (NodeKey::from_bytes(*key), rest))
 }
 
+/// The secret that the servers of a region share. It has no `Debug` and no `==`.
+#[derive(Clone, Serialize)]
+#[serde(into = "String")]
+pub struct MeshKey([u8; KEY_LEN]);
+
+impl MeshKey {
+    /// In constant time.
+    pub fn matches(&self, other: &Self) -> bool {
+        subtle::ConstantTimeEq::ct_eq(&self.0[..], &other.0[..]).into()
+    }
+}
+
+impl std::str::FromStr for MeshKey {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut bytes = [0; KEY_LEN];
+        match hex::decode_to_slice(text.trim_start_matches('\u{feff}').trim(), &mut bytes) {
+            Ok(()) if bytes != [0; KEY_LEN] => Ok(Self(bytes)),
+            _ => Err("a mesh key is 64 hexadecimal digits, not all zero"),
+        }
+    }
+}
+
+impl From<MeshKey> for String {
+    fn from(key: MeshKey) -> Self {
+        hex::encode(key.0)
+    }
+}
+
 /// What a client seals into its login. Unknown fields are skipped.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct ClientInfo {
     #[serde(alias = "Version")]
     pub version: u32,
+    #[serde(
+        rename = "meshKey",
+        skip_serializing_if = "Option::is_none",
+        deserialize_with = "mesh_key_if_any"
+    )]
+    pub mesh_key: Option<MeshKey>,
+    #[serde(rename = "IsProber", skip_serializing_if = "std::ops::Not::not")]
+    pub is_prober: bool,
+}
+
+impl ClientInfo {
+    /// An ordinary client of this protocol version.
+    pub fn current() -> Self {
+        Self { version: PROTOCOL_VERSION, ..Self::default() }
+    }
+}
+
+/// Some clients send an empty or a zero key to say that they have none.
+fn mesh_key_if_any<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<MeshKey>, D::Error> {
+    Ok(Option::<String>::deserialize(from)?.and_then(|text| text.parse().ok()))
 }
 
 /// What the server seals into its answer.

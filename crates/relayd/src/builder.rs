@@ -68,6 +68,8 @@ pub(crate) struct Settings {
     pub udp_buffer: Option<usize>,
     pub hook: Option<Hook>,
     pub admit_anyone: bool,
+    pub mesh_key: Option<String>,
+    pub mesh_with: Vec<String>,
     #[cfg(feature = "tailnet")]
     pub tailnets: Vec<crate::Tailnet>,
 }

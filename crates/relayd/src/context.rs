@@ -28,6 +28,7 @@ pub(crate) struct Context {
     pub clock: Clock,
     pub table: Arc<Table>,
     pub tailnets: Tailnets,
+    pub mesh: crate::mesh::Mesh,
     pub history: History,
     pub derp: Derp,
     pub udp: Udp,

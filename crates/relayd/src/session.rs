@@ -16,6 +16,8 @@ pub struct Sessions {
     pub endpoint_history: Vec<EndpointRecord>,
     /// The tailnets that the relay is a node of.
     pub tailnets: Vec<TailnetSession>,
+    /// The links to the other servers of the region.
+    pub mesh: Vec<crate::MeshLink>,
 }
 
 /// The relay's membership of one tailnet.
@@ -73,7 +75,7 @@ impl Sessions {
                 address: connection.address,
                 tenant: connection.account.tenant().as_deref().map(str::to_owned),
                 shard: connection.route.shard(),
-                tls: connection.tls.label(),
+                tls: connection.traits.tls.label(),
                 age: now.since(connection.since),
                 home: connection.is_home(),
                 active,
@@ -86,6 +88,7 @@ impl Sessions {
             clients,
             endpoints: context.udp.sessions(&context.table, now),
             endpoint_history: context.history.records(now),
+            mesh: context.mesh.links(),
             tailnets: context.tailnets.sessions(),
         }
     }

@@ -58,6 +58,7 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
         ktls: Offload::prepare(settings.ktls, identity.tls.as_mut())?,
         identity,
         tailnets: Tailnets::load(&settings)?,
+        mesh: crate::mesh::Mesh::new(&settings)?,
         history: History::default(),
         settings,
         addresses,
@@ -153,6 +154,7 @@ fn run_front_door(
         tokio::spawn(udp::maintain(context.clone()));
         tokio::spawn(udp::discover(context.clone()));
         context.tailnets.spawn(&context);
+        tokio::spawn(crate::mesh::maintain(context.clone()));
         let _ = ready.send(Ok(()));
         context.stopping.cancelled().await;
         Ok(())

@@ -16,6 +16,10 @@ pub struct Stats {
     pub derp_received: Traffic,
     /// Packets written to DERP clients.
     pub derp_sent: Traffic,
+    /// Of the packets received, those that another server of the region forwarded.
+    pub mesh_packets_received: u64,
+    /// Packets routed to another server of the region.
+    pub mesh_packets_sent: u64,
     /// Peer-relay endpoints that exist now.
     pub peer_relay_endpoints: u64,
     /// Datagrams that the peer relay passed on.

@@ -6,6 +6,7 @@ pub mod dial;
 pub mod ktls;
 pub mod load;
 pub mod memory;
+pub mod mesh;
 pub mod node;
 pub mod shard;
 pub mod tailnet;

@@ -67,6 +67,17 @@ pub(super) struct SessionList<'a> {
     endpoints: Vec<Pair<'a>>,
     endpoint_history: Vec<Record<'a>>,
     tailnets: Vec<Tailnet<'a>>,
+    mesh: Vec<Link<'a>>,
+}
+
+#[derive(Serialize)]
+struct Link<'a> {
+    peer: &'a str,
+    address: Option<SocketAddr>,
+    state: &'static str,
+    key: Option<NodeKey>,
+    problem: Option<&'a str>,
+    sent: Volume,
 }
 
 #[derive(Serialize)]
@@ -137,6 +148,7 @@ impl<'a> From<&'a Sessions> for SessionList<'a> {
             endpoints: sessions.endpoints.iter().map(pair).collect(),
             endpoint_history: sessions.endpoint_history.iter().map(record).collect(),
             tailnets: sessions.tailnets.iter().map(tailnet).collect(),
+            mesh: sessions.mesh.iter().map(link).collect(),
         }
     }
 }
@@ -191,6 +203,11 @@ fn tailnet(session: &TailnetSession) -> Tailnet<'_> {
         login_url: session.login_url.as_deref(),
         problem: session.problem.as_deref(),
     }
+}
+
+fn link(link: &crate::MeshLink) -> Link<'_> {
+    let (problem, sent) = (link.problem.as_deref(), volume(link.sent));
+    Link { peer: &link.peer, address: link.address, state: link.state, key: link.key, problem, sent }
 }
 
 fn side(side: &EndpointSide) -> Side {

@@ -38,6 +38,26 @@ pub(super) fn render(admin: &Admin) -> Result<String, fmt::Error> {
         registry.register(name, help, ConstGauge::new(value as i64));
     }
     registry.register("derp_logins", "DERP logins that succeeded", ConstCounter::new(stats.derp_logins));
+    for (name, help, count) in [
+        (
+            "mesh_received_packets",
+            "Packets that other servers of the region forwarded",
+            stats.mesh_packets_received,
+        ),
+        ("mesh_sent_packets", "Packets routed to other servers of the region", stats.mesh_packets_sent),
+    ] {
+        registry.register(name, help, ConstCounter::new(count));
+    }
+    let (links, states) = (
+        admin.context.mesh.links(),
+        Family::<Labels<1>, prometheus_client::metrics::gauge::Gauge>::default(),
+    );
+    for state in ["connecting", "up", "down", "self", "standby"] {
+        states
+            .get_or_create(&[("state", state)])
+            .set(links.iter().filter(|link| link.state == state).count() as i64);
+    }
+    registry.register("mesh_links", "Links to other servers of the region", states);
     registry.register("stun_replies", "STUN requests answered", ConstCounter::new(stats.stun_replies));
     for (name, what, traffic) in [
         ("derp_received", "that DERP clients sent", stats.derp_received),

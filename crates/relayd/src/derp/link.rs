@@ -1,6 +1,6 @@
 //! The task that reads and writes one logged-in connection.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::future::poll_fn;
@@ -11,7 +11,7 @@ use std::task::{Poll, Waker};
 
 use relayd_common::Moment;
 use relayd_common::limits::derp::{OVERFLOW_PAUSE, WRITE_STALL};
-use relayd_derp::{Backlog, Close, Discard, Holds, Load, Parcel, SendQueue, Sender, Turn};
+use relayd_derp::{Backlog, Close, Command, Discard, Holds, Load, Parcel, SendQueue, Sender, Turn, Watcher};
 use relayd_runtime::{ReadError, Stream};
 use relayd_sessions::Connection;
 
@@ -27,12 +27,14 @@ pub(super) struct Link {
     writing: Cell<Option<(Load, Moment)>>,
     held_until: Cell<Option<Moment>>,
     overflowing: Cell<bool>,
+    /// Set once a mesh peer has asked who is connected.
+    watcher: OnceCell<Arc<Watcher>>,
     waker: RefCell<Waker>,
 }
 
 impl Link {
     pub fn new(connection: Arc<Connection>, stream: Stream) -> Self {
-        let (queue, holds, writing, held_until, overflowing) = Default::default();
+        let (queue, holds, writing, held_until, overflowing, watcher) = Default::default();
         Self {
             connection,
             stream,
@@ -41,6 +43,7 @@ impl Link {
             writing,
             held_until,
             overflowing,
+            watcher,
             waker: RefCell::new(Waker::noop().clone()),
         }
     }
@@ -60,7 +63,7 @@ impl Link {
             Signal::Hold(until) => self.held_until.set(Some(until)),
             Signal::Overflowing => self.overflowing.set(true),
             Signal::Release if self.held_until.take().is_none() => {}
-            Signal::Release | Signal::Close => self.wake(),
+            Signal::Release | Signal::Wake => self.wake(),
         }
     }
 
@@ -97,6 +100,34 @@ impl Link {
         discards.add(Discard::ReceiverGone, self.writing.take().map_or(0, |(load, _)| load.packets.into()));
         self.queue.borrow_mut().abandon(&mut shard.memory.borrow_mut(), discards);
         self.release_senders(shard);
+        if self.watcher.get().is_some() {
+            shard.context.derp.unwatch(self.connection.route);
+        }
+    }
+
+    #[cold]
+    fn obey(&self, command: Command, shard: &Shard) {
+        let context = &shard.context;
+        match command {
+            Command::Contested => context.derp.tell_duplicates(&self.connection.account),
+            Command::Watch => {
+                self.watcher.get_or_init(|| context.derp.watch(&self.connection, &context.table));
+                self.wake();
+            }
+            Command::ClosePeer(key) => drop(super::close_key(context, &key, Close::ClosedByMeshPeer)),
+        }
+    }
+
+    /// Tops the queue up with news for a watcher, and says whether there is anything to write.
+    #[inline]
+    fn has_work(&self, shard: &Shard) -> bool {
+        if let Some(watcher) = self.watcher.get()
+            && let frames = watcher.next_frames(&shard.context.table)
+            && !frames.is_empty()
+        {
+            self.enqueue(Parcel::control(self.connection.route, frames), shard, shard.context.clock.now());
+        }
+        !self.queue.borrow().is_empty()
     }
 
     #[inline]
@@ -107,10 +138,16 @@ impl Link {
     }
 
     /// Serves the connection to its end. `waiting` holds its parcels for shards that are behind.
-    pub async fn run(&self, shard: &Shard, early_data: Vec<u8>, waiting: &mut VecDeque<Parcel>) -> Close {
+    pub async fn run(
+        &self,
+        shard: &Shard,
+        sender: &mut Sender,
+        early_data: Vec<u8>,
+        waiting: &mut VecDeque<Parcel>,
+    ) -> Close {
         poll_fn(|cx| Poll::Ready(self.waker.replace(cx.waker().clone()))).await;
         let (mut writing, mut reading) =
-            (pin!(self.write(shard)), pin!(self.read(shard, early_data, waiting)));
+            (pin!(self.write(shard)), pin!(self.read(shard, sender, early_data, waiting)));
         let reason = poll_fn(|cx| {
             if let Some(reason) = self.connection.close_request() {
                 return Poll::Ready(reason);
@@ -127,11 +164,12 @@ impl Link {
     async fn read(
         &self,
         shard: &Shard,
+        sender: &mut Sender,
         early_data: Vec<u8>,
         waiting: &mut VecDeque<Parcel>,
     ) -> Result<Infallible, Close> {
-        let (mut sender, mut reader) = (Sender::new(self.connection.clone()), self.stream.reader());
-        take_turn(shard, &mut sender, waiting, move |feed| {
+        let mut reader = self.stream.reader();
+        take_turn(self, shard, sender, waiting, move |feed| {
             feed(&early_data);
             Ok(())
         })?;
@@ -147,7 +185,7 @@ impl Link {
                 Box::pin(self.wait_for_release(shard, until)).await;
             }
             let received = reader.read(&shard.buffers).await.map_err(close_reason)?;
-            take_turn(shard, &mut sender, waiting, |feed| received.deliver(feed))?;
+            take_turn(self, shard, sender, waiting, |feed| received.deliver(feed))?;
         }
     }
 
@@ -161,9 +199,9 @@ impl Link {
     async fn write(&self, shard: &Shard) -> Result<Infallible, Close> {
         let (counters, clock, mut batch) = (shard.counters(), shard.context.clock, Vec::new());
         loop {
-            let has_work = poll_fn(|_| match (self.queue.borrow().is_empty(), shard.draining.get()) {
-                (true, false) => Poll::Pending,
-                (empty, _) => Poll::Ready(!empty),
+            let has_work = poll_fn(|_| match (self.has_work(shard), shard.draining.get()) {
+                (false, false) => Poll::Pending,
+                (has_work, _) => Poll::Ready(has_work),
             });
             if !has_work.await {
                 // Closing now could reset the connection and lose its last packets, so the reader ends it.
@@ -197,6 +235,7 @@ impl Link {
 /// Routes the plaintext that `deliver` feeds it, and sends the parcels on their way.
 #[inline]
 fn take_turn(
+    link: &Link,
     shard: &Shard,
     sender: &mut Sender,
     waiting: &mut VecDeque<Parcel>,
@@ -212,6 +251,9 @@ fn take_turn(
     };
     sender.end_turn(counters);
     shard.dispatch(waiting, now);
+    while let Some(command) = shard.outbox.borrow_mut().commands.pop() {
+        link.obey(command, shard);
+    }
     routed.and(delivered.map_err(close_reason))
 }
 

@@ -1,8 +1,10 @@
 //! Logged-in DERP connections: what every thread shares here, and one shard's part in [`shard`].
 
+mod health;
 mod link;
 mod shard;
 mod sweep;
+mod watchers;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -13,12 +15,12 @@ use relayd_common::limits::shard::{INBOX_MESSAGES, SIGNALS};
 use relayd_common::{Counter, Moment, Reason, Reserve, Tally};
 use relayd_derp::{Close, Counters, Parcel};
 use relayd_runtime::Handover;
-use relayd_sessions::{Account, Connection, Route};
-use tokio::sync::mpsc;
+use relayd_sessions::{Account, Connection, Route, Traits};
+use tokio::sync::{mpsc, oneshot};
 
 pub(crate) use self::shard::serve_shard;
 use crate::context::Context;
-use crate::{NodeKey, Stats};
+use crate::{Event, NodeKey, Stats};
 
 /// A client that has logged in, on its way to a shard.
 pub(crate) struct Arrival {
@@ -27,6 +29,15 @@ pub(crate) struct Arrival {
     pub address: SocketAddr,
     /// The first frame to write, once the key is routable.
     pub welcome: Vec<u8>,
+    pub traits: Traits,
+    /// Set if this relay dialled it: then it is no client, and `account` is the other server's.
+    pub uplink: Option<Tether>,
+}
+
+/// How the owner of an uplink hears of it.
+pub(crate) struct Tether {
+    pub adopted: oneshot::Sender<Arc<Connection>>,
+    pub ended: oneshot::Sender<Close>,
 }
 
 /// What a shard receives in order. Whoever finds the inbox full waits.
@@ -43,8 +54,8 @@ enum Signal {
     Release,
     /// Its packets are being read only to be dropped.
     Overflowing,
-    /// Look at the connection's close request.
-    Close,
+    /// Look at the connection's close request and its watcher.
+    Wake,
 }
 
 /// The receiving ends of one shard's [`Port`].
@@ -68,6 +79,7 @@ pub(crate) struct Derp {
     /// Bytes that one shard's queues may hold together.
     queue_budget: usize,
     next_generation: AtomicU32,
+    watchers: watchers::Watchers,
     logins: Counter,
     logouts: Counter,
     pub closes: Tally<Close>,
@@ -83,9 +95,9 @@ impl Derp {
             (port, Mailbox { inbox: messages, signals: nudges })
         };
         let (ports, mailboxes) = (0..shards).map(open_port).unzip();
-        let (reserve, next_generation, logins, logouts, closes) = Default::default();
+        let (reserve, next_generation, watchers, logins, logouts, closes) = Default::default();
         let queue_budget = queue_budget / shards;
-        (Self { ports, reserve, queue_budget, next_generation, logins, logouts, closes }, mailboxes)
+        (Self { ports, reserve, queue_budget, next_generation, watchers, logins, logouts, closes }, mailboxes)
     }
 
     /// Hands a client to the shard that has the fewest.
@@ -97,14 +109,37 @@ impl Derp {
         Ok(())
     }
 
+    /// Makes a client routable.
+    fn log_in(&self, context: &Context, connection: &Arc<Connection>) {
+        let (key, address) = (connection.account.key, connection.address);
+        if let Some(crowded_out) = connection.account.join(connection.clone()) {
+            self.close(&crowded_out, Close::TooManyDuplicates);
+        }
+        self.note_presence(key);
+        self.logins.add(1);
+        tracing::debug!(%key, %address, shard = connection.route.shard(), "client connected");
+        context.announce(Event::Connected { key, address });
+    }
+
+    /// Reports a client that has left the table.
+    fn log_out(&self, context: &Context, connection: &Connection, reason: Close) {
+        let (key, address, reason) = (connection.account.key, connection.address, reason.label());
+        self.note_presence(key);
+        self.tell_survivor(&connection.account);
+        self.logouts.add(1);
+        let seconds = context.clock.now().since(connection.since).as_secs();
+        tracing::debug!(%key, %address, reason, seconds, "client left");
+        context.announce(Event::Disconnected { key, address, reason });
+    }
+
     fn signal(&self, route: Route, signal: Signal) {
         // If it is lost, a hold ends by its deadline and the sweep finds a close request.
         let _ = self.ports[route.shard()].signals.try_send((route, signal));
     }
 
-    fn close(&self, connection: &Connection, reason: Close) {
+    pub fn close(&self, connection: &Connection, reason: Close) {
         connection.request_close(reason);
-        self.signal(connection.route, Signal::Close);
+        self.signal(connection.route, Signal::Wake);
     }
 
     pub fn add_stats(&self, stats: &mut Stats) {
@@ -117,6 +152,8 @@ impl Derp {
             stats.derp_home_clients += counters.homes_gained.get().saturating_sub(homes_lost);
             stats.derp_received.add(&counters.received);
             stats.derp_sent.add(&counters.sent);
+            stats.mesh_packets_received += counters.forwarded_in.get();
+            stats.mesh_packets_sent += counters.forwarded_out.get();
             stats.add_drops("derp", &counters.discards);
         }
         stats.closes = Close::ALL.iter().map(|&reason| (reason.label(), self.closes.get(reason))).collect();
@@ -138,6 +175,16 @@ pub(crate) async fn attach(
 ) -> std::io::Result<tokio::net::UnixStream> {
     let (handover, stream) = Handover::pair()?;
     let (account, address) = (context.table.account(key, Some(tenant)), ([127, 0, 0, 1], 0).into());
-    let placed = context.derp.place(Arrival { handover, account, address, welcome: Vec::new() }).await;
+    let placed = context
+        .derp
+        .place(Arrival {
+            handover,
+            account,
+            address,
+            welcome: Vec::new(),
+            traits: Traits::default(),
+            uplink: None,
+        })
+        .await;
     placed.map(|()| stream).map_err(|reason| std::io::Error::other(reason.label()))
 }

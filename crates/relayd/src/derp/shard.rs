@@ -7,17 +7,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use relayd_common::limits::shard::{DRAIN, INBOX_MESSAGES};
-use relayd_common::{Moment, Pool, Reason};
-use relayd_derp::{Close, Counters, Discard, Outbox, Parcel, QueueMemory};
+use relayd_common::{Moment, Pool};
+use relayd_derp::{Close, Counters, Discard, Outbox, Parcel, QueueMemory, Sender};
 use relayd_runtime::{Buffers, Stream, spawn_vital};
-use relayd_sessions::{Connection, Route};
+use relayd_sessions::{Connection, Route, Traits};
 use slab::Slab;
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{Notify, mpsc};
 
 use super::link::Link;
-use super::{Arrival, Mailbox, Message, Port, Signal, sweep};
-use crate::Event;
+use super::{Arrival, Mailbox, Message, Port, Signal, Tether, sweep};
 use crate::context::Context;
 
 pub(super) struct Shard {
@@ -141,7 +140,9 @@ impl Shard {
     #[inline]
     pub fn enqueue(&self, parcel: Parcel, now: Moment) {
         let (from, Some(link)) = (parcel.from, self.link(parcel.to)) else { return self.lose(parcel) };
-        if let Some(signal) = link.enqueue(parcel, self, now) {
+        if let Some(signal) = link.enqueue(parcel, self, now)
+            && !from.leads_nowhere()
+        {
             self.signal(from, signal);
         }
     }
@@ -153,13 +154,13 @@ impl Shard {
     }
 
     fn adopt(self: &Rc<Self>, arrival: Arrival, now: Moment) {
-        let Arrival { mut handover, account, address, welcome } = arrival;
+        let Arrival { mut handover, account, address, welcome, traits, uplink } = arrival;
         let (context, early_data) = (&self.context, std::mem::take(&mut handover.early_data));
-        let tls = handover.tls_mode();
+        let traits = Traits { tls: handover.tls_mode(), ..traits };
         let slot = self.links.borrow().vacant_key();
         let stream = match Stream::adopt(handover, &self.buffers) {
             _ if self.draining.get() => Err(Close::Shutdown),
-            Ok(stream) if slot < Route::SLOTS => Ok(stream),
+            Ok(stream) if slot + 1 < Route::SLOTS => Ok(stream),
             _ => Err(Close::OutOfResources),
         };
         let stream = match stream {
@@ -171,42 +172,45 @@ impl Shard {
         };
 
         let route = Route::new(self.index as u8, slot, context.derp.next_generation.fetch_add(1, Relaxed));
-        let connection = Connection::over(tls, account.clone(), route, address, now);
+        let route = if uplink.is_some() { route.as_uplink() } else { route };
+        let connection = Connection::with(traits, account, route, address, now);
         let link = Rc::new(Link::new(connection.clone(), stream));
         self.links.borrow_mut().insert(link.clone());
         self.links_changed.notify_waiters();
         self.enqueue(Parcel::control(route, welcome), now);
-        if let Some(crowded_out) = account.join(connection) {
-            context.derp.close(&crowded_out, Close::TooManyDuplicates);
+        let ended = uplink.map(|Tether { adopted, ended }| {
+            // An owner that has gone no longer wants the link.
+            if adopted.send(connection.clone()).is_err() {
+                link.close(Close::Disconnected);
+            }
+            ended
+        });
+        if ended.is_none() {
+            context.derp.log_in(context, &connection);
         }
-        context.derp.logins.add(1);
-        tracing::debug!(key = %account.key, %address, shard = self.index, "client connected");
-        context.announce(Event::Connected { key: account.key, address });
 
         let shard = self.clone();
         spawn_vital(move || async move {
-            let mut waiting = VecDeque::new();
-            let reason = link.run(&shard, early_data, &mut waiting).await;
-            shard.retire(link, reason, &mut waiting);
+            let (mut sender, mut waiting) = (Sender::new(connection), VecDeque::new());
+            let reason = link.run(&shard, &mut sender, early_data, &mut waiting).await;
+            sender.leave(&shard.context.table, &mut shard.outbox.borrow_mut());
+            shard.dispatch(&mut waiting, shard.context.clock.now());
+            shard.retire(&link, reason);
+            match ended {
+                Some(ended) => drop(ended.send(reason)),
+                None => shard.context.derp.log_out(&shard.context, &link.connection, reason),
+            }
+            drop(link);
             shard.forward(&mut waiting).await;
         });
     }
 
-    fn retire(&self, link: Rc<Link>, reason: Close, waiting: &mut VecDeque<Parcel>) {
-        let (context, connection) = (&self.context, link.connection.clone());
-        let now = context.clock.now();
-        self.links.borrow_mut().try_remove(connection.route.slot());
+    fn retire(&self, link: &Link, reason: Close) {
+        self.links.borrow_mut().try_remove(link.connection.route.slot());
         link.abandon(self);
-        self.outbox.borrow_mut().farewell(&connection, &context.table);
-        self.dispatch(waiting, now);
-
         self.port().assigned.fetch_sub(1, Relaxed);
-        self.counters().homes_lost.add(connection.is_home().into());
-        context.derp.closes.add(reason, 1);
-        context.derp.logouts.add(1);
-        let (key, address, reason) = (connection.account.key, connection.address, reason.label());
-        tracing::debug!(%key, %address, reason, seconds = now.since(connection.since).as_secs(), "client left");
-        context.announce(Event::Disconnected { key, address, reason });
+        self.counters().homes_lost.add(link.connection.is_home().into());
+        self.context.derp.closes.add(reason, 1);
         self.links_changed.notify_waiters();
     }
 }

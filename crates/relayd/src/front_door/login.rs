@@ -6,6 +6,7 @@ use relayd_common::limits::derp::REFUSAL_HOLD;
 use relayd_derp::Close;
 use relayd_derp::login::{Login, health, put_greeting};
 use relayd_runtime::{Handover, HandshakeStream};
+use relayd_sessions::Traits;
 use relayd_wire::derp::PROTOCOL_VERSION;
 use relayd_wire::key::SecretKey;
 use tokio::io::AsyncWriteExt;
@@ -28,12 +29,18 @@ pub(super) async fn run(
     let context = &door.context;
     let login = within(deadline, exchange_keys(&mut stream, upgrade, &context.identity.key)).await?;
     let applicant = Applicant { key: login.key, address };
-    match within(deadline, async { Ok(admission::decide(context, applicant).await) }).await? {
+    let mesh_peer = context.mesh.accepts(login.info.mesh_key.as_ref());
+    let traits = Traits { mesh_peer, prober: login.info.is_prober, ..Traits::default() };
+    let decision = match mesh_peer {
+        true => crate::Verdict::admit().0,
+        false => within(deadline, async { Ok(admission::decide(context, applicant).await) }).await?,
+    };
+    match decision {
         Decision::Admit { tenant } => {
             let mut welcome = login.welcome();
             let handover = within(deadline, hand_over(context, stream, &mut welcome)).await?;
             let account = context.table.account(login.key, tenant);
-            context.derp.place(Arrival { handover, account, address, welcome }).await
+            context.derp.place(Arrival { handover, account, address, welcome, traits, uplink: None }).await
         }
         Decision::Refuse { why } => {
             tracing::info!(key = %login.key, %address, ?why, "client refused");

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use relayd_common::limits::node::{HOME_RETRY, HOME_SILENCE, HOME_WRITE};
 use relayd_dial::{FrameReader, login};
 use relayd_tailnet::Netmap;
-use relayd_wire::derp::{ClientInfo, PROTOCOL_VERSION, kind, put_frame, split_key};
+use relayd_wire::derp::{ClientInfo, kind, put_frame, split_key};
 use relayd_wire::key::SecretKey;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep, timeout};
@@ -62,7 +62,7 @@ async fn serve(
         return converse(context, node, home, stream.map_err(|error| error.to_string())?, Vec::new()).await;
     };
     let (mut stream, early) = home::open(server, node.roots()).await.map_err(|error| error.to_string())?;
-    let info = ClientInfo { version: PROTOCOL_VERSION };
+    let info = ClientInfo::current();
     let welcome = login(&mut stream, early, secret, &info).await.map_err(|error| error.to_string())?;
     converse(context, node, home, stream, welcome.early).await
 }

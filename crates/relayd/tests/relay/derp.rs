@@ -132,9 +132,14 @@ fn of_duplicates_the_newest_and_then_the_last_to_speak_receives() {
         let [mut old, mut new] = [(); 2].map(|()| Client::log_in_as(&relay, &secret));
         peer.pass(&mut new, b"newest");
         old.pass(&mut peer, b"speaks");
+        for client in [&mut old, &mut new] {
+            let (kind, text) = client.next().unwrap();
+            assert!(kind == kind::HEALTH && text.starts_with(b"another client is using this node key"));
+        }
         peer.pass(&mut old, b"last to speak");
         drop(old);
         wait_until("the close", || relay.stats().derp_clients == 2);
+        assert_eq!(new.next().unwrap(), (kind::HEALTH, Vec::new()));
         peer.pass(&mut new, b"remaining");
         peer.ping();
         drop(new);

@@ -6,6 +6,7 @@ mod derp;
 mod embedding;
 mod identity;
 mod ktls;
+mod mesh;
 mod udp;
 
 mod support {

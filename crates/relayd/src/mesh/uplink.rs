@@ -1,0 +1,164 @@
+//! One address of one peer: dial it, hand the connection to a shard, and dial again when it ends.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use relayd_common::Reason;
+use relayd_common::limits::derp::LOGIN;
+use relayd_common::limits::mesh::{PROBE, RETRY, SELF_CHECK, SILENCE};
+use relayd_derp::Close;
+use relayd_dial::{connect_tcp, explain_tls, login, upgrade};
+use relayd_runtime::{Handover, HandshakeStream};
+use relayd_sessions::{Connection, Traits};
+use relayd_wire::derp::{ClientInfo, kind, put_frame};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{MeshLink, Peer};
+use crate::context::Context;
+use crate::derp::{Arrival, Tether};
+use crate::{NodeKey, Traffic};
+
+pub(super) struct Uplink {
+    peer: Peer,
+    link: Mutex<MeshLink>,
+    connection: Mutex<Option<Arc<Connection>>>,
+}
+
+/// Holds a server's place among those that are linked, and closes the connection when the uplink goes.
+struct Claim<'a> {
+    context: &'a Context,
+    uplink: &'a Uplink,
+    server: NodeKey,
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        if let Some(connection) = self.uplink.connection.lock().take() {
+            self.context.derp.close(&connection, Close::Disconnected);
+        }
+        self.context.mesh.linked.lock().remove(&self.server);
+    }
+}
+
+impl Uplink {
+    pub fn new(peer: Peer, address: Option<SocketAddr>) -> Self {
+        let (key, problem, sent) = Default::default();
+        let link = MeshLink { peer: peer.url.to_string(), address, state: "connecting", key, problem, sent };
+        Self { peer, link: Mutex::new(link), connection: Mutex::default() }
+    }
+
+    pub fn describe(&self) -> MeshLink {
+        let sent = self.connection.lock().as_ref().map(|connection| Traffic::of(&connection.sent));
+        MeshLink { sent: sent.unwrap_or_default(), ..self.link.lock().clone() }
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.connection.lock().is_some()
+    }
+
+    fn report(&self, state: &'static str, key: NodeKey) {
+        let mut link = self.link.lock();
+        if link.state != state {
+            tracing::info!(
+                peer = link.peer,
+                address = link.address.map(tracing::field::display),
+                state,
+                "mesh link"
+            );
+        }
+        (link.state, link.key, link.problem) = (state, Some(key), None);
+    }
+
+    pub fn report_down(&self, problem: String) {
+        let mut link = self.link.lock();
+        if link.problem.as_ref() != Some(&problem) {
+            tracing::warn!(
+                peer = link.peer,
+                address = link.address.map(tracing::field::display),
+                "mesh link down: {problem}"
+            );
+        }
+        (link.state, link.problem) = ("down", Some(problem));
+    }
+
+    pub async fn keep(self: Arc<Self>, context: Arc<Context>, address: SocketAddr) {
+        let mut pause = RETRY[0];
+        loop {
+            let started = Instant::now();
+            if let Err(problem) = self.serve(&context, address).await {
+                self.report_down(problem);
+            }
+            pause = if started.elapsed() > RETRY[1] { RETRY[0] } else { (pause * 2).min(RETRY[1]) };
+            sleep(pause.mul_f32(rand::random_range(0.75..1.0))).await;
+        }
+    }
+
+    async fn serve(&self, context: &Context, address: SocketAddr) -> Result<(), String> {
+        let dialled = timeout(LOGIN, self.dial(context, address)).await;
+        let (handover, server) =
+            dialled.map_err(|_| "the server did not answer in time. Check the firewall.")??;
+        if server == context.identity.key.node_key() {
+            drop(handover);
+            self.report("self", server);
+            sleep(SELF_CHECK).await;
+            return Ok(());
+        }
+        if !context.mesh.linked.lock().insert(server) {
+            drop(handover);
+            self.report("standby", server);
+            while context.mesh.linked.lock().contains(&server) {
+                sleep(RETRY[1]).await;
+            }
+            return Ok(());
+        }
+        let _claim = Claim { context, uplink: self, server };
+
+        let (mut welcome, (adopted, connection), (ended, end)) =
+            (Vec::new(), oneshot::channel(), oneshot::channel());
+        put_frame(&mut welcome, kind::WATCH_CONNS, []);
+        let (account, traits, uplink) =
+            (context.table.account(server, None), Traits::default(), Some(Tether { adopted, ended }));
+        let placed =
+            context.derp.place(Arrival { handover, account, address, traits, uplink, welcome }).await;
+        placed.map_err(|reason| reason.label())?;
+        *self.connection.lock() = connection.await.ok();
+        // A server with another mesh key accepts the login, and closes at the first mesh frame.
+        let mut end = std::pin::pin!(async { end.await.unwrap_or(Close::Shutdown).label() });
+        if let Ok(reason) = timeout(RETRY[0], &mut end).await {
+            return Err(format!(
+                "the server closed the link at once ({reason}). Give both the same mesh key."
+            ));
+        }
+        self.report("up", server);
+        Err(format!("the link ended ({}).", end.await))
+    }
+
+    async fn dial(&self, context: &Context, address: SocketAddr) -> Result<(Handover, NodeKey), String> {
+        let url = &self.peer.url;
+        let socket = connect_tcp(&address.ip().to_string(), address.port())
+            .await
+            .map_err(|error| error.to_string())?;
+        let options = SockRef::from(&socket);
+        let watched = options.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE).with_interval(PROBE));
+        watched.and(options.set_tcp_user_timeout(Some(SILENCE))).map_err(|error| error.to_string())?;
+
+        let trust = url
+            .tls
+            .then(|| self.peer.trust.client_config())
+            .transpose()
+            .map_err(|error| error.to_string())?;
+        let connected = HandshakeStream::connect(socket, trust.map(Arc::new), &url.host).await;
+        let mut stream = connected.map_err(|error| explain_tls(&error).to_string())?;
+        let early = upgrade(&mut stream, url).await.map_err(|error| error.to_string())?;
+        let info = ClientInfo { mesh_key: context.mesh.key.clone(), ..ClientInfo::current() };
+        let welcome = login(&mut stream, early, &context.identity.key, &info)
+            .await
+            .map_err(|error| error.to_string())?;
+        let mut handover = stream.hand_over().await.map_err(|error| error.to_string())?;
+        handover.early_data.splice(..0, welcome.early);
+        Ok((handover, welcome.server_key))
+    }
+}
