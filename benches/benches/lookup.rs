@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use relayd_benches::{Result, join, measure};
-use relayd_common::limits::derp::CACHED_DESTINATIONS;
 use relayd_sessions::{Destinations, Table};
 
 const KEYS: usize = 100_000;
@@ -25,9 +24,7 @@ fn main() -> Result {
     });
     measure(|criterion| {
         let mut group = criterion.benchmark_group("lookup");
-        for (name, peers) in
-            [("cached, one peer", 1), ("cached, full cache", CACHED_DESTINATIONS), ("uncached", KEYS)]
-        {
+        for (name, peers) in [("cached, one peer", 1), ("cached, 32 peers", 32), ("uncached", KEYS)] {
             let (sender, mut cache) = (join(&table, KEYS + 1), Destinations::default());
             let mut destinations = keys[..peers].iter().cycle();
             group.bench_function(name, |bencher| {

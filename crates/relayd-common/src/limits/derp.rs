@@ -40,7 +40,7 @@ pub const HEALTH_TEXT_BYTES: usize = 512;
 /// Connections with one key. A further one closes the oldest.
 pub const CONNECTIONS_PER_KEY: usize = 64;
 /// Destinations that a connection remembers.
-pub const CACHED_DESTINATIONS: usize = 256;
+pub const CACHED_DESTINATIONS: usize = 512;
 /// Peers that are told when a key leaves.
 pub const PEERS_TOLD_OF_LEAVING: usize = 4096;
 /// "Not here" answers to one connection.
