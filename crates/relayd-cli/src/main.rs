@@ -1,12 +1,20 @@
 //! The `relayd` command. It runs the relay through the library's public API alone.
 
 mod address;
+mod amount;
+mod admission;
 mod bench;
+mod certificates;
 mod config;
+mod derper;
+mod duration;
 mod logging;
 mod options;
+mod proxy;
+mod rates;
 mod serve;
 mod settings;
+mod site;
 mod summary;
 #[cfg(feature = "tailnet")]
 mod tailnet;
@@ -46,12 +54,19 @@ fn main() -> ExitCode {
 }
 
 fn run() -> Result<(), Failure> {
+    if let Some(arguments) = derper::arguments() {
+        return derper::run(arguments);
+    }
     let Cli { action, options } = config::load().map_err(Failure::Usage)?;
     logging::init(options.log_level);
     config::warn_of_misspelt_variables();
     let builder = || settings::builder(&options).map_err(Failure::Usage);
     match action {
-        None => serve::run(builder()?, &options),
+        None => {
+            let builder = settings::with_secrets(builder()?, &options).map_err(Failure::Usage)?;
+            serve::run(builder, read_again, |relay| summary::describe(relay, &options))
+        }
+        Some(Action::Derper { .. }) => Err(Failure::Usage("derper must be the first argument, since it takes none of relayd's options".to_owned())),
         Some(Action::Bench(bench)) => bench.run(),
         Some(Action::DerpMap { format }) => {
             let map = builder()?.derp_map()?;
@@ -60,6 +75,12 @@ fn run() -> Result<(), Failure> {
                 .map_err(|cause| Failure::Other(format!("cannot write the DERP map: {cause}")))
         }
     }
+}
+
+/// The same flags and variables, over what the files hold now.
+fn read_again() -> Result<(relayd::Builder, options::LogLevel), String> {
+    let options = config::load()?.options;
+    Ok((settings::with_secrets(settings::builder(&options)?, &options)?, options.log_level))
 }
 
 /// Writes to standard output. A reader that has gone, as `head` does, is no fault.

@@ -26,6 +26,11 @@ Each option is also a key of the config file. A flag beats a variable, which bea
 pub enum Action {
     /// Measure the throughput, loss and delay of a DERP server
     Bench(crate::bench::Bench),
+    /// Stand in for derper, with its flags and files; `relayd derper -help` lists them
+    Derper {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        flags: Vec<String>,
+    },
     /// Print the DERP map entry of a relay that runs with the same options
     DerpMap {
         /// Who reads it
@@ -60,6 +65,15 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     pub key: Option<PathBuf>,
 
+    #[command(flatten)]
+    pub certificates: crate::certificates::Certificates,
+
+    #[command(flatten)]
+    pub proxies: crate::proxy::Proxies,
+
+    #[command(flatten)]
+    pub site: crate::site::Site,
+
     /// STUN, on UDP [default: 127.0.0.1:3478, or :3478 with --hostname]
     #[arg(long, value_name = "ADDR|off")]
     pub stun: Option<Listen>,
@@ -72,9 +86,15 @@ pub struct Options {
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
     pub advertise: Vec<String>,
 
+    #[command(flatten)]
+    pub rates: crate::rates::Rates,
+
     #[cfg(feature = "tailnet")]
     #[command(flatten)]
     pub tailnets: crate::tailnet::Tailnets,
+
+    #[command(flatten)]
+    pub admission: crate::admission::Admission,
 
     /// A file with the secret that the servers of a region share: 64 hexadecimal digits
     #[arg(long, value_name = "FILE")]
@@ -109,7 +129,7 @@ pub struct Options {
     pub tcp_congestion: Option<String>,
 
     /// Each peer-relay socket's buffers [default: 8MiB, or less where memory is short]
-    #[arg(long, value_name = "SIZE", value_parser = crate::tuning::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = crate::amount::parse_size)]
     pub udp_buffer: Option<usize>,
 
     /// The I/O driver
@@ -128,6 +148,7 @@ pub struct Options {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum TlsMode {
     SelfSigned,
+    Acme,
     Files,
     Off,
 }

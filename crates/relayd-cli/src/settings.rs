@@ -19,10 +19,15 @@ pub fn builder(options: &Options) -> Result<Builder, String> {
     builder = builder.ktls(options.ktls.into());
     builder = set(builder, Builder::hostname, options.hostname.clone());
     builder = set(builder, Builder::derp, address(options.listen, 3340, 443));
+    builder = options.certificates.configure(builder, options);
     builder = set(builder, Builder::stun, address(options.stun, 3478, 3478));
     builder = set(builder, Builder::peer_relay, address(options.peer_relay, 7777, 7777));
     builder = set(builder, Builder::advertise, options.advertise.iter().map(|address| address.trim()));
     builder = set(builder, Builder::admin, options.admin.0);
+    builder = options.proxies.configure(builder);
+    builder = options.site.configure(builder);
+    builder = options.admission.configure(builder);
+    builder = builder.limits(options.rates.limits()?);
     builder = builder.pin_cpus(options.pin_cpus.clone());
     builder = set(builder, Builder::tcp_congestion, options.tcp_congestion.as_deref().map(str::to_lowercase));
     builder = set(builder, Builder::udp_buffer, options.udp_buffer);
@@ -41,6 +46,7 @@ pub fn with_secrets(builder: Builder, options: &Options) -> Result<Builder, Stri
     }
     let builder = set(builder, Builder::mesh_with, &options.mesh_with);
     let builder = set(builder, Builder::mesh_key, options.mesh_key_file.as_deref().map(text::read).transpose()?);
+    let builder = options.certificates.with_secrets(builder, options.tls)?;
     let token = match &options.admin_token_file {
         Some(path) => Some(text::read(path)?),
         None => variable(ADMIN_TOKEN_VARIABLE).map(|token| token.to_string_lossy().into_owned()),
@@ -60,7 +66,7 @@ pub fn state_dir(options: &Options) -> PathBuf {
         .unwrap_or_else(|| "/var/lib/relayd".into())
 }
 
-fn set<T>(
+pub fn set<T>(
     builder: Builder,
     setter: fn(Builder, T) -> Builder,
     values: impl IntoIterator<Item = T>,
@@ -76,6 +82,7 @@ fn tls(options: &Options) -> Result<Tls, String> {
     }
     match (mode, options.cert.clone(), options.key.clone()) {
         (TlsMode::SelfSigned, ..) => Ok(Tls::SelfSigned),
+        (TlsMode::Acme, ..) => Ok(Tls::Acme(options.certificates.acme())),
         (TlsMode::Off, ..) => Ok(Tls::Off),
         (TlsMode::Files, Some(cert), Some(key)) => Ok(Tls::Files { cert, key }),
         (TlsMode::Files, ..) => Err("a certificate from files needs both --cert and --key".to_owned()),

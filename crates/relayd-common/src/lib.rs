@@ -6,6 +6,8 @@ pub mod limits;
 mod moment;
 mod path;
 mod pool;
+pub mod tenant;
+pub mod text;
 mod tls_mode;
 
 pub use bucket::{Bucket, Rate};

@@ -7,14 +7,16 @@ use relayd_common::Volume;
 use relayd_common::limits::derp::{CONNECTIONS_PER_KEY, PEERS_TOLD_OF_LEAVING};
 use relayd_wire::key::NodeKey;
 
+use crate::metering::{Meter, Payer};
 use crate::table::Stripe;
-use crate::{Connection, Route};
+use crate::{Connection, Pass, Route};
 
 /// Everything that the relay holds for one key, on every protocol. It lasts while anything refers to it.
 pub struct Account {
     pub key: NodeKey,
     /// What its peer-relay endpoints carried.
     pub relayed: Volume,
+    meter: Meter,
     /// Written only under the lock on `state`, and read without it for every packet.
     route: AtomicU64,
     state: Mutex<State>,
@@ -24,6 +26,7 @@ pub struct Account {
 #[derive(Default)]
 struct State {
     tenant: Option<Arc<str>>,
+    pass: Option<Pass>,
     /// The last one receives.
     connections: Vec<Arc<Connection>>,
     /// The links to other servers that have this key, for when no connection here does.
@@ -33,7 +36,14 @@ struct State {
 
 impl Account {
     pub(crate) fn new(key: NodeKey, stripe: Weak<Stripe>) -> Self {
-        Self { key, relayed: Volume::default(), route: AtomicU64::new(0), state: Mutex::default(), stripe }
+        Self {
+            key,
+            relayed: Volume::default(),
+            meter: Meter::default(),
+            route: AtomicU64::new(0),
+            state: Mutex::default(),
+            stripe,
+        }
     }
 
     /// Where packets for this key go now.
@@ -48,6 +58,15 @@ impl Account {
 
     pub(crate) fn set_tenant(&self, tenant: Arc<str>) {
         self.state.lock().tenant = Some(tenant);
+    }
+
+    /// How it got in. None if admission never saw it, as with a mesh peer, or has revoked it.
+    pub fn pass(&self) -> Option<Pass> {
+        self.state.lock().pass
+    }
+
+    pub fn set_pass(&self, pass: Option<Pass>) {
+        self.state.lock().pass = pass;
     }
 
     pub fn connections(&self) -> Vec<Arc<Connection>> {
@@ -109,6 +128,17 @@ impl Account {
         let route =
             state.connections.last().map(|connection| connection.route).or(state.uplinks.last().copied());
         self.route.store(Route::pack(route), Ordering::Release);
+    }
+}
+
+impl Payer for Account {
+    #[inline]
+    fn meter(&self) -> &Meter {
+        &self.meter
+    }
+
+    fn tenant(&self) -> Option<Arc<str>> {
+        Account::tenant(self)
     }
 }
 

@@ -5,6 +5,8 @@ mod connection;
 mod destinations;
 mod endpoint;
 mod endpoints;
+mod pass;
+pub mod metering;
 mod route;
 mod table;
 
@@ -13,5 +15,6 @@ pub use connection::{Connection, Traits};
 pub use destinations::Destinations;
 pub use endpoint::{Endpoint, EndpointEnd, Snapshot};
 pub use endpoints::{AllocateError, Allocation, Endpoints};
+pub use pass::{Grounds, Pass};
 pub use route::Route;
 pub use table::Table;

@@ -2,7 +2,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::admission::Hook;
+use crate::admission::{Checks, Hook};
 use crate::{Applicant, DerpMap, Error, Ktls, Relay, Verdict};
 
 /// How the DERP listener gets its certificate.
@@ -12,13 +12,22 @@ pub enum Tls {
     /// A long-lived certificate that the relay makes for itself and that clients pin.
     #[default]
     SelfSigned,
-    /// PEM files.
+    /// PEM files, which are read again when they change.
     Files {
         /// The certificate chain, leaf first.
         cert: PathBuf,
         /// The leaf's private key.
         key: PathBuf,
     },
+    /// The same, but a missing certificate file is first made, self-signed for the hostname.
+    FilesOrSelfSigned {
+        /// The certificate chain, leaf first.
+        cert: PathBuf,
+        /// The leaf's private key, which is also made if both are missing.
+        key: PathBuf,
+    },
+    /// From an ACME authority such as Let's Encrypt, and renewed in time.
+    Acme(crate::Acme),
     /// Plain HTTP, for use behind a proxy that ends TLS.
     Off,
 }
@@ -54,6 +63,8 @@ pub(crate) struct Settings {
     pub hostname: Option<String>,
     pub derp: Option<SocketAddr>,
     pub tls: Tls,
+    pub http: Option<SocketAddr>,
+    pub key_file: Option<PathBuf>,
     pub stun: Option<SocketAddr>,
     pub peer_relay: Option<SocketAddr>,
     pub advertise: Vec<String>,
@@ -65,9 +76,15 @@ pub(crate) struct Settings {
     pub ktls: Ktls,
     pub pin_cpus: PinCpus,
     pub tcp_congestion: Option<String>,
+    pub site: crate::site::Options,
+    pub timeouts: crate::timeouts::Timeouts,
     pub udp_buffer: Option<usize>,
+    pub limits: crate::Limits,
+    pub trusted_proxies: Vec<String>,
+    pub proxy_header: Option<crate::ProxyHeader>,
     pub hook: Option<Hook>,
     pub admit_anyone: bool,
+    pub checks: Checks,
     pub mesh_key: Option<String>,
     pub mesh_with: Vec<String>,
     #[cfg(feature = "tailnet")]
@@ -179,6 +196,7 @@ impl Builder {
     ///
     /// The hook runs on the relay's own tokio runtime, away from the packet path, once the client has
     /// proved that it holds its key. A client whose hook panics or outlasts the login is not admitted.
+    /// It is asked again every few minutes about each key that is in, and a refusal then ends its traffic.
     pub fn admission<F, A>(mut self, hook: F) -> Self
     where
         F: Fn(Applicant) -> A + Send + Sync + 'static,

@@ -6,11 +6,14 @@ use relayd_sessions::Table;
 use tokio::sync::broadcast;
 use tokio_util::sync::CancellationToken;
 
+use crate::admission::Admission;
 use crate::builder::Settings;
 use crate::derp::Derp;
+use crate::front_door::Proxies;
 use crate::history::History;
 use crate::identity::Identity;
 use crate::ktls::Offload;
+use crate::metering::Metering;
 use crate::tailnet::Tailnets;
 use crate::udp::Udp;
 use crate::{Addresses, Event};
@@ -22,16 +25,20 @@ pub(crate) struct Context {
     pub identity: Identity,
     /// None if no connection will use kernel TLS.
     pub ktls: Option<Offload>,
+    pub proxies: Proxies,
     pub driver: Driver,
     pub shards: usize,
     pub budget: Budget,
     pub clock: Clock,
     pub table: Arc<Table>,
     pub tailnets: Tailnets,
+    pub admission: Admission,
     pub mesh: crate::mesh::Mesh,
+    pub site: crate::site::Site,
     pub history: History,
     pub derp: Derp,
     pub udp: Udp,
+    pub metering: Metering,
     pub events: broadcast::Sender<Event>,
     /// Cancelled when the relay begins to shut down.
     pub stopping: CancellationToken,

@@ -50,6 +50,9 @@ pub struct ClientSession {
     pub address: SocketAddr,
     /// The tenant that admission gave it.
     pub tenant: Option<String>,
+    /// How its key got in: `open`, `fail_open`, `netmap` or `vouched`. Mesh peers and the relay's own nodes
+    /// are exempt.
+    pub admission: Option<&'static str>,
     /// The shard that serves it.
     pub shard: usize,
     /// What encrypts it: `off`, `rustls` or `kernel`.
@@ -74,6 +77,7 @@ impl Sessions {
                 key: connection.account.key,
                 address: connection.address,
                 tenant: connection.account.tenant().as_deref().map(str::to_owned),
+                admission: connection.account.pass().map(|pass| pass.grounds.label()),
                 shard: connection.route.shard(),
                 tls: connection.traits.tls.label(),
                 age: now.since(connection.since),

@@ -15,6 +15,7 @@ use relayd_common::limits::shard::{DRAIN, EVENT_BACKLOG, MAX_FRONT_DOOR_THREADS}
 use relayd_runtime::{Clock, Driver, host};
 use tokio::sync::broadcast;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 pub(crate) use self::listeners::bind_error;
 use self::listeners::{listen, listen_for_derp};
@@ -26,6 +27,7 @@ use crate::derp::{self, Derp, Mailbox};
 use crate::history::History;
 use crate::identity::Identity;
 use crate::ktls::Offload;
+use crate::metering::{self, Metering};
 use crate::tailnet::Tailnets;
 use crate::udp::{self, ShardSockets, Udp};
 use crate::{Addresses, Error, ErrorKind, Io, Relay, admin, admission, front_door};
@@ -36,16 +38,21 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
     let (shards, memory) = (pins.len(), host::memory_limit());
     let budget = Budget::new(memory, shards);
     admin::check(&settings)?;
+    let proxies = front_door::Proxies::parse(&settings)?;
+    let site = crate::site::Site::new(&settings.site)?;
     let driver = choose_driver(settings.io)?;
     let open_files = host::raise_file_limit().ok();
 
     let congestion = settings.tcp_congestion.as_deref();
     let derp_listener = settings.derp.map(|address| listen_for_derp(address, congestion)).transpose()?;
+    derp_listener.iter().try_for_each(|listener| settings.timeouts.apply(listener))?;
     let admin_listener = settings.admin.map(|address| listen("the admin listener", address)).transpose()?;
+    let http_listener = settings.http.map(|address| listen("plain HTTP (the http option)", address)).transpose()?;
     let sockets = udp::bind(&settings, shards, budget)?;
     let addresses = Addresses {
         derp: derp_listener.as_ref().and_then(|listener| listener.local_addr().ok()),
         admin: admin_listener.as_ref().and_then(|listener| listener.local_addr().ok()),
+        http: http_listener.as_ref().and_then(|listener| listener.local_addr().ok()),
         stun: sockets.stun_address(),
         peer_relay: sockets.peer_relay_address(),
     };
@@ -53,19 +60,24 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
     let (derp, mailboxes) = Derp::new(shards, budget.queue_bytes);
     let udp = Udp::new(&settings, &addresses, shards)?;
     let mut identity = Identity::load(&settings)?;
+    let clock = Clock::start();
     let context = Arc::new(Context {
+        metering: Metering::new(metering::Policy::parse(&settings)?, clock),
         udp,
         ktls: Offload::prepare(settings.ktls, identity.tls.as_mut())?,
         identity,
         tailnets: Tailnets::load(&settings)?,
+        admission: admission::Admission::load(&settings)?,
         mesh: crate::mesh::Mesh::new(&settings)?,
+        site,
         history: History::default(),
         settings,
         addresses,
+        proxies,
         driver,
         shards,
         budget,
-        clock: Clock::start(),
+        clock,
         table: Arc::default(),
         derp,
         events: broadcast::Sender::new(EVENT_BACKLOG),
@@ -83,7 +95,7 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
     }
     let (shared, threads) = (context.clone(), cpus.min(MAX_FRONT_DOOR_THREADS));
     running.spawn("relayd".into(), move |ready| {
-        run_front_door(shared, derp_listener, admin_listener, threads, ready)
+        run_front_door(shared, [derp_listener, admin_listener, http_listener], threads, ready)
     })?;
 
     let driver = if driver == Driver::Uring { "io_uring" } else { "epoll" };
@@ -134,31 +146,42 @@ fn run_shard(
 
 fn run_front_door(
     context: Arc<Context>,
-    derp: Option<TcpListener>,
-    admin: Option<TcpListener>,
+    listeners: [Option<TcpListener>; 3],
     threads: usize,
     ready: &Ready,
 ) -> io::Result<()> {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     let runtime = runtime.worker_threads(threads).thread_name("relayd-door").enable_all().build()?;
+    let bridges = TaskTracker::new();
     let served = runtime.block_on(async {
-        let [derp, admin] =
-            [derp, admin].map(|listener| listener.map(tokio::net::TcpListener::from_std).transpose());
-        let (derp, admin) = (derp?, admin?);
+        let [derp, admin, http] =
+            listeners.map(|listener| listener.map(tokio::net::TcpListener::from_std).transpose());
+        let (derp, admin, http) = (derp?, admin?, http?);
         if let Some(listener) = derp {
-            front_door::spawn(context.clone(), listener, threads);
+            front_door::spawn(context.clone(), listener, threads, bridges.clone());
         }
         if let Some(listener) = admin {
             tokio::spawn(admin::serve(context.clone(), listener));
         }
+        if let Some(listener) = http {
+            tokio::spawn(crate::plain_http::serve(context.clone(), listener));
+        }
+        tokio::spawn(crate::identity::maintain(context.clone()));
         tokio::spawn(udp::maintain(context.clone()));
         tokio::spawn(udp::discover(context.clone()));
+        tokio::spawn(admission::keep_checking(context.clone()));
         context.tailnets.spawn(&context);
+        crate::site::keep_fresh(&context);
+        metering::spawn(&context);
         tokio::spawn(crate::mesh::maintain(context.clone()));
         let _ = ready.send(Ok(()));
         context.stopping.cancelled().await;
+        // WebSocket clients get their last packets through this runtime.
+        bridges.close();
+        let _ = tokio::time::timeout(DRAIN, bridges.wait()).await;
         Ok(())
     });
     runtime.shutdown_timeout(DRAIN);
+    context.metering.finish();
     served
 }

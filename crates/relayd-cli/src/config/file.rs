@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use clap::{Arg, ArgAction, Command, ValueHint};
+use relayd_common::tenant;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
@@ -156,6 +157,7 @@ fn convert(option: &Arg, value: &DeValue<'_>, directory: &Path) -> Result<OsStri
     let text: OsString = match value {
         DeValue::String(text) => text.trim().into(),
         DeValue::Integer(number) => number.to_string().into(),
+        DeValue::Float(number) => number.to_string().into(),
         DeValue::Boolean(flag) => flag.to_string().into(),
         other => {
             return Err(format!("{0} takes no {1}; write {0} = \"value\"", name(option), other.type_str()));
@@ -165,9 +167,15 @@ fn convert(option: &Arg, value: &DeValue<'_>, directory: &Path) -> Result<OsStri
     if option.get_value_hint() != ValueHint::AnyPath {
         return Ok(text);
     }
+    let text = text.to_string_lossy();
+    let takes_tenant =
+        option.get_value_names().into_iter().flatten().any(|name| name.starts_with("[TENANT=]"));
+    let (tenant, path) = if takes_tenant { tenant::split(&text) } else { (None, &*text) };
+    let mut value = OsString::from(tenant.map(|tenant| format!("{tenant}=")).unwrap_or_default());
     // A path means the same wherever relayd is started from.
-    match (Path::new(&text).strip_prefix("~"), std::env::home_dir()) {
-        (Ok(rest), Some(home)) => Ok(home.join(rest).into()),
-        _ => Ok(directory.join(text).into()),
-    }
+    value.push(match (Path::new(path).strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => directory.join(path),
+    });
+    Ok(value)
 }

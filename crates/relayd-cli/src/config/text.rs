@@ -1,33 +1,10 @@
 //! Small text files, as editors save them.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
-/// A config or token file. The bound makes a wrong path, such as a device, fail quickly.
+/// A config or token file.
 const MAX_BYTES: usize = 1 << 20;
 
-/// Reads UTF-8, or UTF-16 with a byte-order mark. Every line of the result ends in `\n` alone.
 pub fn read(path: &Path) -> Result<String, String> {
-    let failed = |problem: String| format!("cannot read {}: {problem}", path.display());
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .map_err(|cause| failed(format!("{cause}; check the path and its permissions")))?;
-    if bytes.len() > MAX_BYTES {
-        return Err(failed(format!("it is larger than {MAX_BYTES} bytes; check the path")));
-    }
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let text = text.filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| failed("it is not UTF-8 text; save it as UTF-8".to_owned()))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+    relayd_common::text::read(path, MAX_BYTES)
 }

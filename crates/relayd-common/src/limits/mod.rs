@@ -1,14 +1,19 @@
 //! Every bound on a size, a count, a rate or a wait.
 
 pub mod admin;
+pub mod admission;
+pub mod certificate;
 pub mod derp;
 pub mod dial;
+pub mod front_door;
 pub mod ktls;
 pub mod load;
 pub mod memory;
 pub mod mesh;
+pub mod metering;
 pub mod node;
 pub mod shard;
+pub mod site;
 pub mod tailnet;
 pub mod udp;
 

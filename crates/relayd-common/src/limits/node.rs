@@ -6,8 +6,6 @@ use crate::Rate;
 
 /// Tailnets in one relay.
 pub const MAX_TAILNETS: usize = 256;
-/// The name of a tailnet, which is also part of its files' names.
-pub const NAME_BYTES: usize = 64;
 /// How long an unknown key waits for a netmap that lists it. A new node can outrun the news of itself.
 pub const NEWCOMER_GRACE: Duration = Duration::from_secs(3);
 /// Between checks for nodes whose keys have expired.

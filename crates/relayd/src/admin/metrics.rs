@@ -37,6 +37,13 @@ pub(super) fn render(admin: &Admin) -> Result<String, fmt::Error> {
     ] {
         registry.register(name, help, ConstGauge::new(value as i64));
     }
+    if let Some(days) = stats.certificate_days_left {
+        registry.register(
+            "certificate_days_left",
+            "Days until the certificate expires",
+            ConstGauge::new(days),
+        );
+    }
     registry.register("derp_logins", "DERP logins that succeeded", ConstCounter::new(stats.derp_logins));
     for (name, help, count) in [
         (
@@ -85,8 +92,13 @@ pub(super) fn render(admin: &Admin) -> Result<String, fmt::Error> {
         "Connections of the DERP listener that ended",
         family(closes),
     );
+    let checks = admin.context.admission.counts();
+    let checks = checks.map(|(source, outcome, count)| ([("source", source), ("outcome", outcome)], count));
+    registry.register("admission_checks", "Times that a source was asked about a key", family(checks));
     let refusals = Refusal::ALL.iter().map(|&why| ([("reason", why.label())], admin.refusals.get(why)));
     registry.register("admin_refusals", "Admin requests refused and connections closed", family(refusals));
+
+    admin.context.metering.add_metrics(&stats, &mut registry);
 
     let mut text = String::new();
     encode(&mut text, &registry)?;

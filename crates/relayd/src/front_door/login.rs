@@ -5,99 +5,79 @@ use std::net::SocketAddr;
 use relayd_common::limits::derp::REFUSAL_HOLD;
 use relayd_derp::Close;
 use relayd_derp::login::{Login, health, put_greeting};
-use relayd_runtime::{Handover, HandshakeStream};
+use relayd_runtime::HandshakeStream;
 use relayd_sessions::Traits;
-use relayd_wire::derp::PROTOCOL_VERSION;
 use relayd_wire::key::SecretKey;
-use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
 
+use super::channel::Channel;
 use super::request::Upgrade;
-use super::{FrontDoor, close_reason, within};
+use super::{FrontDoor, within};
 use crate::Applicant;
 use crate::admission::{self, Decision};
-use crate::context::Context;
 use crate::derp::Arrival;
 
 pub(super) async fn run(
     door: &FrontDoor,
-    mut stream: HandshakeStream,
+    stream: HandshakeStream,
     upgrade: Upgrade,
     address: SocketAddr,
     deadline: Instant,
 ) -> Result<(), Close> {
     let context = &door.context;
-    let login = within(deadline, exchange_keys(&mut stream, upgrade, &context.identity.key)).await?;
+    let (mut channel, login) =
+        within(deadline, exchange_keys(stream, upgrade, &context.identity.key)).await?;
     let applicant = Applicant { key: login.key, address };
     let mesh_peer = context.mesh.accepts(login.info.mesh_key.as_ref());
     let traits = Traits { mesh_peer, prober: login.info.is_prober, ..Traits::default() };
     let decision = match mesh_peer {
-        true => crate::Verdict::admit().0,
+        true => Decision::Admit { tenant: None, pass: None },
         false => within(deadline, async { Ok(admission::decide(context, applicant).await) }).await?,
     };
     match decision {
-        Decision::Admit { tenant } => {
+        Decision::Admit { tenant, pass } => {
             let mut welcome = login.welcome();
-            let handover = within(deadline, hand_over(context, stream, &mut welcome)).await?;
+            let (handover, bridged) = within(deadline, channel.hand_over(door, &mut welcome)).await?;
             let account = context.table.account(login.key, tenant);
-            context.derp.place(Arrival { handover, account, address, welcome, traits, uplink: None }).await
+            account.set_pass(pass);
+            context
+                .derp
+                .place(Arrival { handover, account, address, welcome, traits, uplink: None, bridged })
+                .await
         }
         Decision::Refuse { why } => {
             tracing::info!(key = %login.key, %address, ?why, "client refused");
             // Any frame resets a stock client's back-off, so an explanation must come with a wait.
             if let Ok(_held) = door.refusals.try_acquire() {
-                let _ = timeout(REFUSAL_HOLD, explain(&mut stream, &why)).await;
+                let _ = timeout(REFUSAL_HOLD, explain(&mut channel, &why)).await;
             }
             Err(Close::Refused)
         }
     }
 }
 
-async fn hand_over(
-    context: &Context,
-    stream: HandshakeStream,
-    welcome: &mut Vec<u8>,
-) -> Result<Handover, Close> {
-    match context.ktls.as_ref().and_then(|offload| offload.kernel_for(&stream)) {
-        // Boxed, so that other logins do not pay for its size.
-        Some(kernel) => Box::pin(stream.hand_over_to_kernel(kernel, welcome)).await,
-        None => stream.hand_over().await,
-    }
-    .map_err(close_reason)
-}
-
 async fn exchange_keys(
-    stream: &mut HandshakeStream,
+    stream: HandshakeStream,
     upgrade: Upgrade,
     key: &SecretKey,
-) -> Result<Login, Close> {
-    stream.consume(upgrade.head_len);
-    let mut opening = Vec::new();
-    if !upgrade.fast_start {
-        let public = hex::encode(key.node_key().as_bytes());
-        opening = format!(
-            "HTTP/1.1 101 Switching Protocols\r\nUpgrade: DERP\r\nConnection: Upgrade\r\n\
-             Derp-Version: {PROTOCOL_VERSION}\r\nDerp-Public-Key: {public}\r\n\r\n"
-        )
-        .into_bytes();
-    }
-    put_greeting(&mut opening, &key.node_key());
-    stream.write_all(&opening).await.map_err(close_reason)?;
-    stream.flush().await.map_err(close_reason)?;
+) -> Result<(Channel, Login), Close> {
+    let mut greeting = Vec::new();
+    put_greeting(&mut greeting, &key.node_key());
+    let mut channel = Channel::open(stream, upgrade, &key.node_key(), greeting).await?;
     loop {
-        if let Some((login, length)) = Login::read(stream.buffered(), key)? {
-            stream.consume(length);
-            return Ok(login);
+        if let Some((login, length)) = Login::read(channel.buffered(), key)? {
+            channel.consume(length);
+            return Ok((channel, login));
         }
-        stream.fill().await.map_err(close_reason)?;
+        channel.fill().await?;
     }
 }
 
 /// Says why, and then waits for the client to leave.
-async fn explain(stream: &mut HandshakeStream, why: &str) -> std::io::Result<()> {
-    stream.write_all(&health(why)).await?;
+async fn explain(channel: &mut Channel, why: &str) -> Result<(), Close> {
+    channel.send(health(why)).await?;
     loop {
-        stream.consume(usize::MAX);
-        stream.fill().await?;
+        channel.consume(usize::MAX);
+        channel.fill().await?;
     }
 }

@@ -12,8 +12,9 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
-use relayd_common::Tally;
-use relayd_common::limits::node::{EXPIRY_CHECK, MAX_TAILNETS, NAME_BYTES, NEWCOMER_GRACE};
+use relayd_common::limits::admission::TENANT_BYTES;
+use relayd_common::limits::node::{EXPIRY_CHECK, MAX_TAILNETS, NEWCOMER_GRACE};
+use relayd_common::{Tally, tenant};
 use relayd_tailnet::{Config, DEFAULT_CONTROL_URL, Denial, Netmap};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
@@ -54,10 +55,9 @@ impl Tailnets {
         let mut tailnets = Self::default();
         for tailnet in &settings.tailnets {
             let name = &tailnet.name;
-            let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-            if !is_plain || !(1..=NAME_BYTES).contains(&name.len()) {
+            if !tenant::is_name(name) {
                 return invalid(format!(
-                    "the tailnet name {name:?} needs 1 to {NAME_BYTES} letters, digits, - or _"
+                    "the tailnet name {name:?} needs 1 to {TENANT_BYTES} letters, digits, - or _"
                 ));
             }
             if tailnets.nodes.iter().any(|node| node.name.eq_ignore_ascii_case(name)) {

@@ -2,12 +2,19 @@
 #![cfg(test)]
 
 mod admin;
+mod admission;
+mod certificates;
 mod derp;
 mod embedding;
 mod identity;
 mod ktls;
 mod mesh;
+mod proxy;
+mod rates;
+mod reload;
+mod site;
 mod udp;
+mod websocket;
 
 mod support {
     pub mod derp;

@@ -1,0 +1,44 @@
+//! The options that say who may use DERP, besides tailnets.
+
+use std::path::PathBuf;
+
+use clap::builder::BoolishValueParser;
+use clap::{ArgAction, Args};
+use relayd::Builder;
+
+#[derive(Debug, Args)]
+pub struct Admission {
+    /// Admit the node keys in this file; may be repeated
+    #[arg(long, value_name = "[TENANT=]FILE")]
+    allow_keys_file: Vec<PathBuf>,
+
+    /// Admit the nodes that this URL allows, such as Headscale's /verify; may be repeated
+    // Only the library checks it, because a parser's error here would repeat its password.
+    #[arg(long, value_name = "[TENANT=]URL")]
+    verify_url: Vec<String>,
+
+    /// Admit the nodes that the tailscaled at this socket knows; may be repeated
+    #[arg(long, value_name = "[TENANT=]PATH")]
+    tailscaled_socket: Vec<PathBuf>,
+
+    /// Admit everyone while a verify URL cannot be reached
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    fail_open: Option<bool>,
+
+    /// Admit a node only if every source of admission agrees
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    require_all_checks: Option<bool>,
+}
+
+impl Admission {
+    pub fn configure(&self, mut builder: Builder) -> Builder {
+        builder = self.allow_keys_file.iter().fold(builder, Builder::allow_keys_file);
+        builder = self.verify_url.iter().fold(builder, Builder::verify_url);
+        builder = self.tailscaled_socket.iter().fold(builder, Builder::tailscaled_socket);
+        builder
+            .fail_open(self.fail_open == Some(true))
+            .require_all_checks(self.require_all_checks == Some(true))
+    }
+}

@@ -1,0 +1,43 @@
+//! Who may use DERP.
+
+use std::time::Duration;
+
+use super::{KIB, MIB};
+
+/// Keys files, verify URLs and tailscaled sockets together.
+pub const SOURCES: usize = 256;
+/// A file of keys.
+pub const KEYS_FILE_BYTES: usize = 64 * MIB;
+/// The name of a tenant.
+pub const TENANT_BYTES: usize = 64;
+
+/// One question to a verifier, from the dial to the end of the reply. derper allows the same.
+pub const CHECK: Duration = Duration::from_secs(5);
+/// A verifier's reply. tailscaled describes a whole node.
+pub const REPLY_BYTES: usize = MIB;
+/// Questions that one verifier works on at once, and so also the connections to it.
+pub const RUNNING_CHECKS: usize = 32;
+/// Questions that wait for their turn at one verifier.
+pub const QUEUED_CHECKS: usize = 4 * KIB;
+/// How long one may wait and still be asked. With [`CHECK`] it must fit into a login.
+pub const QUEUE_WAIT: Duration = Duration::from_secs(2);
+/// Logins that share the answer to one question.
+pub const MERGED_CHECKS: usize = 64;
+/// How long an unused connection to a verify URL may still be used. Later a NAT may have forgotten it.
+pub const IDLE_CONNECTION: Duration = Duration::from_secs(30);
+
+/// How long a yes is reused.
+pub const ALLOWED_FOR: Duration = Duration::from_secs(30);
+/// How long a no is reused. It is short, because a new node can outrun the news of itself.
+pub const DENIED_FOR: Duration = Duration::from_secs(3);
+/// How long a yes still admits while its verifier is down.
+pub const REMEMBERED_FOR: Duration = Duration::from_secs(24 * 60 * 60);
+/// Allowed keys that are kept for each verifier. The oldest makes room.
+pub const ALLOWED_KEYS: usize = 128 * KIB;
+/// Denied keys that are kept for each verifier, apart so that strangers cannot push members out.
+pub const DENIED_KEYS: usize = 4 * KIB;
+
+/// The time over which one round of rechecks is spread.
+pub const RECHECK_ROUND: Duration = Duration::from_secs(5 * 60);
+/// Rechecks at once. They leave most of [`RUNNING_CHECKS`] to logins.
+pub const RUNNING_RECHECKS: usize = 8;

@@ -1,0 +1,35 @@
+use std::net::SocketAddr;
+
+/// How a key got in, from the weakest way to the strongest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Grounds {
+    /// The relay admits anyone.
+    Open,
+    /// Its verify URL could not be reached.
+    FailOpen,
+    /// A tailnet lists it, so that tailnet's grants say what else it may do.
+    Netmap,
+    /// A keys file, a verifier or the hook allowed it.
+    Vouched,
+}
+
+impl Grounds {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Open => "open",
+            Self::FailOpen => "fail_open",
+            Self::Netmap => "netmap",
+            Self::Vouched => "vouched",
+        }
+    }
+}
+
+/// What admission last decided for a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pass {
+    pub grounds: Grounds,
+    /// Stands for the source that let it in.
+    pub source: u64,
+    /// Where it logged in from.
+    pub address: SocketAddr,
+}

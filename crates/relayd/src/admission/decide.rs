@@ -1,0 +1,202 @@
+//! Asks the sources about one key, and adds up their answers.
+
+use std::sync::Arc;
+
+use relayd_common::Reason;
+use relayd_sessions::{Grounds, Pass};
+use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::ledger::{Answer, Occasion, Question};
+use super::sources::{Method, Source, Sources};
+use super::{Applicant, Decision, Kind, Outcome, Verdict};
+use crate::context::Context;
+
+/// What one source made of one key.
+pub(super) struct Finding {
+    pub source: u64,
+    pub outcome: Outcome,
+    kind: Kind,
+    tenant: Option<Arc<str>>,
+    /// The hook's own words.
+    why: Option<String>,
+}
+
+impl Finding {
+    fn new(source: &Source, outcome: Outcome) -> Self {
+        Self { source: source.id, outcome, kind: source.kind, tenant: source.tenant.clone(), why: None }
+    }
+
+    /// `listed` is the source's entry for the key, which may name a tenant.
+    fn of_entry(source: &Source, listed: Option<Option<Arc<str>>>) -> Self {
+        let Some(tenant) = listed else { return Self::new(source, Outcome::Denied) };
+        Self { tenant: tenant.or_else(|| source.tenant.clone()), ..Self::new(source, Outcome::Allowed) }
+    }
+
+    fn grounds(&self) -> Option<Grounds> {
+        match (self.outcome, self.kind) {
+            (Outcome::Denied | Outcome::Unavailable, _) => None,
+            (Outcome::FailOpen, _) => Some(Grounds::FailOpen),
+            (_, Kind::Tailnet) => Some(Grounds::Netmap),
+            _ => Some(Grounds::Vouched),
+        }
+    }
+
+    /// Whether no other source's answer can matter after this one.
+    fn settles(&self, require_all: bool) -> bool {
+        if require_all { self.outcome == Outcome::Denied } else { self.grounds() > Some(Grounds::FailOpen) }
+    }
+
+    /// For the client, who learns no path and no URL.
+    fn refusal(&self) -> &str {
+        match (self.outcome, self.kind) {
+            (Outcome::Denied, Kind::Hook) => self.why.as_deref().unwrap_or_default(),
+            (_, Kind::Hook) => "the relay's admission check failed",
+            (_, Kind::Tailnet) => {
+                "this relay is private, and its tailnet does not list this node. The policy must let the relay \
+                 see the node: give the node a grant to the relay."
+            }
+            (_, Kind::KeysFile) => {
+                "this relay is private, and this node's key is not on its list. Ask its operator to add the key."
+            }
+            (Outcome::Denied, Kind::VerifyUrl) => {
+                "this relay is private, and its admission server does not allow this node."
+            }
+            (Outcome::Denied, Kind::Tailscaled) => {
+                "this relay is private, and its tailscaled does not know this node. The policy must let the \
+                 relay's host see the node."
+            }
+            _ => {
+                "this relay cannot check this node now, because its verifier is down or busy. Try again later."
+            }
+        }
+    }
+}
+
+pub(crate) async fn decide(context: &Arc<Context>, applicant: Applicant) -> Decision {
+    let sources = context.admission.sources();
+    conclude(context, &sources, &applicant, &gather(context, &sources, &applicant, Occasion::Login).await)
+}
+
+/// Asks until the matter is settled: first what is in memory, in order, and then all the rest at once.
+pub(super) async fn gather(
+    context: &Arc<Context>,
+    sources: &Sources,
+    applicant: &Applicant,
+    occasion: Occasion,
+) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut note = |place: usize, finding: Finding| {
+        context.admission.outcomes[finding.kind.index()].add(finding.outcome, 1);
+        let settled = finding.settles(sources.require_all);
+        findings.push((place, finding));
+        settled
+    };
+    // Waiting for the netmap suits a newcomer, and a node that it dropped a moment ago. Nobody else.
+    let grounds = || Some(context.table.find(&applicant.key)?.pass()?.grounds);
+    let has_grace =
+        !sources.admit_anyone && (occasion == Occasion::Login || grounds() == Some(Grounds::Netmap));
+    'asking: {
+        let mut slow = Vec::new();
+        for (place, source) in sources.all(context).enumerate() {
+            match look_up(context, &source, applicant, has_grace).map(|finding| note(place, finding)) {
+                Some(true) => break 'asking,
+                Some(false) => {}
+                None => slow.push((place, source)),
+            }
+        }
+        let mut asked = JoinSet::new();
+        for (place, source) in slow {
+            let (context, applicant, fail_open) = (context.clone(), applicant.clone(), sources.fail_open);
+            asked.spawn(async move { (place, ask(&context, &source, applicant, occasion, fail_open).await) });
+        }
+        while let Some(joined) = asked.join_next().await {
+            // With an answer lost, the others must not pass for all of them.
+            let Ok((place, finding)) = joined else { return Vec::new() };
+            if note(place, finding) {
+                break;
+            }
+        }
+    }
+    findings.sort_by_key(|(place, _)| *place);
+    findings.into_iter().map(|(_, finding)| finding).collect()
+}
+
+/// The finding, if it takes no waiting.
+fn look_up(context: &Context, source: &Source, applicant: &Applicant, has_grace: bool) -> Option<Finding> {
+    match &source.method {
+        Method::KeysFile(file) => Some(Finding::of_entry(source, file.entry(&applicant.key))),
+        Method::Tailnets => {
+            let listed = context.tailnets.tenant_of(&applicant.key).map(Some);
+            (listed.is_some() || !has_grace).then(|| Finding::of_entry(source, listed))
+        }
+        Method::Verifier(_) | Method::Hook(_) => None,
+    }
+}
+
+async fn ask(
+    context: &Context,
+    source: &Source,
+    applicant: Applicant,
+    occasion: Occasion,
+    fail_open: bool,
+) -> Finding {
+    match source.method.clone() {
+        Method::KeysFile(file) => Finding::of_entry(source, file.entry(&applicant.key)),
+        Method::Tailnets => {
+            Finding::of_entry(source, context.tailnets.await_tenant_of(&applicant.key).await.map(Some))
+        }
+        Method::Verifier(verifier) => {
+            let question = Question { key: applicant.key, ip: applicant.address.ip().to_canonical() };
+            let outcome = match verifier.ask(question, occasion, context.clock).await {
+                Answer::Allowed => Outcome::Allowed,
+                Answer::Denied => Outcome::Denied,
+                Answer::Remembered => Outcome::Remembered,
+                Answer::Unreachable if fail_open && source.kind == Kind::VerifyUrl => Outcome::FailOpen,
+                Answer::Unreachable | Answer::Unavailable => Outcome::Unavailable,
+            };
+            Finding::new(source, outcome)
+        }
+        // A task of its own keeps a panic from the other sources.
+        Method::Hook(hook) => {
+            match AbortOnDropHandle::new(tokio::spawn(async move { hook(applicant).await })).await {
+                Ok(Verdict(Ok(tenant))) => Finding::of_entry(source, Some(tenant)),
+                Ok(Verdict(Err(why))) => Finding { why: Some(why), ..Finding::new(source, Outcome::Denied) },
+                Err(_) => Finding::new(source, Outcome::Unavailable),
+            }
+        }
+    }
+}
+
+pub(super) fn conclude(
+    context: &Context,
+    sources: &Sources,
+    applicant: &Applicant,
+    findings: &[Finding],
+) -> Decision {
+    let admit = |tenant, grounds, source| Decision::Admit {
+        tenant,
+        pass: Some(Pass { grounds, source, address: applicant.address }),
+    };
+    // Where all must agree the weakest answer counts, and elsewhere the strongest.
+    let deciding = if sources.require_all {
+        findings.iter().min_by_key(|finding| finding.grounds())
+    } else {
+        findings.iter().rev().max_by_key(|finding| finding.grounds())
+    };
+    if let Some(deciding) = deciding
+        && let Some(grounds) = deciding.grounds()
+    {
+        let first_named = || findings.iter().find_map(|finding| finding.tenant.clone());
+        let tenant = if sources.require_all { first_named() } else { deciding.tenant.clone() };
+        return admit(tenant, grounds, deciding.source);
+    }
+    if sources.is_open(context) {
+        return admit(None, Grounds::Open, 0);
+    }
+    // The answer that stands in the way: a denial if all must agree, and else a source that may yet admit.
+    let obstacle = if sources.require_all { Outcome::Denied } else { Outcome::Unavailable };
+    let refusals = findings.iter().filter(|finding| finding.grounds().is_none());
+    let telling = refusals.min_by_key(|finding| (finding.outcome != obstacle, finding.kind != Kind::Hook));
+    Decision::Refuse { why: telling.map_or("the relay's admission check failed", Finding::refusal).into() }
+}

@@ -1,0 +1,126 @@
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::Occasion::{Login, Recheck};
+use super::*;
+
+const START: Moment = Moment::START;
+const TICK: Duration = Duration::from_micros(1);
+const REFUSED: Result<bool, Fault> = Err(Fault::Transport(String::new()));
+const BAD_GATEWAY: Result<bool, Fault> = Err(Fault::Reply(String::new()));
+
+fn question(number: usize) -> Question {
+    let mut key = [0; 32];
+    key[..8].copy_from_slice(&(number as u64).to_be_bytes());
+    Question { key: NodeKey::from_bytes(key), ip: [192, 0, 2, 1].into() }
+}
+
+/// A check that must reach the verifier.
+fn check(ledger: &mut Ledger<usize>, number: usize, reply: Result<bool, Fault>, now: Moment) -> Answer {
+    assert_eq!(ledger.ask(question(number), Recheck, 0, now), Step::Start);
+    let mut told = None;
+    assert_eq!(ledger.finish(question(number), reply, now, |_, answer| told = Some(answer)), None);
+    told.unwrap()
+}
+
+#[test]
+fn an_answer_is_reused_for_its_time_and_its_address() {
+    for (allow, answer, lifetime) in
+        [(true, Answer::Allowed, ALLOWED_FOR), (false, Answer::Denied, DENIED_FOR)]
+    {
+        let mut ledger = Ledger::new();
+        assert_eq!(check(&mut ledger, 1, Ok(allow), START), answer);
+        assert_eq!(ledger.ask(question(1), Login, 0, START + lifetime - TICK), Step::Done(answer));
+        let moved = Question { ip: [192, 0, 2, 2].into(), ..question(1) };
+        assert_eq!(ledger.ask(moved, Login, 0, START), Step::Start);
+        assert_eq!(ledger.ask(question(1), Login, 0, START + lifetime), Step::Start);
+    }
+}
+
+#[test]
+fn logins_of_one_key_share_one_check() {
+    let (mut ledger, mut told) = (Ledger::new(), Vec::new());
+    assert_eq!(ledger.ask(question(1), Login, 0, START), Step::Start);
+    assert!((1..MERGED_CHECKS).all(|waiter| ledger.ask(question(1), Login, waiter, START) == Step::Wait));
+    assert_eq!(ledger.ask(question(1), Login, 0, START), Step::Done(Answer::Unavailable));
+    ledger.finish(question(1), Ok(true), START, |waiter, answer| told.push((waiter, answer)));
+    assert_eq!(told, (0..MERGED_CHECKS).map(|waiter| (waiter, Answer::Allowed)).collect::<Vec<_>>());
+}
+
+#[test]
+fn an_outage_admits_those_whose_last_answer_was_a_recent_yes() {
+    for (outage, stranger) in [(REFUSED, Answer::Unreachable), (BAD_GATEWAY, Answer::Unavailable)] {
+        let (mut ledger, end) = (Ledger::new(), START + REMEMBERED_FOR);
+        for (number, allow) in [(1, true), (2, true), (2, false)] {
+            check(&mut ledger, number, Ok(allow), START);
+        }
+        assert_eq!(check(&mut ledger, 1, outage.clone(), end - TICK), Answer::Remembered);
+        assert_eq!(check(&mut ledger, 2, outage.clone(), end - TICK), stranger);
+        assert_eq!(check(&mut ledger, 3, outage.clone(), end - TICK), stranger);
+        assert_eq!(check(&mut ledger, 1, outage, end), stranger);
+    }
+}
+
+#[test]
+fn a_flood_neither_opens_the_door_nor_locks_a_member_out() {
+    let (mut ledger, now, member) = (Ledger::new(), START + ALLOWED_FOR, usize::MAX);
+    check(&mut ledger, member, Ok(true), START);
+    (0..2 * DENIED_KEYS)
+        .for_each(|number| assert_eq!(check(&mut ledger, number, Ok(false), START), Answer::Denied));
+    for number in 0..RUNNING_CHECKS + QUEUED_CHECKS {
+        let step = if number < RUNNING_CHECKS { Step::Start } else { Step::Wait };
+        assert_eq!(ledger.ask(question(number), Login, number, now), step);
+    }
+    assert_eq!(ledger.ask(question(member - 1), Login, 0, now), Step::Done(Answer::Unavailable));
+    assert_eq!(ledger.ask(question(member), Login, 0, now), Step::Done(Answer::Remembered));
+
+    let next = ledger.finish(question(0), Ok(false), now + QUEUE_WAIT, |_, _| {});
+    assert_eq!(next, Some(question(RUNNING_CHECKS)));
+    let mut told = Vec::new();
+    assert_eq!(
+        ledger.finish(question(1), Ok(false), now + QUEUE_WAIT + TICK, |_, answer| told.push(answer)),
+        None
+    );
+    assert_eq!(told, [vec![Answer::Denied], vec![Answer::Unavailable; QUEUED_CHECKS - 1]].concat());
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, ..Default::default() })]
+
+    #[test]
+    fn each_waiter_is_answered_once_and_no_stranger_is_vouched_for(
+        steps in prop::collection::vec((0..12usize, 0..100usize, 0..200u64), 0..600),
+    ) {
+        let (mut ledger, mut now) = (Ledger::new(), START);
+        let (mut running, mut waiting, mut allowed) = (Vec::new(), HashMap::new(), HashMap::new());
+        let drain = std::iter::repeat_n((0, 0, 0), steps.len());
+        for (waiter, (action, number, millis)) in steps.into_iter().chain(drain).enumerate() {
+            now = now + Duration::from_millis(millis);
+            let mut told = Vec::new();
+            if action >= 4 {
+                waiting.insert(waiter, question(number));
+                match ledger.ask(question(number), Login, waiter, now) {
+                    Step::Done(answer) => told.push((waiter, answer)),
+                    Step::Start => {
+                        prop_assert!(!running.contains(&question(number)));
+                        running.push(question(number));
+                    }
+                    Step::Wait => {}
+                }
+            } else if !running.is_empty() {
+                let done = running.swap_remove(number % running.len());
+                let reply = [Ok(true), Ok(false), REFUSED, BAD_GATEWAY][action].clone();
+                allowed.extend(reply.clone().map(|allow| (done, allow)));
+                running.extend(ledger.finish(done, reply, now, |waiter, answer| told.push((waiter, answer))));
+            }
+            prop_assert!(running.len() <= RUNNING_CHECKS);
+            for (waiter, answer) in told {
+                let is_member = allowed.get(&waiting.remove(&waiter).unwrap()) == Some(&true);
+                prop_assert_eq!(matches!(answer, Answer::Allowed | Answer::Remembered), is_member);
+            }
+        }
+        prop_assert!(waiting.is_empty() && ledger.open.is_empty());
+    }
+}

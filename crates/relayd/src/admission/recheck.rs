@@ -1,0 +1,106 @@
+//! Checks admitted keys again, and ends the traffic of those that were revoked.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use relayd_common::limits::admission::{RECHECK_ROUND, RUNNING_RECHECKS};
+use relayd_common::limits::derp::LOGIN;
+use relayd_derp::Close;
+use relayd_sessions::Account;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::decide::{conclude, gather};
+use super::ledger::Occasion;
+use super::{Applicant, Decision, Outcome};
+use crate::NodeKey;
+use crate::context::Context;
+
+/// Runs one round after another. New sources end a round, and get one with no pauses.
+pub(crate) async fn keep_checking(context: Arc<Context>) {
+    let mut length = RECHECK_ROUND;
+    loop {
+        length = tokio::select! {
+            () = round(&context, length) => RECHECK_ROUND,
+            () = context.admission.replaced.notified() => Duration::ZERO,
+        };
+    }
+}
+
+async fn round(context: &Arc<Context>, length: Duration) {
+    let (start, sources) = (Instant::now(), context.admission.sources());
+    let nothing_to_learn = !length.is_zero() && sources.all(context).next().is_none();
+    let accounts = if nothing_to_learn { Vec::new() } else { context.table.accounts() };
+    // A verifier that hangs must not hold up the keys that were taken out of a file.
+    let plan = |account: Arc<Account>| {
+        Some((turn(&account.key, length), sources.is_verifier(account.pass()?.source), account.key))
+    };
+    let mut turns: Vec<_> = accounts.into_iter().filter_map(plan).collect();
+    turns.sort_unstable();
+    let mut running = JoinSet::new();
+    for (turn, _, key) in turns {
+        if start.elapsed() < turn {
+            sleep_until(start + turn).await;
+        }
+        if running.len() >= RUNNING_RECHECKS {
+            running.join_next().await;
+        }
+        if let Some(account) = context.table.find(&key) {
+            running.spawn(recheck(context.clone(), account));
+        }
+    }
+    while running.join_next().await.is_some() {}
+    sleep_until(start + length).await;
+}
+
+/// A key's second in every round. Keys are random, so clients that came in one storm are spread evenly.
+fn turn(key: &NodeKey, round: Duration) -> Duration {
+    let [high, low, ..] = *key.as_bytes();
+    Duration::from_secs((round.as_secs() * u64::from(u16::from_be_bytes([high, low]))) >> u16::BITS)
+}
+
+/// Mesh peers and the relay's own nodes have no pass, and are left alone.
+pub(crate) async fn recheck(context: Arc<Context>, account: Arc<Account>) {
+    let Some(pass) = account.pass() else { return };
+    let (sources, key) = (context.admission.sources(), account.key);
+    let applicant = Applicant { key, address: pass.address };
+    let asked = gather(&context, &sources, &applicant, Occasion::Recheck);
+    let Ok(findings) = timeout(LOGIN, asked).await else { return };
+    // New sources or a new login have overtaken this answer.
+    if !Arc::ptr_eq(&sources, &context.admission.sources()) || account.pass() != Some(pass) {
+        return;
+    }
+    match conclude(&context, &sources, &applicant, &findings) {
+        Decision::Admit { tenant, pass } => context.table.account(key, tenant).set_pass(pass),
+        Decision::Refuse { why } => {
+            // An outage revokes nobody, but neither does it shield a key from the source that it relied on.
+            let mut denials = findings.iter().filter(|finding| finding.outcome == Outcome::Denied);
+            let unanimous = !findings.is_empty() && denials.clone().count() == findings.len();
+            if unanimous || denials.any(|denial| sources.require_all || denial.source == pass.source) {
+                tracing::info!(%key, ?why, "client revoked");
+                account.set_pass(None);
+                crate::derp::close_key(&context, &key, Close::Revoked);
+                crate::udp::end_endpoints_of(&context, &key);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn turns_fill_a_round_evenly() {
+        let mut random = StdRng::seed_from_u64(1);
+        let mut seconds = vec![0; RECHECK_ROUND.as_secs() as usize];
+        for _ in 0..seconds.len() * 100 {
+            seconds[turn(&NodeKey::from_bytes(random.random()), RECHECK_ROUND).as_secs() as usize] += 1;
+        }
+        assert!(seconds.iter().all(|keys| (50..150).contains(keys)), "{seconds:?}");
+        assert_eq!(turn(&NodeKey::from_bytes([255; 32]), Duration::ZERO), Duration::ZERO);
+    }
+}
