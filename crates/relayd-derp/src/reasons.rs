@@ -15,6 +15,8 @@ reasons! {
         Stale = "stale",
         /// A control frame, such as a pong, for a client that does not read.
         ControlLaneFull = "control_lane_full",
+        /// The monthly quota is used up.
+        OverQuota = "over_quota",
     }
 }
 
@@ -29,8 +31,13 @@ reasons! {
         TlsRekeyUnsupported = "tls_rekey_unsupported",
         PlainHttpToTlsPort = "plain_http_to_tls_port",
         TlsToPlainPort = "tls_to_plain_port",
+        UnexpectedProxyHeader = "unexpected_proxy_header",
+        BadProxyHeader = "bad_proxy_header",
+        MissingUpgrade = "missing_upgrade",
+        BadWebSocket = "bad_websocket",
         BadRequest = "bad_request",
         PageServed = "page_served",
+        AcmeChallenge = "acme_challenge",
         ClosedBeforeLogin = "closed_before_login",
         LoginTimeout = "login_timeout",
         BadLogin = "bad_login",
@@ -42,6 +49,7 @@ reasons! {
         Disconnected = "disconnected",
         Revoked = "revoked",
         ClosedByMeshPeer = "closed_by_mesh_peer",
+        OverConnectionRate = "over_connection_rate",
         OutOfResources = "out_of_resources",
         Shutdown = "shutdown",
     }
@@ -52,6 +60,12 @@ reasons! {
 pub struct Counters {
     pub received: Volume,
     pub sent: Volume,
+    /// The same over connections with the mesh key, which the two above leave out.
+    pub received_in_mesh: Volume,
+    pub sent_in_mesh: Volume,
+    pub pings: Counter,
+    /// "Not here" answers.
+    pub not_here: Counter,
     pub discards: Tally<Discard>,
     /// Packets from, and for, other servers of the region.
     pub forwarded_in: Counter,

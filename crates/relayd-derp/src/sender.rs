@@ -5,7 +5,7 @@ use relayd_common::{Bucket, Moment, Pool};
 use relayd_sessions::{Connection, Destinations, Route, Table};
 use relayd_wire::derp::{Gone, PING_LEN, frame_len, kind, put_frame, split_key};
 use relayd_wire::disco::looks_like_disco;
-use relayd_wire::key::NodeKey;
+use relayd_wire::key::{KEY_LEN, NodeKey};
 
 use crate::decoder::Role;
 use crate::mesh::MeshState;
@@ -51,11 +51,33 @@ impl Sender {
     /// Handles the next bytes of the stream. The frames before a bad one are still delivered.
     #[inline]
     pub fn feed(&mut self, bytes: &[u8], turn: &mut Turn<'_>, pool: &mut Pool) -> Result<(), Close> {
-        let router = &mut self.router;
-        if !bytes.is_empty() && router.connection.account.note_speaker(router.connection.route) {
-            turn.outbox.commands.push(Command::Contested);
-        }
-        self.decoder.feed(bytes, pool, |kind, body, pool| router.handle(kind, body, turn, pool))
+        self.router.note_speaker(bytes, turn);
+        self.decoder.feed(bytes, pool, |kind, body, pool| self.router.handle(kind, body, turn, pool))
+    }
+
+    /// The same, except that a packet is dropped unless `may_pass` allows it.
+    #[cold]
+    pub fn feed_over_quota(
+        &mut self,
+        bytes: &[u8],
+        turn: &mut Turn<'_>,
+        pool: &mut Pool,
+        may_pass: &dyn Fn(&[u8]) -> bool,
+    ) -> Result<(), Close> {
+        self.router.note_speaker(bytes, turn);
+        self.decoder.feed(bytes, pool, |kind, body, pool| {
+            let packet = match kind {
+                kind::SEND_PACKET => body.get(KEY_LEN..),
+                kind::FORWARD_PACKET => body.get(2 * KEY_LEN..),
+                _ => None,
+            };
+            let Some(dropped) = packet.filter(|packet| !may_pass(packet)) else {
+                return self.router.handle(kind, body, turn, pool);
+            };
+            self.router.received += Load::packet(dropped);
+            turn.counters.discards.add(Discard::OverQuota, 1);
+            Ok(())
+        })
     }
 
     /// Counts the turn's packets, once for all of them.
@@ -63,7 +85,8 @@ impl Sender {
     pub fn end_turn(&mut self, counters: &Counters) {
         let Load { packets, bytes } = std::mem::take(&mut self.router.received);
         self.router.connection.received.add(packets.into(), bytes.into());
-        counters.received.add(packets.into(), bytes.into());
+        let total = if self.router.connection.is_mesh() { &counters.received_in_mesh } else { &counters.received };
+        total.add(packets.into(), bytes.into());
     }
 
     /// Takes the connection, and every route through it, out of the table.
@@ -77,8 +100,15 @@ impl Sender {
 }
 
 impl Router {
-    /// The decoder lets through only the kinds that the connection's role may send.
     #[inline]
+    fn note_speaker(&self, bytes: &[u8], turn: &mut Turn<'_>) {
+        if !bytes.is_empty() && self.connection.account.note_speaker(self.connection.route) {
+            turn.outbox.commands.push(Command::Contested);
+        }
+    }
+
+    /// The decoder lets through only the kinds that the connection's role may send.
+    #[inline(always)]
     fn handle(&mut self, kind: u8, body: &[u8], turn: &mut Turn<'_>, pool: &mut Pool) -> Result<(), Close> {
         let (route, keyed) = (self.connection.route, || split_key(body).ok_or(Close::MalformedFrame));
         match kind {
@@ -93,6 +123,7 @@ impl Router {
             }
             kind::PING => {
                 let token = body.get(..PING_LEN).ok_or(Close::MalformedFrame)?;
+                turn.counters.pings.add(1);
                 turn.outbox.control(route, kind::PONG, [token], pool);
             }
             kind::NOTE_PREFERRED => match (body != [0], self.connection.set_home(body != [0])) {
@@ -113,7 +144,7 @@ impl Router {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, destination: &NodeKey, payload: &[u8], turn: &mut Turn<'_>, pool: &mut Pool) {
         self.received += Load::packet(payload);
         let (from, source) = (self.connection.route, self.connection.account.key);
@@ -167,6 +198,7 @@ impl Router {
     fn discard(&mut self, destination: &NodeKey, payload: &[u8], turn: &mut Turn<'_>, pool: &mut Pool) {
         turn.counters.discards.add(Discard::UnknownDestination, 1);
         if looks_like_disco(payload) && self.not_here.take(NOT_HERE_RATE, turn.now) {
+            turn.counters.not_here.add(1);
             let body = [destination.as_bytes(), &[Gone::NotHere as u8][..]];
             turn.outbox.control(self.connection.route, kind::PEER_GONE, body, pool);
         }

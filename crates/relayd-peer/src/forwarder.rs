@@ -6,7 +6,9 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use relayd_common::limits::udp::{MAX_ENDPOINTS, ROUTE_SWEEP};
 use relayd_common::{Moment, UdpPath};
+use relayd_sessions::metering::{Limiter, Refusal};
 use relayd_sessions::{Endpoint, Endpoints, Snapshot};
+use relayd_wire::disco::looks_like_disco;
 use relayd_wire::geneve::{HEADER_LEN, Header};
 
 use crate::{Binder, PeerDrop};
@@ -30,6 +32,8 @@ pub enum Verdict {
 pub struct Forwarder<'a> {
     endpoints: &'a Endpoints,
     binder: &'a Binder,
+    /// Set for each batch, while there is a limit.
+    pub limiter: Option<&'a Limiter>,
     routes: HashMap<u32, Route>,
     /// The routes that have traffic to settle.
     used: Vec<u32>,
@@ -45,7 +49,14 @@ struct Route {
 
 impl<'a> Forwarder<'a> {
     pub fn new(endpoints: &'a Endpoints, binder: &'a Binder) -> Self {
-        Self { endpoints, binder, routes: HashMap::default(), used: Vec::new(), sweep_at: Moment::START }
+        Self {
+            endpoints,
+            binder,
+            limiter: None,
+            routes: HashMap::default(),
+            used: Vec::new(),
+            sweep_at: Moment::START,
+        }
     }
 
     /// Takes the first run off a train of datagrams that have `segment` bytes each, the last perhaps
@@ -65,14 +76,14 @@ impl<'a> Forwarder<'a> {
         let verdict = match Header::parse(first) {
             None => Err(PeerDrop::Malformed),
             Some((header, packet)) if header.control => self.control(from, header, packet, now),
-            Some((header, _)) => {
+            Some((header, packet)) => {
                 for next in
                     datagrams.take_while(|next| next.first_chunk::<HEADER_LEN>() == first.first_chunk())
                 {
                     packets += 1;
                     bytes += next.len();
                 }
-                self.data(from, header.vni, packets, bytes as u64, now)
+                self.data(from, header.vni, packet, packets, bytes as u64, now)
             }
         };
         let run;
@@ -112,6 +123,7 @@ impl<'a> Forwarder<'a> {
         &mut self,
         from: &UdpPath,
         vni: u32,
+        first: &[u8],
         packets: u64,
         bytes: u64,
         now: Moment,
@@ -124,6 +136,9 @@ impl<'a> Forwarder<'a> {
         let is_source = |path: &Option<UdpPath>| path.as_ref().is_some_and(|path| path.remote == from.remote);
         let side = paths.iter().position(is_source).ok_or(PeerDrop::UnboundSource)?;
         let to = paths[1 - side].ok_or(PeerDrop::PeerUnbound)?;
+        if let Some(limiter) = self.limiter {
+            route.pay(limiter, first, bytes, now)?;
+        }
         if route.unsettled == [(0, 0); 2] {
             self.used.push(vni);
         }
@@ -149,6 +164,20 @@ impl<'a> Forwarder<'a> {
 }
 
 impl Route {
+    /// Clients leave a path whose disco pings are lost, so those outlast the data.
+    #[inline(never)]
+    fn pay(&self, limiter: &Limiter, first: &[u8], bytes: u64, now: Moment) -> Result<(), PeerDrop> {
+        let is_disco = || looks_like_disco(first);
+        let paid = match &self.endpoint.owner {
+            Some(owner) => limiter.police(owner, bytes, now, is_disco),
+            None => limiter.police(&self.endpoint, bytes, now, is_disco),
+        };
+        paid.map_err(|refusal| match refusal {
+            Refusal::OverRate => PeerDrop::OverRate,
+            Refusal::OverQuota => PeerDrop::OverQuota,
+        })
+    }
+
     #[inline]
     fn is_current(&self) -> bool {
         self.endpoint.is_current(&self.snapshot)

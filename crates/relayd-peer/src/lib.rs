@@ -26,5 +26,9 @@ relayd_common::reasons! {
         BadHandshake = "bad_handshake",
         /// An answer that is replayed, late, or from another address than its bind.
         BadAnswer = "bad_answer",
+        /// Data beyond a byte rate.
+        OverRate = "over_rate",
+        /// Data after the monthly quota is used up.
+        OverQuota = "over_quota",
     }
 }

@@ -66,6 +66,12 @@ impl Connection {
         })
     }
 
+    /// Whether another server of the region is at the other end, whichever of the two dialled.
+    #[inline]
+    pub fn is_mesh(&self) -> bool {
+        self.traits.mesh_peer || self.route.is_uplink()
+    }
+
     pub fn is_home(&self) -> bool {
         self.home.load(Relaxed)
     }

@@ -11,6 +11,7 @@ use relayd_common::{Moment, UdpPath, Volume};
 use relayd_wire::key::{DiscoKey, SharedKey};
 
 use crate::Account;
+use crate::metering::{Meter, Payer};
 
 relayd_common::reasons! {
     /// Why an endpoint ended.
@@ -32,6 +33,8 @@ pub struct Endpoint {
     /// Who asked for it, and is charged for its traffic.
     pub owner: Option<Arc<Account>>,
     pub since: Moment,
+    /// Charged if there is no owner.
+    meter: Meter,
     /// Changes, under the lock, whenever a [`Snapshot`] would.
     generation: AtomicU64,
     state: Mutex<State>,
@@ -70,6 +73,17 @@ pub struct Snapshot {
     pub ended: bool,
 }
 
+impl Payer for Endpoint {
+    #[inline]
+    fn meter(&self) -> &Meter {
+        &self.meter
+    }
+
+    fn tenant(&self) -> Option<Arc<str>> {
+        None
+    }
+}
+
 impl Endpoint {
     pub(crate) fn new(
         vni: u32,
@@ -80,8 +94,8 @@ impl Endpoint {
         now: Moment,
     ) -> Self {
         let state = Mutex::new(State { offered: now, ..State::default() });
-        let (generation, activity) = Default::default();
-        Self { vni, lamport_id, keys, shared, owner, since: now, generation, state, activity }
+        let (meter, generation, activity) = Default::default();
+        Self { vni, lamport_id, keys, shared, owner, since: now, meter, generation, state, activity }
     }
 
     pub fn snapshot(&self) -> Snapshot {

@@ -27,12 +27,17 @@ mod history;
 mod identity;
 mod ktls;
 mod mesh;
+mod plain_http;
+mod metering;
 mod relay;
+mod reload;
 mod session;
+mod site;
 mod start;
 mod stats;
 #[cfg_attr(not(feature = "tailnet"), path = "tailnet/absent.rs")]
 mod tailnet;
+mod timeouts;
 mod udp;
 
 pub use admission::{Applicant, Verdict};
@@ -40,12 +45,16 @@ pub use builder::{Builder, Io, PinCpus, Tls};
 pub use derp_map::{DerpMap, DerpMapFormat};
 pub use error::{Error, ErrorKind};
 pub use event::{Event, Events};
+pub use front_door::ProxyHeader;
 pub use history::EndpointRecord;
+pub use identity::Acme;
 pub use ktls::Ktls;
 pub use mesh::MeshLink;
+pub use metering::{Limits, MonthlyUsage, TenantLimits};
 pub use relay::{Addresses, Relay};
 pub use relayd_wire::key::{DiscoKey, NodeKey, ParseKeyError};
 pub use session::{ClientSession, Sessions, TailnetSession};
+pub use site::Home;
 pub use stats::{DropCount, Stats, Traffic};
 #[cfg(feature = "tailnet")]
 pub use tailnet::Tailnet;

@@ -1,5 +1,8 @@
+use std::collections::BTreeMap;
+
 use relayd_common::{Reason, Tally, Volume};
 
+use crate::MonthlyUsage;
 use crate::context::Context;
 
 /// Counts since the relay started.
@@ -26,6 +29,13 @@ pub struct Stats {
     pub peer_relay_forwarded: Traffic,
     /// STUN requests answered.
     pub stun_replies: u64,
+    /// Days until the certificate expires: negative once it has, 0 until ACME gives the first, and none
+    /// without TLS.
+    pub certificate_days_left: Option<f64>,
+    /// The relay's bytes in this month. With a quota they include those from before a restart.
+    pub usage: MonthlyUsage,
+    /// The same for each tenant.
+    pub tenant_usage: BTreeMap<String, MonthlyUsage>,
     /// Dropped packets, with an entry for every service and reason.
     pub drops: Vec<DropCount>,
     /// Closed connections of the DERP listener, with an entry for every reason.
@@ -51,6 +61,8 @@ impl Stats {
         context.derp.add_stats(&mut stats);
         context.udp.add_stats(&context.table, &mut stats);
         context.tailnets.add_stats(&mut stats);
+        context.metering.add_stats(&mut stats);
+        stats.certificate_days_left = context.identity.certificate_days_left();
         stats
     }
 

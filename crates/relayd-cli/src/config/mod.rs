@@ -15,6 +15,7 @@ use std::path::PathBuf;
 use clap::{Arg, ArgMatches, Command, CommandFactory, FromArgMatches};
 
 use crate::options::Cli;
+use crate::rates::TenantTable;
 #[cfg(feature = "tailnet")]
 use crate::tailnet::TailnetTable;
 
@@ -34,6 +35,10 @@ struct Table {
 }
 
 const TABLES: &[Table] = &[
+    Table {
+        command: TenantTable::command,
+        add: |cli, keys| TenantTable::from_arg_matches(keys).map(|table| cli.options.rates.tables.push(table)),
+    },
     #[cfg(feature = "tailnet")]
     Table {
         command: TailnetTable::command,

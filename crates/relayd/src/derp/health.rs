@@ -8,6 +8,7 @@ use relayd_sessions::{Account, Connection};
 use tokio::sync::mpsc::error::TrySendError;
 
 use super::{Derp, Message};
+use crate::metering::Metering;
 
 const DUPLICATE: &str = "another client is using this node key, and packets go to whichever spoke last. If this \
     machine was cloned, give the copy a key of its own by resetting its state.";
@@ -34,11 +35,12 @@ impl Derp {
         }
     }
 
-    pub(super) fn tell_survivor(&self, account: &Account) {
+    /// A client shows only the last text, so the end of a contest must not hide that it is over quota.
+    pub(super) fn tell_survivor(&self, metering: &Metering, account: &Account) {
         if let [survivor] = &account.connections()[..]
             && survivor.told_of_duplicate.swap(false, Relaxed)
         {
-            self.tell(survivor, "");
+            self.tell(survivor, metering.notice(survivor).unwrap_or_default());
         }
     }
 }

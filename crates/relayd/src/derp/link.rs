@@ -8,14 +8,16 @@ use std::io::ErrorKind;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use relayd_common::Moment;
-use relayd_common::limits::derp::{OVERFLOW_PAUSE, WRITE_STALL};
+use relayd_common::limits::derp::OVERFLOW_PAUSE;
 use relayd_derp::{Backlog, Close, Command, Discard, Holds, Load, Parcel, SendQueue, Sender, Turn, Watcher};
 use relayd_runtime::{ReadError, Stream};
 use relayd_sessions::Connection;
 
 use super::Signal;
+use super::metered;
 use super::shard::Shard;
 
 pub(super) struct Link {
@@ -88,7 +90,7 @@ impl Link {
                 &shard.counters().discards,
                 now,
             );
-            if now.since(progressed) > WRITE_STALL {
+            if shard.context.settings.timeouts.is_stalled(now.since(progressed), self.connection.is_mesh()) {
                 self.close(Close::WriteStalled);
             }
         }
@@ -169,13 +171,16 @@ impl Link {
         waiting: &mut VecDeque<Parcel>,
     ) -> Result<Infallible, Close> {
         let mut reader = self.stream.reader();
-        take_turn(self, shard, sender, waiting, move |feed| {
+        let mut pause = take_turn(self, shard, sender, waiting, move |feed| {
             feed(&early_data);
             Ok(())
         })?;
         loop {
             if !waiting.is_empty() {
                 shard.forward(waiting).await;
+            }
+            if let Some(pause) = pause {
+                Box::pin(metered::wait(shard, &self.connection, pause)).await;
             }
             if self.overflowing.take() && reader.is_behind() {
                 self.held_until.set(Some(shard.context.clock.now() + OVERFLOW_PAUSE));
@@ -185,7 +190,7 @@ impl Link {
                 Box::pin(self.wait_for_release(shard, until)).await;
             }
             let received = reader.read(&shard.buffers).await.map_err(close_reason)?;
-            take_turn(self, shard, sender, waiting, |feed| received.deliver(feed))?;
+            pause = take_turn(self, shard, sender, waiting, |feed| received.deliver(feed))?;
         }
     }
 
@@ -227,12 +232,14 @@ impl Link {
             }
             self.writing.set(None);
             self.connection.sent.add(load.packets.into(), load.bytes.into());
-            counters.sent.add(load.packets.into(), load.bytes.into());
+            let total = if self.connection.is_mesh() { &counters.sent_in_mesh } else { &counters.sent };
+            total.add(load.packets.into(), load.bytes.into());
         }
     }
 }
 
-/// Routes the plaintext that `deliver` feeds it, and sends the parcels on their way.
+/// Routes the plaintext that `deliver` feeds it, and sends the parcels on their way. Returns how long a rate
+/// forbids the next read.
 #[inline]
 fn take_turn(
     link: &Link,
@@ -240,21 +247,31 @@ fn take_turn(
     sender: &mut Sender,
     waiting: &mut VecDeque<Parcel>,
     deliver: impl FnOnce(&mut dyn FnMut(&[u8])) -> Result<(), ReadError>,
-) -> Result<(), Close> {
+) -> Result<Option<Duration>, Close> {
     let (counters, now, mut routed) = (shard.counters(), shard.context.clock.now(), Ok(()));
-    let delivered = {
+    let (delivered, pause) = {
         let (mut outbox, mut memory) = (shard.outbox.borrow_mut(), shard.memory.borrow_mut());
         let mut turn = Turn { table: &shard.context.table, counters, outbox: &mut outbox, now };
-        deliver(&mut |plaintext| {
-            routed = routed.and_then(|()| sender.feed(plaintext, &mut turn, &mut memory.pool))
-        })
+        if let Some(limiter) = shard.context.metering.limiter.if_on() {
+            metered::feed(
+                (limiter, &link.connection),
+                (sender, &mut turn, &mut memory.pool),
+                &mut routed,
+                deliver,
+            )
+        } else {
+            let mut feed = |plaintext: &[u8]| {
+                routed = routed.and_then(|()| sender.feed(plaintext, &mut turn, &mut memory.pool))
+            };
+            (deliver(&mut feed), None)
+        }
     };
     sender.end_turn(counters);
     shard.dispatch(waiting, now);
     while let Some(command) = shard.outbox.borrow_mut().commands.pop() {
         link.obey(command, shard);
     }
-    routed.and(delivered.map_err(close_reason))
+    routed.and(delivered.map_err(close_reason)).map(|()| pause)
 }
 
 fn write_failure(error: std::io::Error) -> Close {

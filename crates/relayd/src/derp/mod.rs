@@ -2,6 +2,7 @@
 
 mod health;
 mod link;
+mod metered;
 mod shard;
 mod sweep;
 mod watchers;
@@ -12,7 +13,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
 use crossbeam_utils::CachePadded;
 use relayd_common::limits::shard::{INBOX_MESSAGES, SIGNALS};
-use relayd_common::{Counter, Moment, Reason, Reserve, Tally};
+use relayd_common::{Counter, Moment, Reason, Reserve, Tally, TlsMode};
 use relayd_derp::{Close, Counters, Parcel};
 use relayd_runtime::Handover;
 use relayd_sessions::{Account, Connection, Route, Traits};
@@ -32,6 +33,14 @@ pub(crate) struct Arrival {
     pub traits: Traits,
     /// Set if this relay dialled it: then it is no client, and `account` is the other server's.
     pub uplink: Option<Tether>,
+    /// Set if `handover` is a pipe to a task that holds the real connection.
+    pub bridged: Option<Bridged>,
+}
+
+pub(crate) struct Bridged {
+    /// What encrypts the real connection.
+    pub tls: TlsMode,
+    pub adopted: oneshot::Sender<Arc<Connection>>,
 }
 
 /// How the owner of an uplink hears of it.
@@ -125,7 +134,7 @@ impl Derp {
     fn log_out(&self, context: &Context, connection: &Connection, reason: Close) {
         let (key, address, reason) = (connection.account.key, connection.address, reason.label());
         self.note_presence(key);
-        self.tell_survivor(&connection.account);
+        self.tell_survivor(&context.metering, &connection.account);
         self.logouts.add(1);
         let seconds = context.clock.now().since(connection.since).as_secs();
         tracing::debug!(%key, %address, reason, seconds, "client left");
@@ -142,6 +151,11 @@ impl Derp {
         self.signal(connection.route, Signal::Wake);
     }
 
+    /// One count, over every shard.
+    pub fn sum(&self, read: fn(&Counters) -> u64) -> u64 {
+        self.ports.iter().map(|port| read(&port.counters)).sum()
+    }
+
     pub fn add_stats(&self, stats: &mut Stats) {
         // What only follows the other is read first, so that a difference is never negative.
         let logouts = self.logouts.get();
@@ -151,7 +165,9 @@ impl Derp {
             let homes_lost = counters.homes_lost.get();
             stats.derp_home_clients += counters.homes_gained.get().saturating_sub(homes_lost);
             stats.derp_received.add(&counters.received);
+            stats.derp_received.add(&counters.received_in_mesh);
             stats.derp_sent.add(&counters.sent);
+            stats.derp_sent.add(&counters.sent_in_mesh);
             stats.mesh_packets_received += counters.forwarded_in.get();
             stats.mesh_packets_sent += counters.forwarded_out.get();
             stats.add_drops("derp", &counters.discards);
@@ -184,6 +200,7 @@ pub(crate) async fn attach(
             welcome: Vec::new(),
             traits: Traits::default(),
             uplink: None,
+            bridged: None,
         })
         .await;
     placed.map(|()| stream).map_err(|reason| std::io::Error::other(reason.label()))

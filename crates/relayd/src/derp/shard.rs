@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use relayd_common::limits::shard::{DRAIN, INBOX_MESSAGES};
 use relayd_common::{Moment, Pool};
+use relayd_derp::login::health;
 use relayd_derp::{Close, Counters, Discard, Outbox, Parcel, QueueMemory, Sender};
 use relayd_runtime::{Buffers, Stream, spawn_vital};
 use relayd_sessions::{Connection, Route, Traits};
@@ -154,9 +155,10 @@ impl Shard {
     }
 
     fn adopt(self: &Rc<Self>, arrival: Arrival, now: Moment) {
-        let Arrival { mut handover, account, address, welcome, traits, uplink } = arrival;
+        let Arrival { mut handover, account, address, welcome, traits, uplink, bridged } = arrival;
         let (context, early_data) = (&self.context, std::mem::take(&mut handover.early_data));
-        let traits = Traits { tls: handover.tls_mode(), ..traits };
+        let tls = bridged.as_ref().map_or(handover.tls_mode(), |bridged| bridged.tls);
+        let traits = Traits { tls, ..traits };
         let slot = self.links.borrow().vacant_key();
         let stream = match Stream::adopt(handover, &self.buffers) {
             _ if self.draining.get() => Err(Close::Shutdown),
@@ -178,6 +180,9 @@ impl Shard {
         self.links.borrow_mut().insert(link.clone());
         self.links_changed.notify_waiters();
         self.enqueue(Parcel::control(route, welcome), now);
+        if let Some(bridged) = bridged {
+            let _ = bridged.adopted.send(connection.clone());
+        }
         let ended = uplink.map(|Tether { adopted, ended }| {
             // An owner that has gone no longer wants the link.
             if adopted.send(connection.clone()).is_err() {
@@ -187,6 +192,9 @@ impl Shard {
         });
         if ended.is_none() {
             context.derp.log_in(context, &connection);
+        }
+        if let Some(text) = context.metering.notice(&connection) {
+            self.enqueue(Parcel::control(route, health(text)), now);
         }
 
         let shard = self.clone();

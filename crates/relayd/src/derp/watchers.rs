@@ -24,6 +24,10 @@ impl Derp {
         watcher
     }
 
+    pub fn watcher_count(&self) -> usize {
+        self.watchers.0.read().len()
+    }
+
     pub(super) fn unwatch(&self, route: Route) {
         self.watchers.0.write().retain(|(connection, _)| connection.route != route);
     }

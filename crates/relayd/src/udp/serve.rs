@@ -47,6 +47,7 @@ async fn relay(context: Arc<Context>, shard: usize, socket: BatchSocket, mut rec
     let (mut sender, mut replies) = (Sender::default(), Replies::default());
     while receiver.receive(&socket, &counters.io_drops).await.is_ok() {
         let now = context.clock.now();
+        forwarder.limiter = context.metering.limiter.if_on();
         let mut sending = sender.begin(&socket, forwarded, &counters.io_drops);
         for Train { from, mut bytes, segment } in receiver.trains() {
             loop {
@@ -95,7 +96,11 @@ async fn answer_stun(context: Arc<Context>, shard: usize, socket: BatchSocket, m
         let now = context.clock.now();
         for Train { from, bytes, .. } in receiver.trains() {
             match context.udp.stun.answer(from.remote, bytes, now, &mut replies.bytes) {
-                Ok(()) => replies.address_last(from),
+                Ok(()) => {
+                    let family = usize::from(from.remote.ip().to_canonical().is_ipv6());
+                    context.udp.counters[shard].stun_families[family].add(1);
+                    replies.address_last(from);
+                }
                 Err(why) => counters.drops.add(why, 1),
             }
         }

@@ -42,7 +42,7 @@ fn pair() -> String {
     json!({ "ClientDisco": keys() }).to_string()
 }
 
-fn metrics(relay: &Relay) -> String {
+pub fn metrics(relay: &Relay) -> String {
     ask(relay, "GET /metrics", LOCAL, "").1
 }
 

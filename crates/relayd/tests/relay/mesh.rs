@@ -7,11 +7,11 @@ use relayd_wire::key::SecretKey;
 use crate::support::derp::{Client, builder};
 use crate::support::udp::wait_until;
 
-fn member(key_digit: &str) -> Builder {
+pub fn member(key_digit: &str) -> Builder {
     builder().mesh_key(key_digit.repeat(64))
 }
 
-fn entry(relay: &Relay) -> String {
+pub fn entry(relay: &Relay) -> String {
     let address = relay.addresses().derp.unwrap();
     match relay.derp_map().unwrap().pin() {
         Some(pin) => format!("{address}#{pin}"),
@@ -28,7 +28,7 @@ fn await_states(relay: &Relay, expected: &[&str]) {
 }
 
 /// Sends until the relay knows the way, and leaves no packet behind.
-fn await_route(relay: &Relay, from: &mut Client, to: &mut Client) {
+pub fn await_route(relay: &Relay, from: &mut Client, to: &mut Client) {
     let before = relay.stats().mesh_packets_sent;
     wait_until("the route", || {
         from.send(to.key, b"there?");

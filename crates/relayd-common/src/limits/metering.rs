@@ -1,0 +1,34 @@
+//! Byte rates and the monthly quota.
+
+use std::time::Duration;
+
+use super::{KIB, MIB};
+
+/// How often shared rates are divided anew and usage is added up.
+pub const TICK: Duration = Duration::from_millis(50);
+/// How much of its share a key may save up.
+pub const SHARE_BURST: Duration = Duration::from_millis(100);
+/// The least that a key may save up, however low its rate.
+pub const MIN_BURST_BYTES: usize = 16 * KIB;
+/// How much of a shared rate may be saved up, and how soon an overdraft is made good.
+pub const SHARED_BURST: Duration = Duration::from_millis(250);
+/// How much overdraft a shared rate remembers.
+pub const SHARED_DEBT: Duration = Duration::from_secs(10);
+/// The part of a shared rate that is handed out even during an overdraft, so that light keys go on.
+pub const SHARED_FLOOR: f64 = 0.25;
+/// How long a paused sender waits before it looks whether its rate has changed.
+pub const PAUSE_RECHECK: Duration = Duration::from_millis(250);
+
+/// Bytes of disco a second that one key may send when nothing else passes.
+pub const TRICKLE_RATE: usize = 2 * KIB;
+/// The same at once.
+pub const TRICKLE_BURST_BYTES: usize = 32 * KIB;
+/// How many keys' trickle the mesh peers have together.
+pub const MESH_TRICKLES: usize = 32;
+
+/// Tenants that are metered apart, besides those with limits of their own. Any more count as one.
+pub const METERED_TENANTS: usize = 1024;
+/// How often changed usage is stored, which is what a crash may lose.
+pub const SAVE_USAGE: Duration = Duration::from_secs(2);
+/// The stored usage.
+pub const USAGE_FILE_BYTES: usize = 16 * MIB;

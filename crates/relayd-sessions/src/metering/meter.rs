@@ -1,0 +1,135 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use relayd_common::Moment;
+use relayd_common::limits::metering::{PAUSE_RECHECK, TRICKLE_BURST_BYTES, TRICKLE_RATE};
+
+use super::ledger::Grant;
+use super::tokens::UNLIMITED;
+use super::{Flow, Tokens};
+
+/// Whoever is charged for traffic: a key's account, or a session that has none.
+pub trait Payer: Send + Sync + 'static {
+    fn meter(&self) -> &Meter;
+
+    fn tenant(&self) -> Option<Arc<str>>;
+}
+
+/// One payer's buckets. They exist only from its first charge until all are full again.
+#[derive(Default)]
+pub struct Meter(pub(super) Mutex<Option<Box<Buckets>>>);
+
+pub(super) struct Buckets {
+    /// The key's own rate.
+    own: Tokens,
+    /// Its share of its tenant's rate and the relay's.
+    share: Tokens,
+    /// Half of the lower of those. A stream overdraws them, and would leave nothing for the key's datagrams.
+    datagram_reserve: Tokens,
+    trickle: Tokens,
+    pub over_quota: bool,
+    /// Since the last reading: bytes charged to the rates and to the quota, and whether the share fell short.
+    charged: u64,
+    billed: u64,
+    wanted_more: bool,
+    debt_at_last_reading: f64,
+}
+
+/// What a payer did in one tick.
+pub(super) struct Reading {
+    pub billed: u64,
+    /// An overdraft counts as it is paid off, which spreads one large read over the ticks that it stands for.
+    pub drawn: f64,
+    /// Bytes a second that it could use.
+    pub demand: f64,
+}
+
+pub(super) fn trickle_of(keys: usize) -> Tokens {
+    Tokens::new(Flow { rate: (keys * TRICKLE_RATE) as f64, burst: (keys * TRICKLE_BURST_BYTES) as f64 })
+}
+
+impl Buckets {
+    pub fn new(grant: Grant) -> Self {
+        let (own, share, reserve) = grant.flows();
+        Self {
+            own: Tokens::new(own),
+            share: Tokens::new(share),
+            datagram_reserve: Tokens::new(reserve),
+            trickle: trickle_of(1),
+            over_quota: grant.over_quota,
+            charged: 0,
+            billed: 0,
+            wanted_more: false,
+            debt_at_last_reading: 0.0,
+        }
+    }
+
+    #[inline]
+    pub fn refill(&mut self, now: Moment) {
+        self.own.refill(now);
+        self.share.refill(now);
+        self.datagram_reserve.refill(now);
+    }
+
+    /// What is read only to be dropped takes from the rates, but not from the quota.
+    #[inline]
+    pub fn charge(&mut self, bytes: u64) {
+        self.own.balance -= bytes as f64;
+        self.share.balance -= bytes as f64;
+        self.wanted_more |= self.share.balance < 0.0;
+        self.charged += bytes;
+        self.billed += if self.over_quota { 0 } else { bytes };
+    }
+
+    /// How long until the overdraft is paid off, or until it is time to look again.
+    #[inline]
+    pub fn pause(&self) -> Option<Duration> {
+        let seconds = (self.own.debt() / self.own.flow.rate).max(self.share.debt() / self.share.flow.rate);
+        (seconds > 0.0).then(|| Duration::from_secs_f64(seconds.min(PAUSE_RECHECK.as_secs_f64())))
+    }
+
+    #[inline]
+    pub fn take_datagrams(&mut self, bytes: u64) -> bool {
+        let amount = bytes as f64;
+        if self.datagram_reserve.covers(amount) {
+            self.datagram_reserve.balance -= amount;
+        } else if !(self.own.covers(amount) && self.share.covers(amount)) {
+            self.wanted_more |= !self.share.covers(amount);
+            return false;
+        }
+        self.charge(bytes);
+        true
+    }
+
+    pub fn take_trickle(&mut self, bytes: u64, now: Moment) -> bool {
+        let passes = self.trickle.take(bytes as f64, now);
+        self.billed += if passes { bytes } else { 0 };
+        passes
+    }
+
+    /// Ends a tick. None if fresh buckets would be the same as these.
+    pub fn read(&mut self, now: Moment, seconds: f64) -> Option<Reading> {
+        self.refill(now);
+        self.trickle.refill(now);
+        let (charged, billed) = (std::mem::take(&mut self.charged), std::mem::take(&mut self.billed));
+        let debt = self.share.debt();
+        let drawn = charged as f64 + std::mem::replace(&mut self.debt_at_last_reading, debt) - debt;
+        let demand = if std::mem::take(&mut self.wanted_more) || debt > 0.0 {
+            (self.own.flow.rate + self.own.balance.max(0.0) / seconds).min(UNLIMITED)
+        } else {
+            drawn / seconds
+        };
+        let is_rested =
+            [&self.own, &self.share, &self.datagram_reserve, &self.trickle].into_iter().all(Tokens::is_full);
+        (billed > 0 || demand > 0.0 || !is_rested).then_some(Reading { billed, drawn, demand })
+    }
+
+    pub fn apply(&mut self, grant: Grant) {
+        let (own, share, reserve) = grant.flows();
+        self.own.set_flow(own);
+        self.share.set_flow(share);
+        self.datagram_reserve.set_flow(reserve);
+        self.over_quota = grant.over_quota;
+    }
+}
