@@ -1,30 +1,61 @@
 use std::io;
 
-use relayd::Builder;
+use relayd::{Builder, Relay};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::options::Options;
-use crate::{Failure, print, settings, summary};
+use crate::options::LogLevel;
+use crate::{Failure, logging, print};
 
-/// Runs the relay until SIGTERM or SIGINT.
-pub fn run(builder: Builder, options: &Options) -> Result<(), Failure> {
-    let builder = settings::with_secrets(builder, options).map_err(Failure::Usage)?;
+/// Runs the relay until SIGTERM or SIGINT. On SIGHUP it applies what `read_again` gives.
+pub fn run(
+    builder: Builder,
+    read_again: impl Fn() -> Result<(Builder, LogLevel), String>,
+    summary: impl FnOnce(&Relay) -> String,
+) -> Result<(), Failure> {
     let no_signals = |cause: io::Error| Failure::Other(format!("cannot listen for signals: {cause}"));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(no_signals)?;
     runtime.block_on(async {
-        // Before any port opens, so that whoever sees the relay can also stop it cleanly.
+        // Before any port opens, so that whoever sees the relay can also signal it.
         let mut terminate = signal(SignalKind::terminate()).map_err(no_signals)?;
         let mut interrupt = signal(SignalKind::interrupt()).map_err(no_signals)?;
+        let mut hang_up = signal(SignalKind::hangup()).map_err(no_signals)?;
         let relay = builder.start()?;
-        if let Err(cause) = print(&summary::describe(&relay, options)) {
+        if let Err(cause) = print(&summary(&relay)) {
             tracing::warn!("cannot print the DERP map entry: {cause}; relayd derp-map prints it again");
         }
-        let name = tokio::select! {
-            _ = terminate.recv() => "SIGTERM",
-            _ = interrupt.recv() => "SIGINT",
+        let name = loop {
+            tokio::select! {
+                _ = terminate.recv() => break "SIGTERM",
+                _ = interrupt.recv() => break "SIGINT",
+                _ = hang_up.recv() => {
+                    if let Err(cause) = read_again().and_then(|(builder, level)| reload(&relay, builder, level)) {
+                        tracing::error!("reload failed, and nothing changed: {cause}");
+                    }
+                }
+            }
         };
         tracing::info!("draining on {name}");
         relay.shutdown_async().await;
         Ok(())
     })
+}
+
+fn reload(relay: &Relay, builder: Builder, level: LogLevel) -> Result<(), String> {
+    let waiting = relay.reload(builder).map_err(|error| error.to_string())?;
+    logging::set_level(level);
+    if !waiting.is_empty() {
+        let options: Vec<_> = waiting.into_iter().map(option_name).collect();
+        tracing::warn!("these changes need a restart: {}", options.join(", "));
+    }
+    tracing::info!("reloaded on SIGHUP");
+    Ok(())
+}
+
+/// The library names a setting by its builder method.
+fn option_name(method: &str) -> String {
+    match method {
+        "derp" => "listen".to_owned(),
+        "admin_token" | "mesh_key" => format!("the {}", method.replace('_', " ")),
+        _ => method.replace('_', "-"),
+    }
 }

@@ -128,6 +128,15 @@ impl HandshakeStream {
         Ok(handover)
     }
 
+    /// What ALPN chose, once the client's hello has been read.
+    pub fn application_protocol(&self) -> Option<&[u8]> {
+        self.tls.as_ref()?.application_protocol()
+    }
+
+    pub fn tls_mode(&self) -> TlsMode {
+        if self.tls.is_some() { TlsMode::Rustls } else { TlsMode::Off }
+    }
+
     pub fn local_ip(&self) -> io::Result<IpAddr> {
         Ok(self.socket.local_addr()?.ip().to_canonical())
     }

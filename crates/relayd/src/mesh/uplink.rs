@@ -121,8 +121,10 @@ impl Uplink {
         put_frame(&mut welcome, kind::WATCH_CONNS, []);
         let (account, traits, uplink) =
             (context.table.account(server, None), Traits::default(), Some(Tether { adopted, ended }));
-        let placed =
-            context.derp.place(Arrival { handover, account, address, traits, uplink, welcome }).await;
+        let placed = context
+            .derp
+            .place(Arrival { handover, bridged: None, account, address, traits, uplink, welcome })
+            .await;
         placed.map_err(|reason| reason.label())?;
         *self.connection.lock() = connection.await.ok();
         // A server with another mesh key accepts the login, and closes at the first mesh frame.

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 /// A tailnet for the relay to join. Its nodes may then use DERP, and the peer relay as its grants allow.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 #[must_use]
 pub struct Tailnet {
     pub(super) name: String,
