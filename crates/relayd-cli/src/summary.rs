@@ -22,6 +22,7 @@ pub fn describe(relay: &Relay, options: &Options) -> String {
     };
     let rows = [
         ("DERP", service(addresses.derp, tls)),
+        ("HTTP", service(addresses.http, "tcp")),
         ("STUN", service(addresses.stun, "udp")),
         ("peer relay", service(addresses.peer_relay, "udp")),
         ("admin", service(addresses.admin, "tcp, HTTP")),

@@ -64,6 +64,10 @@ impl Tls {
         on_either_side!(&self.connection, |connection| connection.is_handshaking())
     }
 
+    pub fn application_protocol(&self) -> Option<&[u8]> {
+        on_either_side!(&self.connection, |connection| connection.alpn_protocol())
+    }
+
     pub fn suite(&self) -> Option<SupportedCipherSuite> {
         on_either_side!(&self.connection, |connection| connection.negotiated_cipher_suite())
     }

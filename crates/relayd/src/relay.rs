@@ -15,6 +15,8 @@ use crate::{Builder, DerpMap, DiscoKey, Endpoint, Error, Events, Io, NodeKey, Se
 pub struct Addresses {
     /// DERP, on TCP.
     pub derp: Option<SocketAddr>,
+    /// The plain-HTTP listener, on TCP.
+    pub http: Option<SocketAddr>,
     /// STUN, on UDP.
     pub stun: Option<SocketAddr>,
     /// The peer relay, on UDP.

@@ -60,7 +60,7 @@ fn a_wrong_line_is_named_with_its_fix() {
         ("[peer-rely]", "nearest is \"peer-relay\""),
         ("listen = 443", "write :443"),
         ("listen = [':1']", "takes no array"),
-        ("tls = 'on'", "self-signed, files, off"),
+        ("tls = 'on'", "self-signed, acme, files, off"),
         ("shards = 0", "1.."),
         ("state-dir = ''", "not empty"),
         ("hostname = a.test", "key = \"value\""),

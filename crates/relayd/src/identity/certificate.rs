@@ -1,3 +1,4 @@
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,9 +10,9 @@ use rustls::server::ParsedCertificate;
 use rustls::sign::CertifiedKey;
 use x509_parser::parse_x509_certificate;
 
+use super::Host;
 use super::state_dir::{read_text, storage};
-use super::{Host, generate};
-use crate::{Error, NodeKey};
+use crate::Error;
 
 /// A chain with its private key.
 #[derive(Debug)]
@@ -19,27 +20,18 @@ pub(super) struct Certificate {
     pub certified: Arc<CertifiedKey>,
     /// Only a self-signed one has a pin: an issued one is renewed, which would break it.
     pub pin: Option<String>,
+    /// In Unix seconds. None for a stand-in that no client trusts.
+    pub valid: Option<Range<i64>>,
 }
 
 impl Certificate {
-    pub fn from_files(cert: &Path, key: &Path) -> Result<Self, Error> {
-        Self::from_pem(&read_text(cert)?, &read_text(key)?).map_err(|cause| {
-            storage(format!(
-                "cannot use the certificate {} with the key {}: {cause}; \
-                 give a PEM chain, leaf first, and the leaf's unencrypted PEM key",
-                cert.display(),
-                key.display()
-            ))
-        })
-    }
-
     /// The error never quotes the text, which holds a secret.
     pub fn from_pem(chain: &str, key: &str) -> Result<Self, String> {
-        let (chain, pin) = parse_chain(chain)?;
+        let Chain { certificates, pin, valid } = parse_chain(chain)?;
         let key =
             PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|_| "no whole private key was found")?;
-        match CertifiedKey::from_der(chain, key, &default_provider()) {
-            Ok(certified) => Ok(Self { certified: Arc::new(certified), pin }),
+        match CertifiedKey::from_der(certificates, key, &default_provider()) {
+            Ok(certified) => Ok(Self { certified: Arc::new(certified), pin, valid: Some(valid) }),
             Err(rustls::Error::InconsistentKeys(_)) => {
                 Err("the key does not belong to the certificate".into())
             }
@@ -48,11 +40,17 @@ impl Certificate {
     }
 
     /// Appends the meta certificate, except beside a pin, where the first pinning clients refuse it.
-    pub fn with_meta(mut self, server: NodeKey) -> Result<Self, Error> {
+    pub fn with_meta(mut self, meta: &CertificateDer<'static>) -> Self {
         if self.pin.is_none() {
-            Arc::make_mut(&mut self.certified).cert.push(generate::meta(server)?);
+            Arc::make_mut(&mut self.certified).cert.push(meta.clone());
         }
-        Ok(self)
+        self
+    }
+
+    pub fn names(&self, host: &Host) -> bool {
+        let leaf = self.certified.cert.first().and_then(|leaf| ParsedCertificate::try_from(leaf).ok());
+        leaf.zip(ServerName::try_from(host.to_string()).ok())
+            .is_some_and(|(leaf, name)| rustls::client::verify_server_name(&leaf, &name).is_ok())
     }
 
     /// Says now what clients would otherwise say only in their own logs.
@@ -66,9 +64,7 @@ impl Certificate {
         }
         let checked = host.filter(|host| self.pin.is_none() || matches!(host, Host::Name(_)));
         if let Some(host) = checked
-            && let Ok(name) = ServerName::try_from(host.to_string())
-            && let Ok(parsed) = ParsedCertificate::try_from(leaf)
-            && rustls::client::verify_server_name(&parsed, &name).is_err()
+            && !self.names(host)
         {
             tracing::warn!("clients may refuse the certificate: it does not name {host}; use one that does");
         }
@@ -77,20 +73,34 @@ impl Certificate {
 
 pub(super) fn pin_of_file(cert: &Path) -> Result<Option<String>, Error> {
     let unusable = |cause| storage(format!("cannot use {}: {cause}; give a PEM chain", cert.display()));
-    Ok(parse_chain(&read_text(cert)?).map_err(unusable)?.1)
+    Ok(parse_chain(&read_text(cert)?).map_err(unusable)?.pin)
 }
 
-fn parse_chain(pem: &str) -> Result<(Vec<CertificateDer<'static>>, Option<String>), &'static str> {
+pub(super) fn unix_now() -> i64 {
+    time::OffsetDateTime::now_utc().unix_timestamp()
+}
+
+struct Chain {
+    certificates: Vec<CertificateDer<'static>>,
+    pin: Option<String>,
+    valid: Range<i64>,
+}
+
+fn parse_chain(pem: &str) -> Result<Chain, &'static str> {
     const MALFORMED: &str = "a certificate is cut short or malformed";
     let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
     let mut chain = chain.map_err(|_| MALFORMED)?;
     let leaf = chain.first().ok_or("no certificate was found")?;
     let (_, parsed) = parse_x509_certificate(leaf).map_err(|_| MALFORMED)?;
+    if chain.iter().skip(1).any(|issuer| parse_x509_certificate(issuer).is_err()) {
+        return Err(MALFORMED);
+    }
+    let valid = parsed.validity().not_before.timestamp()..parsed.validity().not_after.timestamp();
     let self_signed = parsed.subject().as_raw() == parsed.issuer().as_raw();
     let pin = self_signed.then(|| format!("sha256-raw:{}", hex::encode(digest(&SHA256, leaf))));
     if self_signed {
         // A pinning client refuses any further certificate.
         chain.truncate(1);
     }
-    Ok((chain, pin))
+    Ok(Chain { certificates: chain, pin, valid })
 }

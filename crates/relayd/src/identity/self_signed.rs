@@ -3,6 +3,10 @@
 //! A pinning client checks a DNS name against the certificate, but not an IP address. So each name has a
 //! file of its own, all addresses share one, and no change of hostname overwrites a pin.
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
 use super::certificate::Certificate;
 use super::state_dir::{StateDir, storage};
 use super::{Host, generate};
@@ -26,6 +30,24 @@ pub(super) fn load_or_make(state: Option<&StateDir>, host: Option<&Host>) -> Res
         generate::leaf(names(host))
     })?;
     parse(state, &file, &pem)
+}
+
+/// Makes a certificate file if there is none, for the key file if there is one. Overwrites neither.
+pub(super) fn make_files(cert: &Path, key: &Path, host: Option<&Host>) -> Result<(), Error> {
+    let ((cert_directory, cert_name), (key_directory, key_name)) =
+        (StateDir::holding(cert)?, StateDir::holding(key)?);
+    if cert_directory.read(cert_name)?.is_some() {
+        return Ok(());
+    }
+    if cert == key {
+        return cert_directory.read_or_create(cert_name, || generate::leaf(names(host))).map(drop);
+    }
+    let key = key_directory.read_or_create(key_name, || Ok(generate::key()?.serialize_pem()))?;
+    cert_directory.read_or_create(cert_name, || generate::leaf_for_key(names(host), &key))?;
+    // Other programs may take it as a root. It serves all the same if the mode cannot be set.
+    let _ = fs::set_permissions(cert, Permissions::from_mode(0o644));
+    tracing::info!("made the self-signed certificate {}", cert.display());
+    Ok(())
 }
 
 pub(super) fn load(state: Option<&StateDir>, host: Option<&Host>) -> Result<Certificate, Error> {

@@ -15,7 +15,11 @@ const FORMAT: u32 = 1;
 /// A private directory of small text files, each either whole or absent whenever the process dies.
 ///
 /// Nothing is written until a file is missing, so a complete directory may be read-only.
-pub(crate) struct StateDir(PathBuf);
+pub(crate) struct StateDir {
+    path: PathBuf,
+    /// Whether it is relayd's own, and so has a format file.
+    own: bool,
+}
 
 impl StateDir {
     /// Checks the format. The directory need not exist.
@@ -26,7 +30,7 @@ impl StateDir {
                 "the state directory's path is empty; name a directory",
             ));
         }
-        let state = Self(path.to_owned());
+        let state = Self { path: path.to_owned(), own: true };
         let problem = match state.read(FORMAT_FILE)?.map(|text| text.trim().parse()) {
             None | Some(Ok(FORMAT)) => return Ok(state),
             Some(Ok(newer)) if newer > FORMAT => format!(
@@ -38,13 +42,24 @@ impl StateDir {
         Err(storage(format!("{} {problem}", path.join(FORMAT_FILE).display())))
     }
 
+    /// A directory that another program laid out, where only the files asked for are written.
+    pub fn foreign(path: &Path) -> Self {
+        Self { path: if path.as_os_str().is_empty() { ".".into() } else { path.to_owned() }, own: false }
+    }
+
+    /// The foreign directory that holds a file, and the file's name.
+    pub fn holding(file: &Path) -> Result<(Self, &str), Error> {
+        let parts = file.parent().map(Self::foreign).zip(file.file_name().and_then(|name| name.to_str()));
+        parts.ok_or_else(|| Error::new(ErrorKind::Invalid, format!("{file:?} is not the path of a file")))
+    }
+
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
     /// The names of its files, for messages.
     pub fn names(&self) -> impl Iterator<Item = String> {
-        fs::read_dir(&self.0)
+        fs::read_dir(&self.path)
             .into_iter()
             .flatten()
             .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
@@ -56,7 +71,7 @@ impl StateDir {
     }
 
     pub fn read_up_to(&self, name: &str, most: usize) -> Result<Option<String>, Error> {
-        let path = self.0.join(name);
+        let path = self.path.join(name);
         match fs::symlink_metadata(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             _ => read_text_up_to(&path, most).map(Some),
@@ -69,7 +84,7 @@ impl StateDir {
         name: &str,
         make: impl FnOnce() -> Result<String, Error>,
     ) -> Result<String, Error> {
-        let path = self.0.join(name);
+        let path = self.path.join(name);
         if let Some(text) = self.read(name)? {
             if fs::metadata(&path).is_ok_and(|file| file.mode() & 0o004 != 0) {
                 tracing::warn!("{} holds a private key but is readable by all; chmod 600 it", path.display());
@@ -94,7 +109,7 @@ impl StateDir {
     /// Locks the directory and sees that it has its format file.
     fn lock_for(&self, name: &str) -> Result<File, Error> {
         let directory = self.lock().map_err(|cause| self.unwritable(name, cause))?;
-        if self.read(FORMAT_FILE)?.is_none() {
+        if self.own && self.read(FORMAT_FILE)?.is_none() {
             self.write(&directory, FORMAT_FILE, &format!("{FORMAT}\n"))
                 .map_err(|cause| self.unwritable(name, cause))?;
         }
@@ -103,8 +118,9 @@ impl StateDir {
 
     fn unwritable(&self, name: &str, cause: io::Error) -> Error {
         storage(format!(
-            "cannot write {}: {cause}; make the state directory writable for this user, or choose another",
-            self.0.join(name).display()
+            "cannot write {}: {cause}; make the {}directory writable for this user, or choose another",
+            self.path.join(name).display(),
+            if self.own { "state " } else { "" }
         ))
     }
 
@@ -112,16 +128,16 @@ impl StateDir {
     pub fn damaged(&self, name: &str, cause: impl Display, loss: &str) -> Error {
         storage(format!(
             "{} is damaged: {cause}; restore it from a backup, or move it away to start with {loss}",
-            self.0.join(name).display()
+            self.path.join(name).display()
         ))
     }
 
     /// Makes the directory and keeps other writers out until the result is dropped.
     fn lock(&self) -> io::Result<File> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
         // Makes the new directory itself durable. The parent may be one that this user cannot open.
-        let _ = File::open(self.0.join("..")).and_then(|parent| parent.sync_all());
-        let directory = File::open(&self.0)?;
+        let _ = File::open(self.path.join("..")).and_then(|parent| parent.sync_all());
+        let directory = File::open(&self.path)?;
         let deadline = Instant::now() + STATE_LOCK_TIME;
         // Any other error is a file system without locks, where writes are atomic all the same.
         while let Err(TryLockError::WouldBlock) = directory.try_lock() {
@@ -134,13 +150,13 @@ impl StateDir {
     }
 
     fn write(&self, directory: &File, name: &str, text: &str) -> io::Result<()> {
-        let draft = self.0.join(format!(".{name}.tmp"));
+        let draft = self.path.join(format!(".{name}.tmp"));
         // A killed writer may have left one. Making it anew sets the mode and follows no link.
         let _ = fs::remove_file(&draft);
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
         file.write_all(text.as_bytes())?;
         file.sync_all()?;
-        fs::rename(&draft, self.0.join(name))?;
+        fs::rename(&draft, self.path.join(name))?;
         directory.sync_all()
     }
 }

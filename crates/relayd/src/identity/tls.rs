@@ -1,44 +1,106 @@
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
 use rustls::ServerConfig;
 use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::pki_types::CertificateDer;
 use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::version::{TLS12, TLS13};
 
-use super::certificate::Certificate;
-use crate::{Error, ErrorKind};
+use super::certificate::{Certificate, unix_now};
+use super::generate;
+use crate::{Error, ErrorKind, NodeKey};
+
+/// The application protocol of a TLS-ALPN-01 check.
+pub(super) const ACME_PROTOCOL: &[u8] = b"acme-tls/1";
+const HTTP_PROTOCOL: &[u8] = b"http/1.1";
+
+/// The answer to the ACME challenge that is under way.
+#[derive(Debug)]
+pub(super) enum Proof {
+    Http { token: String, answer: String },
+    Tls(Arc<CertifiedKey>),
+}
 
 /// Gives every client the current certificate, whatever name it asks for. The certificate sits behind a
 /// lock so that it can change under a `ServerConfig` that connections already share.
 #[derive(Debug)]
-pub(super) struct Resolver(RwLock<Certificate>);
+pub(super) struct Resolver {
+    current: RwLock<Certificate>,
+    meta: CertificateDer<'static>,
+    proof: RwLock<Option<Proof>>,
+}
 
 impl Resolver {
-    pub fn new(certificate: Certificate) -> Self {
-        Self(RwLock::new(certificate))
+    pub fn new(certificate: Certificate, server: NodeKey) -> Result<Arc<Self>, Error> {
+        let meta = generate::meta(server)?;
+        Ok(Arc::new(Self {
+            current: RwLock::new(certificate.with_meta(&meta)),
+            meta,
+            proof: RwLock::default(),
+        }))
+    }
+
+    /// Connections that exist are not touched.
+    pub fn replace(&self, certificate: Certificate) {
+        let pin = certificate.pin.clone();
+        let old = std::mem::replace(&mut *self.current.write(), certificate.with_meta(&self.meta));
+        tracing::info!(days_left = self.days_left().round(), "serving a new certificate");
+        if pin != old.pin {
+            tracing::warn!(
+                "the certificate's pin is now {}: update the DERP map",
+                pin.as_deref().unwrap_or("gone")
+            );
+        }
     }
 
     pub fn pin(&self) -> Option<String> {
-        self.0.read().pin.clone()
+        self.current.read().pin.clone()
+    }
+
+    pub fn valid(&self) -> Option<Range<i64>> {
+        self.current.read().valid.clone()
+    }
+
+    pub fn days_left(&self) -> f64 {
+        self.valid().map_or(0.0, |valid| (valid.end - unix_now()) as f64 / 86_400.0)
+    }
+
+    pub fn offer(&self, proof: Option<Proof>) {
+        *self.proof.write() = proof;
+    }
+
+    pub fn http_answer(&self, asked: &str) -> Option<String> {
+        match &*self.proof.read() {
+            Some(Proof::Http { token, answer }) if token == asked => Some(answer.clone()),
+            _ => None,
+        }
     }
 }
 
 impl ResolvesServerCert for Resolver {
-    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        Some(self.0.read().certified.clone())
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        // An authority offers no other protocol (RFC 8737).
+        if hello.alpn().is_some_and(|offered| offered.eq([ACME_PROTOCOL]))
+            && let Some(Proof::Tls(answer)) = &*self.proof.read()
+        {
+            return Some(answer.clone());
+        }
+        Some(self.current.read().certified.clone())
     }
 }
 
-pub(super) fn server_config(resolver: Arc<Resolver>) -> Result<Arc<ServerConfig>, Error> {
+pub(super) fn server_config(resolver: Arc<Resolver>, acme: bool) -> Result<Arc<ServerConfig>, Error> {
     // The provider is named because an embedding program may have installed another, or none.
     let mut config = ServerConfig::builder_with_provider(Arc::new(default_provider()))
         .with_protocol_versions(&[&TLS13, &TLS12])
         .map_err(|cause| Error::new(ErrorKind::System, format!("cannot set up TLS: {cause}")))?
         .with_no_client_auth()
         .with_cert_resolver(resolver);
-    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    config.alpn_protocols = vec![HTTP_PROTOCOL.to_vec()];
+    config.alpn_protocols.extend(acme.then(|| ACME_PROTOCOL.to_vec()));
     // Stock clients never resume, so tickets and a cache would only cost login time and memory.
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
