@@ -19,10 +19,11 @@ type Sessions struct {
 
 // ClientSession is one DERP connection.
 type ClientSession struct {
-	Key    key.NodePublic
-	Tenant string
-	Shard  int
-	Home   bool
+	Address netip.AddrPort
+	Key     key.NodePublic
+	Tenant  string
+	Shard   int
+	Home    bool
 }
 
 // EndpointSession is one peer-relay endpoint.
