@@ -85,7 +85,8 @@ impl Sender {
     pub fn end_turn(&mut self, counters: &Counters) {
         let Load { packets, bytes } = std::mem::take(&mut self.router.received);
         self.router.connection.received.add(packets.into(), bytes.into());
-        let total = if self.router.connection.is_mesh() { &counters.received_in_mesh } else { &counters.received };
+        let total =
+            if self.router.connection.is_mesh() { &counters.received_in_mesh } else { &counters.received };
         total.add(packets.into(), bytes.into());
     }
 
@@ -178,7 +179,7 @@ impl Router {
     ) {
         self.received += Load::packet(payload);
         turn.counters.forwarded_in.add(1);
-        let route = self.destinations.route(destination, turn.table, &self.connection.account);
+        let route = self.destinations.route_forwarded(destination, turn.table);
         let Some(to) = route.filter(|to| !to.is_uplink()) else {
             return turn.counters.discards.add(Discard::UnknownDestination, 1);
         };

@@ -22,6 +22,17 @@ impl Destinations {
     /// Where packets for `key` go. Also records in `sender` that `key` has heard from it.
     #[inline]
     pub fn route(&mut self, key: &NodeKey, table: &Table, sender: &Account) -> Option<Route> {
+        self.find(key, table, Some(sender))
+    }
+
+    /// The same for a server that only passes a packet on, and of whose leaving `key` need not hear.
+    #[inline]
+    pub fn route_forwarded(&mut self, key: &NodeKey, table: &Table) -> Option<Route> {
+        self.find(key, table, None)
+    }
+
+    #[inline]
+    fn find(&mut self, key: &NodeKey, table: &Table, sender: Option<&Account>) -> Option<Route> {
         match self.sets.get(self.place(key)) {
             Some([Some(account), _] | [_, Some(account)]) if account.key == *key => account.route(),
             _ => self.look_up(key, table, sender),
@@ -34,10 +45,12 @@ impl Destinations {
     }
 
     #[cold]
-    fn look_up(&mut self, key: &NodeKey, table: &Table, sender: &Account) -> Option<Route> {
+    fn look_up(&mut self, key: &NodeKey, table: &Table, sender: Option<&Account>) -> Option<Route> {
         let account = table.find(key)?;
         let route = account.route()?;
-        sender.note_recipient(*key);
+        if let Some(sender) = sender {
+            sender.note_recipient(*key);
+        }
         while self.sets.get(self.place(key)).is_none_or(|set| set[1].is_some())
             && self.sets.len() * 2 < CACHED_DESTINATIONS
         {
