@@ -10,6 +10,8 @@ use crate::workspace::{self, Profile, Result};
 const BINARY_VARIABLE: &str = "INTEROP_RELAYD";
 /// Tailscale's DERP server, at the version in `go.mod`.
 const DERPER_VARIABLE: &str = "INTEROP_DERPER";
+/// Tailscale's monitor of DERP regions, likewise.
+const DERPPROBE_VARIABLE: &str = "INTEROP_DERPPROBE";
 /// The network namespace that the tests must not find themselves in.
 const OUTER_NAMESPACE_VARIABLE: &str = "INTEROP_OUTER_NETNS";
 
@@ -35,16 +37,23 @@ fn go_test(package: &str, profile: Profile) -> Result<Command> {
         Some(given) => path::absolute(given).map_err(|error| format!("{BINARY_VARIABLE}: {error}"))?,
         None => workspace::build_relayd(profile)?,
     };
-    let derper = workspace::target_directory()?.join("derper");
-    workspace::run(go(".").args(["build", "-o"]).arg(&derper).arg("tailscale.com/cmd/derper"))?;
+    let derper = build_tool("derper")?;
     let mut command = go(package);
     command
         .env(BINARY_VARIABLE, relayd)
         .env(DERPER_VARIABLE, derper)
+        .env(DERPPROBE_VARIABLE, build_tool("derpprobe")?)
         .env(OUTER_NAMESPACE_VARIABLE, outer_namespace)
         // `-exec` wraps only the test binary, so the compiler can still download modules.
         .args(["test", "-count=1", "-vet=off", "-exec", &unshare]);
     Ok(command)
+}
+
+/// Builds one of Tailscale's commands, and returns its path.
+fn build_tool(name: &str) -> Result<path::PathBuf> {
+    let program = workspace::target_directory()?.join(name);
+    workspace::run(go(".").args(["build", "-o"]).arg(&program).arg(format!("tailscale.com/cmd/{name}")))?;
+    Ok(program)
 }
 
 fn go(package: &str) -> Command {

@@ -1,8 +1,8 @@
 //! The `relayd` command. It runs the relay through the library's public API alone.
 
 mod address;
-mod amount;
 mod admission;
+mod amount;
 mod bench;
 mod certificates;
 mod config;
@@ -66,7 +66,9 @@ fn run() -> Result<(), Failure> {
             let builder = settings::with_secrets(builder()?, &options).map_err(Failure::Usage)?;
             serve::run(builder, read_again, |relay| summary::describe(relay, &options))
         }
-        Some(Action::Derper { .. }) => Err(Failure::Usage("derper must be the first argument, since it takes none of relayd's options".to_owned())),
+        Some(Action::Derper { .. }) => Err(Failure::Usage(
+            "derper must be the first argument, since it takes none of relayd's options".to_owned(),
+        )),
         Some(Action::Bench(bench)) => bench.run(),
         Some(Action::DerpMap { format }) => {
             let map = builder()?.derp_map()?;

@@ -45,7 +45,8 @@ pub fn with_secrets(builder: Builder, options: &Options) -> Result<Builder, Stri
         );
     }
     let builder = set(builder, Builder::mesh_with, &options.mesh_with);
-    let builder = set(builder, Builder::mesh_key, options.mesh_key_file.as_deref().map(text::read).transpose()?);
+    let builder =
+        set(builder, Builder::mesh_key, options.mesh_key_file.as_deref().map(text::read).transpose()?);
     let builder = options.certificates.with_secrets(builder, options.tls)?;
     let token = match &options.admin_token_file {
         Some(path) => Some(text::read(path)?),

@@ -47,7 +47,8 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
     let derp_listener = settings.derp.map(|address| listen_for_derp(address, congestion)).transpose()?;
     derp_listener.iter().try_for_each(|listener| settings.timeouts.apply(listener))?;
     let admin_listener = settings.admin.map(|address| listen("the admin listener", address)).transpose()?;
-    let http_listener = settings.http.map(|address| listen("plain HTTP (the http option)", address)).transpose()?;
+    let http_listener =
+        settings.http.map(|address| listen("plain HTTP (the http option)", address)).transpose()?;
     let sockets = udp::bind(&settings, shards, budget)?;
     let addresses = Addresses {
         derp: derp_listener.as_ref().and_then(|listener| listener.local_addr().ok()),

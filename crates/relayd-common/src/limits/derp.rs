@@ -50,7 +50,9 @@ pub const NOT_HERE_RATE: Rate = Rate::new(1, 3);
 pub const KEEP_ALIVE: Duration = Duration::from_secs(60);
 /// Between a shard's checks for keep-alives, stale packets and stalled writes, while it has clients.
 pub const SWEEP: Duration = Duration::from_secs(1);
-/// How long a client may accept no bytes at all before it is closed.
+/// Between TCP's keep-alive probes, where they are switched on.
+pub const TCP_KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
+/// How long a mesh peer, or by default a client, may accept no bytes at all before it is closed.
 pub const WRITE_STALL: Duration = Duration::from_secs(60);
 
 /// What the kernel holds for one receiver and has not yet sent. The rest waits in the relay's queue, which

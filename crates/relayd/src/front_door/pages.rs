@@ -1,15 +1,22 @@
 //! What the DERP listener serves besides DERP.
 
 use std::convert::Infallible;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use relayd_common::limits::derp::REQUEST_HEAD_BYTES;
 use relayd_runtime::HandshakeStream;
+
+use crate::Home;
+use crate::context::Context;
+use crate::site::render_varz;
 
 type Page = Response<Full<Bytes>>;
 
@@ -22,31 +29,59 @@ const NO_UPGRADE: &str = "DERP needs the request header \"Upgrade: DERP\". If a 
 
 /// Answers one request, and says whether it was well formed. A second could be an upgrade, which hyper must
 /// not see, so the connection then closes.
-pub(super) async fn serve(stream: HandshakeStream) -> bool {
-    let service =
-        hyper::service::service_fn(async |request: Request<Incoming>| Ok::<_, Infallible>(answer(&request)));
+pub(crate) async fn serve(context: &Arc<Context>, stream: HandshakeStream, client: SocketAddr) -> bool {
+    let service = hyper::service::service_fn(|request: Request<Incoming>| {
+        let page = answer(context.clone(), request.into_parts().0, client.ip());
+        async { Ok::<_, Infallible>(page.await) }
+    });
     let mut http = hyper::server::conn::http1::Builder::new();
     http.keep_alive(false).half_close(true).max_buf_size(REQUEST_HEAD_BYTES);
     !http.serve_connection(TokioIo::new(stream), service).await.is_err_and(|error| error.is_parse())
 }
 
-fn answer<B>(request: &Request<B>) -> Page {
-    match request.uri().path() {
+async fn answer(context: Arc<Context>, request: Parts, client: IpAddr) -> Page {
+    match request.uri.path() {
+        "/derp" if context.settings.site.retired => {
+            text(StatusCode::NOT_FOUND, "DERP is switched off here.\n")
+        }
         "/derp" => with(text(StatusCode::UPGRADE_REQUIRED, NO_UPGRADE), header::UPGRADE, "DERP"),
-        _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
+        _ if !matches!(request.method, Method::GET | Method::HEAD) => {
             with(text(StatusCode::METHOD_NOT_ALLOWED, "Use GET or HEAD.\n"), header::ALLOW, "GET, HEAD")
         }
         "/derp/probe" | "/derp/latency-check" => {
             with(Page::default(), header::ACCESS_CONTROL_ALLOW_ORIGIN, "*")
         }
-        "/generate_204" => no_content(request.headers()),
+        "/generate_204" => no_content(&request.headers),
         "/robots.txt" => text(StatusCode::OK, "User-agent: *\nDisallow: /\n"),
-        "/" => {
-            let page = with(text(StatusCode::OK, HOME), header::CONTENT_TYPE, "text/html; charset=utf-8");
-            with(page, header::CONTENT_SECURITY_POLICY, "default-src 'none'; frame-ancestors 'none'")
+        "/bootstrap-dns" => {
+            let names = context.site.bootstrap.answer(&request.uri, client);
+            with(text(StatusCode::OK, names), header::CONTENT_TYPE, "application/json")
         }
+        "/debug/varz" if context.site.varz.is_some() => {
+            let page = tokio::task::spawn_blocking(move || varz(&context, &request, client)).await;
+            page.unwrap_or_else(|_| text(StatusCode::SERVICE_UNAVAILABLE, "The relay is stopping.\n"))
+        }
+        "/" => home(&context),
         _ => text(StatusCode::NOT_FOUND, "Not found.\n"),
     }
+}
+
+fn home(context: &Context) -> Page {
+    let html = if context.settings.site.home == Home::Page { HOME } else { "" };
+    let mut page = with(text(StatusCode::OK, html), header::CONTENT_TYPE, "text/html; charset=utf-8");
+    if let Some(location) = &context.site.location {
+        *page.status_mut() = StatusCode::FOUND;
+        page.headers_mut().insert(header::LOCATION, location.clone());
+    }
+    with(page, header::CONTENT_SECURITY_POLICY, "default-src 'none'; frame-ancestors 'none'")
+}
+
+fn varz(context: &Context, request: &Parts, client: IpAddr) -> Page {
+    if !context.site.varz.as_ref().is_some_and(|access| access.allows(request, client)) {
+        return text(StatusCode::FORBIDDEN, "debug access denied\n");
+    }
+    let page = text(StatusCode::OK, render_varz(context));
+    with(page, header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")
 }
 
 /// Clients detect a captive portal by whether their challenge comes back.
@@ -67,8 +102,8 @@ fn no_content(request: &HeaderMap) -> Page {
     page
 }
 
-fn text(status: StatusCode, body: &'static str) -> Page {
-    let mut page = with(Page::new(body.into()), header::CONTENT_TYPE, "text/plain; charset=utf-8");
+fn text(status: StatusCode, body: impl Into<Bytes>) -> Page {
+    let mut page = with(Page::new(Full::new(body.into())), header::CONTENT_TYPE, "text/plain; charset=utf-8");
     *page.status_mut() = status;
     with(page, header::X_CONTENT_TYPE_OPTIONS, "nosniff")
 }

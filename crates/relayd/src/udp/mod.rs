@@ -46,6 +46,8 @@ struct Counters {
     forwarded: Volume,
     peer_relay: ServiceCounters<PeerDrop>,
     stun: ServiceCounters<StunDrop>,
+    /// STUN requests that got a reply, over IPv4 and IPv6.
+    stun_families: [relayd_common::Counter; 2],
     probe_drops: Tally<ProbeDrop>,
 }
 
@@ -103,6 +105,10 @@ impl Udp {
             stats.add_drops("peer_relay", &shard.probe_drops);
             shard.stun.add_drops("stun", stats);
         }
+    }
+
+    pub fn stun_families(&self) -> [u64; 2] {
+        [0, 1].map(|family| self.counters.iter().map(|shard| shard.stun_families[family].get()).sum())
     }
 
     pub fn sessions(&self, table: &Table, now: Moment) -> Vec<EndpointSession> {
