@@ -24,12 +24,15 @@ pub struct Setup {
     pub tls: bool,
     pub shards: usize,
     pub mesh_with: Option<String>,
+    pub forward_to: Option<std::net::SocketAddr>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Question {
     /// For two disco keys: the address, the server's disco key and the VNI.
     Endpoint(String, String),
+    /// The address of the hub, and of the forwarded port if there is one.
+    WireGuard,
     /// The shard of each node key.
     Shards,
     /// The allocations made and the packets forwarded over this time.
@@ -41,6 +44,17 @@ pub fn start(setup: Setup) -> Result<Relay> {
         .shards(setup.shards)
         .io(if setup.uring { Io::Uring } else { Io::Epoll })
         .tls(if setup.tls { Tls::SelfSigned } else { Tls::Off });
+    let loopback = ([127, 0, 0, 1], 0).into();
+    let mut builder = builder.wireguard_hub(loopback);
+    for (pair, side) in (0..crate::wireguard::PAIRS).flat_map(|pair| [(pair, 0), (pair, 1)]) {
+        builder = builder.wireguard_peer(
+            pair.to_string(),
+            relayd_wire::wireguard::key_text(&crate::wireguard::member_key(pair, side)),
+        );
+    }
+    if let Some(target) = setup.forward_to {
+        builder = builder.wireguard_forward(loopback, target.to_string());
+    }
     Ok(builder.ktls(if setup.ktls { Ktls::On } else { Ktls::Off }).start()?)
 }
 
@@ -53,6 +67,10 @@ pub fn serve(setup: Setup) -> Result {
                 let Rendezvous { address, server_disco, vni } = allocate(&relay, [a.parse()?, b.parse()?])?;
                 json!((address, server_disco.to_string(), vni))
             }
+            Question::WireGuard => json!((
+                relay.addresses().wireguard_hub,
+                relay.sessions().forwarded_ports.first().map(|port| port.listen)
+            )),
             Question::Shards => {
                 let clients = relay.sessions().clients.into_iter();
                 json!(clients.map(|client| (client.key.to_string(), client.shard)).collect::<HashMap<_, _>>())

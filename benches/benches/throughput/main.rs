@@ -7,6 +7,7 @@ mod plan;
 mod results;
 mod server;
 mod trial;
+mod wireguard;
 
 use std::collections::BTreeMap;
 use std::io::IsTerminal;
@@ -33,6 +34,9 @@ struct Options {
     /// Also measure this derper binary; the whole run then moves into a new network namespace
     #[arg(long, value_name = "FILE")]
     derper: Option<PathBuf>,
+    /// Also measure this socat binary beside the forwarder, likewise in a namespace
+    #[arg(long, value_name = "FILE")]
+    socat: Option<PathBuf>,
     /// How often each case is repeated
     #[arg(long, default_value = "3", value_parser = value_parser!(u16).range(1..))]
     rounds: u16,
@@ -64,8 +68,8 @@ fn run(options: Options) -> Result {
     if let Some(setup) = &options.child {
         return child::serve(serde_json::from_str(setup)?);
     }
-    if let Some(derper) = options.derper.as_ref().filter(|_| !options.isolated) {
-        fs::metadata(derper).map_err(|cause| format!("--derper {derper:?}: {cause}. Give its full path."))?;
+    if let Some(rival) = options.derper.as_ref().or(options.socat.as_ref()).filter(|_| !options.isolated) {
+        fs::metadata(rival).map_err(|cause| format!("{rival:?}: {cause}. Give its full path."))?;
         return Err(isolate()?.into());
     }
     let (rounds, millis, logins) =
@@ -96,7 +100,8 @@ fn run(options: Options) -> Result {
     if cfg!(debug_assertions) {
         notes.push("This is an unoptimised build: its figures say nothing of relayd's speed.".into());
     }
-    let contenders = contenders(options.derper.clone(), &mut notes);
+    let mut contenders = contenders(options.derper.clone(), &mut notes);
+    contenders.extend(options.socat.map(Contender::Socat));
     let mut setting = machine();
     setting.insert(
         "placement",
@@ -134,7 +139,7 @@ fn contenders(derper: Option<PathBuf>, notes: &mut Vec<String>) -> Vec<Contender
     let mut contenders = Vec::new();
     for (uring, ktls) in [(true, false), (false, false), (true, true), (false, true)] {
         let contender = Contender::Relayd { uring, ktls };
-        match child::start(Setup { uring, ktls, tls: true, shards: 1, mesh_with: None }) {
+        match child::start(Setup { uring, ktls, tls: true, shards: 1, mesh_with: None, forward_to: None }) {
             Ok(_) => contenders.push(contender),
             Err(error) => notes.push(format!("{} is not measured: {error}", contender.name())),
         }

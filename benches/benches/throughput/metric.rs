@@ -20,6 +20,7 @@ pub enum Metric {
     LostPackets,
     AllocationsPerPacket,
     IdleCpuUsPerSecond,
+    GrowthMib,
     TimesBase,
     TimesDerper,
 }
@@ -42,6 +43,7 @@ impl Metric {
             Self::LostPackets => "lost packets",
             Self::AllocationsPerPacket => "allocations/packet",
             Self::IdleCpuUsPerSecond => "CPU µs/s",
+            Self::GrowthMib => "MiB more",
             Self::TimesBase => "× base case",
             Self::TimesDerper => "× derper",
         }

@@ -22,6 +22,10 @@ pub enum Trial {
     Placed(Receivers),
     /// Senders on one server and receivers on another, both on one CPU.
     Mesh,
+    Hub,
+    Forwarder,
+    /// This many sessions in the hub.
+    HubMemory(u32),
     Storm(usize),
     Allocations,
     Idle(usize),
@@ -39,6 +43,7 @@ impl Case {
         let any_server =
             matches!(self.trial, Trial::Traffic | Trial::Mesh | Trial::Storm(_) | Trial::Idle(_));
         match contender {
+            Contender::Socat(_) => self.trial == Trial::Forwarder,
             Contender::Derper(_) => any_server && !matches!(self.path, Path::Udp(_)),
             Contender::Relayd { ktls: true, .. } => any_server && self.path == Path::Tls,
             Contender::Relayd { .. } => true,
@@ -79,6 +84,12 @@ pub fn sections(duration: Duration, logins: usize) -> Vec<Section> {
         axis: Some(axis),
         base,
         ..section(name, about, SCALING, cases)
+    };
+    let wireguard = |name, path, workload| {
+        let modes = [("peer relay", Trial::Traffic), ("hub", Trial::Hub), ("forwarder", Trial::Forwarder)];
+        let cases = modes.map(|(mode, trial)| case(mode, trial, path, workload)).into();
+        let about = "The same datagrams through the peer relay, the WireGuard hub and a forwarded port.";
+        Section { base: Some("peer relay"), ..section(name, about, SCALING, cases) }
     };
     vec![
         section(
@@ -145,6 +156,14 @@ pub fn sections(duration: Duration, logins: usize) -> Vec<Section> {
             "Every packet is forwarded between two servers of a region. The CPU time is that of both.",
             SCALING,
             vec![case("bulk", Trial::Mesh, Path::Tls, bulk)],
+        ),
+        wireguard("wireguard-trains", udp_trains, trains),
+        wireguard("wireguard-single", udp_single, bulk),
+        section(
+            "wireguard-memory",
+            "How much the relay's resident size grows for idle sessions in the hub.",
+            &[GrowthMib],
+            vec![case("10,000 sessions", Trial::HubMemory(10_000), udp_single, bulk)],
         ),
         section(
             "storm",

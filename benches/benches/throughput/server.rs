@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -20,6 +20,7 @@ const DERPER_START: Duration = Duration::from_secs(10);
 pub enum Contender {
     Relayd { uring: bool, ktls: bool },
     Derper(PathBuf),
+    Socat(PathBuf),
 }
 
 impl Contender {
@@ -32,35 +33,36 @@ impl Contender {
             Self::Relayd { uring: false, ktls: false } => "epoll",
             Self::Relayd { uring: false, ktls: true } => "epoll+ktls",
             Self::Derper(_) => Self::DERPER,
+            Self::Socat(_) => "socat",
         }
     }
 
-    pub fn start(&self, cpus: &[usize], tls: bool, shards: usize) -> Result<Server> {
-        self.start_beside(cpus, tls, shards, None)
-    }
-
-    /// With a `peer`, the server forwards to that one's clients.
-    pub fn start_beside(
-        &self,
-        cpus: &[usize],
-        tls: bool,
-        shards: usize,
-        peer: Option<&Server>,
-    ) -> Result<Server> {
+    pub fn start(&self, cpus: &[usize], tls: bool, shards: usize, next: Next<'_>) -> Result<Server> {
         let mut command = Command::new("taskset");
         command.arg("-c").arg(cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(","));
+        let Next { peer, forward_to } = next;
         match *self {
-            Self::Relayd { uring, ktls } => start_relayd(
-                command,
-                Setup { uring, ktls, tls, shards, mesh_with: peer.map(|peer| peer.mesh_entry.clone()) },
-            ),
+            Self::Relayd { uring, ktls } => {
+                let mesh_with = peer.map(|peer| peer.mesh_entry.clone());
+                start_relayd(command, Setup { uring, ktls, tls, shards, mesh_with, forward_to })
+            }
             Self::Derper(ref binary) => start_derper(command, binary, tls, peer),
+            Self::Socat(ref binary) => start_socat(command, binary, forward_to.ok_or("socat only forwards")?),
         }
     }
 }
 
+/// Where a server passes traffic on to, if anywhere.
+#[derive(Clone, Copy, Default)]
+pub struct Next<'a> {
+    pub peer: Option<&'a Server>,
+    pub forward_to: Option<SocketAddr>,
+}
+
 pub struct Server {
     pub dialer: Dialer,
+    /// The port of a forwarder that answers no questions.
+    pub forwarded: Option<SocketAddr>,
     mesh_entry: String,
     /// Where derper keeps the certificate that its peer must trust.
     state: Option<tempfile::TempDir>,
@@ -76,16 +78,33 @@ impl Server {
         Ok(serde_json::from_str(&read_line(answers)?)?)
     }
 
-    /// User and kernel time of all its threads so far.
+    /// User and kernel time so far, of all its threads and of the processes that it has forked.
     pub fn cpu_seconds(&self) -> Result<f64> {
-        let clock = clock_getcpuclockid(Pid::from_raw(self.process.0.id().try_into()?))?;
-        Ok(Duration::from(clock.now()?).as_secs_f64())
+        let seconds = |process| Ok(Duration::from(clock_getcpuclockid(process)?.now()?).as_secs_f64());
+        self.process.family().into_iter().map(seconds).sum()
+    }
+
+    pub fn resident_mib(&self) -> Result<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.0.id()))?;
+        let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB"));
+        Ok(kib.ok_or("the relay has no resident size")?.parse::<f64>()? / 1024.0)
     }
 }
 
 struct Process(Child);
 
 impl Process {
+    fn family(&self) -> Vec<Pid> {
+        let id = self.0.id();
+        let stat = |entry: std::fs::DirEntry| std::fs::read_to_string(entry.path().join("stat")).ok();
+        let child = |stat: String| {
+            let parent = stat.rsplit_once(')')?.1.split_whitespace().nth(1)?;
+            (parent.parse() == Ok(id)).then(|| stat.split(' ').next()?.parse().ok())?
+        };
+        let processes = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        processes.filter_map(stat).filter_map(child).chain([id as i32]).map(Pid::from_raw).collect()
+    }
+
     fn spawn(command: &mut Command) -> Result<Self> {
         Ok(Self(command.spawn().map_err(|cause| format!("cannot run taskset, from util-linux: {cause}"))?))
     }
@@ -93,7 +112,10 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
+        for process in self.family() {
+            let _ = nix::sys::signal::kill(process, nix::sys::signal::SIGKILL);
+        }
+        let _ = self.0.wait();
     }
 }
 
@@ -107,7 +129,14 @@ fn start_relayd(mut command: Command, setup: Setup) -> Result<Server> {
     let mut answers = BufReader::new(process.0.stdout.take().ok_or("the relay has no output")?);
     let description = read_line(&mut answers)?;
     let mesh_entry = description.replace(' ', "#");
-    Ok(Server { dialer: dialer(&description)?, mesh_entry, state: None, process, answers: Some(answers) })
+    Ok(Server {
+        dialer: dialer(&description)?,
+        forwarded: None,
+        mesh_entry,
+        state: None,
+        process,
+        answers: Some(answers),
+    })
 }
 
 fn start_derper(mut command: Command, binary: &Path, tls: bool, peer: Option<&Server>) -> Result<Server> {
@@ -133,8 +162,29 @@ fn start_derper(mut command: Command, binary: &Path, tls: bool, peer: Option<&Se
     let url = format!("{}://{address}", if tls { "https" } else { "http" });
     Ok(Server {
         dialer: Dialer::new(url.parse()?, &Trust::Anything)?,
+        forwarded: None,
         mesh_entry: address.to_string(),
         state: Some(state),
+        process,
+        answers: None,
+    })
+}
+
+/// socat forks a process for each client.
+fn start_socat(mut command: Command, binary: &Path, target: SocketAddr) -> Result<Server> {
+    let (address, buffer) =
+        (UdpSocket::bind(LOOPBACK)?.local_addr()?, relayd_common::limits::load::SOCKET_BYTES);
+    let listen =
+        format!("UDP4-LISTEN:{},bind={},fork,reuseaddr,rcvbuf={buffer}", address.port(), address.ip());
+    let process =
+        Process::spawn(command.arg(binary).arg(listen).arg(format!("UDP4:{target}")).stderr(Stdio::null()))?;
+    std::thread::sleep(Duration::from_millis(200));
+    let dialer = dialer(&format!("http://{address}"))?;
+    Ok(Server {
+        dialer,
+        forwarded: Some(address),
+        mesh_entry: String::new(),
+        state: None,
         process,
         answers: None,
     })

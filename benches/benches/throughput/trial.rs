@@ -14,7 +14,8 @@ use relayd_load::{Load, Receivers, Rendezvous, Report, Storm, Workload};
 use crate::child::Question;
 use crate::metric::Metric::{self, *};
 use crate::plan::{Case, Path, Trial};
-use crate::server::{Contender, Server};
+use crate::server::{Contender, Next, Server};
+use crate::wireguard::{self, Target};
 
 pub type Sample = BTreeMap<Metric, f64>;
 
@@ -28,13 +29,16 @@ pub fn run(case: &Case, contender: &Contender, cpus: &[usize]) -> Result<(Sample
         Trial::Placed(_) => (2, 1),
         _ => (1, 1),
     };
-    let server = &mut contender.start(&cpus[..allowance], case.path != Path::Plain, shards)?;
+    let target = (case.trial == Trial::Forwarder).then(|| Target::new(case.workload.pairs)).transpose()?;
+    let next = Next { forward_to: target.as_ref().map(|target| target.address), peer: None };
+    let server = &mut contender.start(&cpus[..allowance], case.path != Path::Plain, shards, next)?;
     let (duration, endless) = (case.workload.duration, Workload { duration: MAX_DURATION, ..case.workload });
     let (report, mut sample) = match case.trial {
         Trial::Traffic | Trial::Shards(_) => traffic(connect(server, case.path, case.workload)?, &[server])?,
         Trial::Placed(order) => traffic(place(server, case.workload, order)?, &[server])?,
         Trial::Mesh => {
-            let near = contender.start_beside(&cpus[..allowance], true, shards, Some(server))?;
+            let near =
+                contender.start(&cpus[..allowance], true, shards, Next { peer: Some(server), ..next })?;
             let load = Load::derp_between(&near.dialer, &server.dialer, case.workload)?;
             sleep(SETTLE);
             traffic(load, &[&near, server])?
@@ -43,6 +47,8 @@ pub fn run(case: &Case, contender: &Contender, cpus: &[usize]) -> Result<(Sample
         Trial::Allocations => {
             connect(server, case.path, endless)?.run_beside(|| allocations(server, duration))?
         }
+        Trial::Hub | Trial::Forwarder => traffic(connect_wireguard(server, case, target)?, &[server])?,
+        Trial::HubMemory(sessions) => return Ok((hub_memory(server, sessions)?, 0)),
         Trial::Idle(clients) => return Ok((idle(server, clients, 2 * duration)?, 0)),
     };
     if report.packets == 0 || report.corrupt + report.reordered > 0 {
@@ -137,4 +143,33 @@ fn idle(server: &Server, clients: usize, time: Duration) -> Result<Sample> {
         Some(failure) => Err(failure.into()),
         None => Ok([(IdleCpuUsPerSecond, 1e6 * busy(server, time)?)].into()),
     }
+}
+
+/// Through the forwarder if there is a target, and otherwise through the hub.
+fn connect_wireguard(server: &mut Server, case: &Case, target: Option<Target>) -> Result<Load> {
+    let Path::Udp(datagrams) = case.path else { return Err("WireGuard goes over UDP".into()) };
+    let (hub, port): (SocketAddr, Option<SocketAddr>) = match server.forwarded {
+        Some(port) => (port, Some(port)),
+        None => server.ask(&Question::WireGuard)?,
+    };
+    let mut pairs = match target.zip(port) {
+        Some((target, port)) => target.through_forwarder(port)?,
+        None => (0..case.workload.pairs as u8)
+            .map(|pair| wireguard::through_hub(hub, pair, 1))
+            .collect::<io::Result<_>>()?,
+    };
+    Ok(Load::datagrams(
+        || Ok(pairs.pop().ok_or(io::Error::other("too few pairs"))?),
+        datagrams,
+        case.workload,
+    )?)
+}
+
+fn hub_memory(server: &mut Server, sessions: u32) -> Result<Sample> {
+    let (hub, _): (SocketAddr, Option<SocketAddr>) = server.ask(&Question::WireGuard)?;
+    let before = server.resident_mib()?;
+    for pair in 0..wireguard::PAIRS {
+        wireguard::through_hub(hub, pair, sessions / u32::from(wireguard::PAIRS))?;
+    }
+    Ok([(GrowthMib, server.resident_mib()? - before)].into())
 }

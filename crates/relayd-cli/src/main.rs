@@ -19,6 +19,7 @@ mod summary;
 #[cfg(feature = "tailnet")]
 mod tailnet;
 mod tuning;
+mod wireguard;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

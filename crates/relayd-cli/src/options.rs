@@ -104,6 +104,9 @@ pub struct Options {
     #[arg(long, value_name = "HOST[:PORT][/DIAL_HOST][#PIN]", value_delimiter = ',')]
     pub mesh_with: Vec<String>,
 
+    #[command(flatten)]
+    pub wireguard: crate::wireguard::WireGuard,
+
     /// Health, metrics and the admin API; needs a token beyond loopback
     #[arg(long, value_name = "ADDR|off", default_value = "127.0.0.1:9340")]
     pub admin: Listen,

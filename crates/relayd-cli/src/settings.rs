@@ -23,6 +23,7 @@ pub fn builder(options: &Options) -> Result<Builder, String> {
     builder = set(builder, Builder::stun, address(options.stun, 3478, 3478));
     builder = set(builder, Builder::peer_relay, address(options.peer_relay, 7777, 7777));
     builder = set(builder, Builder::advertise, options.advertise.iter().map(|address| address.trim()));
+    builder = options.wireguard.configure(builder);
     builder = set(builder, Builder::admin, options.admin.0);
     builder = options.proxies.configure(builder);
     builder = options.site.configure(builder);

@@ -32,6 +32,11 @@ pub fn describe(relay: &Relay, options: &Options) -> String {
     ];
     let mut text = format!("relayd {} is serving\n", env!("CARGO_PKG_VERSION"));
     text.extend(rows.map(|(name, value)| format!("  {name:<12}{value}\n")));
+    let forwards = relay.sessions().forwarded_ports.into_iter();
+    text.extend(
+        forwards.map(|port| format!("  {:<12}{} (udp) to {}\n", "forward", port.listen, port.target)),
+    );
+    text.extend(addresses.wireguard_hub.map(|address| format!("  {:<12}{address} (udp)\n", "hub")));
     if let Some(map) = map {
         text += "\n# DERP map for Headscale: save it as a file and list that under derp.paths.\n";
         text += "# For Tailscale's policy file, add `derp-map --format tailscale` to this command.\n";

@@ -18,7 +18,7 @@ pub use bind::{PeerPair, Rendezvous};
 pub use load::{Load, Receivers};
 pub use report::{Delays, Report};
 pub use storm::Storm;
-pub use udp::Datagrams;
+pub use udp::{DatagramPair, Datagrams};
 pub use workload::{Pace, Workload};
 
 #[derive(Debug, thiserror::Error)]

@@ -71,8 +71,17 @@ impl Load {
         datagrams: Datagrams,
         workload: Workload,
     ) -> Result<Self, Error> {
+        Self::datagrams(|| Ok(PeerPair::new(&mut allocate)?.into()), datagrams, workload)
+    }
+
+    /// Sends through any UDP relay, between the sockets that `open` makes for each pair.
+    pub fn datagrams(
+        mut open: impl FnMut() -> Result<crate::DatagramPair, Error>,
+        datagrams: Datagrams,
+        workload: Workload,
+    ) -> Result<Self, Error> {
         workload.check(SEND_BYTES - geneve::HEADER_LEN)?;
-        let pair = async || Ok(udp::pair(PeerPair::new(&mut allocate)?, datagrams)?);
+        let pair = async || Ok(udp::pair(open()?, datagrams)?);
         Self::connect(workload, async |count| in_turn(count, pair).await.map(Pairs::Udp))
     }
 

@@ -40,15 +40,31 @@ pub(crate) struct Receiving {
     drops: Tally<IoDrop>,
 }
 
-pub(crate) fn pair(pair: PeerPair, datagrams: Datagrams) -> io::Result<(Sending, Receiving)> {
-    let (header, outgoing, incoming) = (pair.data_header(), pair.sender.socket, pair.receiver.socket);
+/// Two sockets between which a relay passes datagrams that start with `header`.
+pub struct DatagramPair {
+    /// Connected to `relay`.
+    pub sender: UdpSocket,
+    pub receiver: UdpSocket,
+    pub relay: std::net::SocketAddr,
+    pub header: [u8; HEADER_LEN],
+}
+
+impl From<PeerPair> for DatagramPair {
+    fn from(pair: PeerPair) -> Self {
+        let (header, relay) = (pair.data_header(), pair.rendezvous.address);
+        Self { sender: pair.sender.socket, receiver: pair.receiver.socket, relay, header }
+    }
+}
+
+pub(crate) fn pair(pair: DatagramPair, datagrams: Datagrams) -> io::Result<(Sending, Receiving)> {
+    let DatagramPair { sender: outgoing, receiver: incoming, relay, header } = pair;
     outgoing.set_nonblocking(true)?;
     incoming.set_nonblocking(true)?;
     let exit = match datagrams {
         Datagrams::Single => Exit::Single(outgoing),
         Datagrams::Trains => Exit::Trains {
             socket: BatchSocket::new(outgoing.into())?,
-            to: pair.rendezvous.address.into(),
+            to: relay.into(),
             sender: Box::default(),
             drops: Tally::default(),
         },

@@ -5,8 +5,8 @@ mod connection;
 mod destinations;
 mod endpoint;
 mod endpoints;
-mod pass;
 pub mod metering;
+mod pass;
 mod route;
 mod table;
 

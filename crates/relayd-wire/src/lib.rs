@@ -6,3 +6,4 @@ pub mod disco;
 pub mod geneve;
 pub mod key;
 pub mod stun;
+pub mod wireguard;

@@ -35,6 +35,7 @@ pub(crate) struct Context {
     pub admission: Admission,
     pub mesh: crate::mesh::Mesh,
     pub site: crate::site::Site,
+    pub wireguard: crate::wireguard::WireGuard,
     pub history: History,
     pub derp: Derp,
     pub udp: Udp,

@@ -39,6 +39,7 @@ mod stats;
 mod tailnet;
 mod timeouts;
 mod udp;
+mod wireguard;
 
 pub use admission::{Applicant, Verdict};
 pub use builder::{Builder, Io, PinCpus, Tls};
@@ -59,3 +60,4 @@ pub use stats::{DropCount, Stats, Traffic};
 #[cfg(feature = "tailnet")]
 pub use tailnet::Tailnet;
 pub use udp::{Endpoint, EndpointSession, EndpointSide};
+pub use wireguard::{ForwardedPort, HubMember};

@@ -23,6 +23,8 @@ pub struct Addresses {
     pub peer_relay: Option<SocketAddr>,
     /// The admin listener, on TCP.
     pub admin: Option<SocketAddr>,
+    /// The WireGuard hub, on UDP. Forwarded ports are in [`Sessions`].
+    pub wireguard_hub: Option<SocketAddr>,
 }
 
 /// A running relay. Dropping it shuts it down, as [`Relay::shutdown`] does.
@@ -80,7 +82,9 @@ impl Relay {
     /// The client may log in again unless admission refuses it.
     pub fn disconnect(&self, key: NodeKey) -> bool {
         let connected = crate::derp::close_key(&self.context, &key, Close::Disconnected);
-        crate::udp::end_endpoints_of(&self.context, &key) | connected
+        crate::udp::end_endpoints_of(&self.context, &key)
+            | self.context.wireguard.disconnect(&key)
+            | connected
     }
 
     /// Subscribes to what happens from now on.

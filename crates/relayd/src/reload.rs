@@ -17,6 +17,7 @@ impl Relay {
         let peers = mesh::Peers::parse(&settings)?;
         let mut waiting = keep_fixed(&mut settings, &context.settings);
         let sources = admission::Sources::load(&settings)?;
+        admission::check_stays_private(context, &sources, &settings)?;
         let policy = metering::Policy::parse(&settings)?;
         // It checks and applies in one step, so nothing that can fail may follow it.
         context.identity.reload_certificate()?;
@@ -49,6 +50,7 @@ fn keep_fixed(wanted: &mut Settings, running: &Settings) -> Vec<&'static str> {
     changed.extend(
         wanted.site.changes_from(&running.site).chain(wanted.timeouts.changes_from(running.timeouts)),
     );
+    keep!(wireguard);
     keep!(trusted_proxies as "trusted_proxy");
     #[cfg(feature = "tailnet")]
     keep!(tailnets as "tailnet");

@@ -18,6 +18,10 @@ pub struct Sessions {
     pub tailnets: Vec<TailnetSession>,
     /// The links to the other servers of the region.
     pub mesh: Vec<crate::MeshLink>,
+    /// The forwarded UDP ports, in the order in which they were configured.
+    pub forwarded_ports: Vec<crate::ForwardedPort>,
+    /// The members of the WireGuard hub.
+    pub hub_members: Vec<crate::HubMember>,
 }
 
 /// The relay's membership of one tailnet.
@@ -93,6 +97,8 @@ impl Sessions {
             endpoints: context.udp.sessions(&context.table, now),
             endpoint_history: context.history.records(now),
             mesh: context.mesh.links(),
+            forwarded_ports: context.wireguard.forwarded_ports(),
+            hub_members: context.wireguard.hub_members(),
             tailnets: context.tailnets.sessions(),
         }
     }

@@ -30,6 +30,7 @@ use crate::ktls::Offload;
 use crate::metering::{self, Metering};
 use crate::tailnet::Tailnets;
 use crate::udp::{self, ShardSockets, Udp};
+use crate::wireguard::{self, WireGuard};
 use crate::{Addresses, Error, ErrorKind, Io, Relay, admin, admission, front_door};
 
 pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
@@ -38,6 +39,7 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
     let (shards, memory) = (pins.len(), host::memory_limit());
     let budget = Budget::new(memory, shards);
     admin::check(&settings)?;
+    wireguard::check_ports(&settings)?;
     let proxies = front_door::Proxies::parse(&settings)?;
     let site = crate::site::Site::new(&settings.site)?;
     let driver = choose_driver(settings.io)?;
@@ -50,7 +52,11 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
     let http_listener =
         settings.http.map(|address| listen("plain HTTP (the http option)", address)).transpose()?;
     let sockets = udp::bind(&settings, shards, budget)?;
+    let (table, buffer_bytes) =
+        (Arc::<relayd_sessions::Table>::default(), settings.udp_buffer.unwrap_or(budget.udp_socket_bytes));
+    let (wireguard, wireguard_sockets) = WireGuard::bind(&settings, shards, buffer_bytes, &table)?;
     let addresses = Addresses {
+        wireguard_hub: wireguard.hub_address(),
         derp: derp_listener.as_ref().and_then(|listener| listener.local_addr().ok()),
         admin: admin_listener.as_ref().and_then(|listener| listener.local_addr().ok()),
         http: http_listener.as_ref().and_then(|listener| listener.local_addr().ok()),
@@ -79,7 +85,8 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
         shards,
         budget,
         clock,
-        table: Arc::default(),
+        table,
+        wireguard,
         derp,
         events: broadcast::Sender::new(EVENT_BACKLOG),
         stopping: CancellationToken::new(),
@@ -88,7 +95,9 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
     admission::check_not_left_open(&context)?;
 
     let mut running = Running::new(context.stopping.clone());
-    for (index, (mailbox, sockets)) in mailboxes.into_iter().zip(sockets.into_shards()).enumerate() {
+    for (index, (mailbox, sockets)) in
+        mailboxes.into_iter().zip(sockets.into_shards().into_iter().zip(wireguard_sockets)).enumerate()
+    {
         let (context, cpu) = (context.clone(), pins[index]);
         running.spawn(format!("relayd-shard-{index}"), move |ready| {
             run_shard(context, index, cpu, mailbox, sockets, ready)
@@ -133,14 +142,17 @@ fn run_shard(
     index: usize,
     cpu: Option<usize>,
     mailbox: Mailbox,
-    sockets: ShardSockets,
+    (sockets, wireguard_sockets): (ShardSockets, wireguard::ShardSockets),
     ready: &Ready,
 ) -> io::Result<()> {
     if let Some(Err(error)) = cpu.map(host::pin_to_cpu) {
         tracing::warn!("shard {index} is not pinned to a CPU: {error}");
     }
     context.driver.run(async {
-        let _ = ready.send(udp::serve_shard(&context, index, sockets));
+        let _ = ready.send(
+            udp::serve_shard(&context, index, sockets)
+                .and_then(|()| wireguard::serve_shard(&context, index, wireguard_sockets)),
+        );
         derp::serve_shard(context.clone(), index, mailbox).await;
     })
 }
@@ -172,6 +184,7 @@ fn run_front_door(
         tokio::spawn(udp::discover(context.clone()));
         tokio::spawn(admission::keep_checking(context.clone()));
         context.tailnets.spawn(&context);
+        context.wireguard.spawn(&context);
         crate::site::keep_fresh(&context);
         metering::spawn(&context);
         tokio::spawn(crate::mesh::maintain(context.clone()));

@@ -27,6 +27,14 @@ pub struct Stats {
     pub peer_relay_endpoints: u64,
     /// Datagrams that the peer relay passed on.
     pub peer_relay_forwarded: Traffic,
+    /// Clients that have a session on a forwarded port now.
+    pub wireguard_forward_clients: u64,
+    /// Datagrams that forwarded ports passed on, in both directions.
+    pub wireguard_forwarded: Traffic,
+    /// WireGuard sessions that the hub has linked and that have not expired.
+    pub wireguard_hub_sessions: u64,
+    /// Datagrams that the hub passed on.
+    pub wireguard_hub_forwarded: Traffic,
     /// STUN requests answered.
     pub stun_replies: u64,
     /// Days until the certificate expires: negative once it has, 0 until ACME gives the first, and none
@@ -61,6 +69,7 @@ impl Stats {
         context.derp.add_stats(&mut stats);
         context.udp.add_stats(&context.table, &mut stats);
         context.tailnets.add_stats(&mut stats);
+        context.wireguard.add_stats(context.clock.now(), &mut stats);
         context.metering.add_stats(&mut stats);
         stats.certificate_days_left = context.identity.certificate_days_left();
         stats

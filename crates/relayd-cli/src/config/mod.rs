@@ -36,8 +36,16 @@ struct Table {
 
 const TABLES: &[Table] = &[
     Table {
+        command: crate::wireguard::GroupTable::command,
+        add: |cli, keys| {
+            FromArgMatches::from_arg_matches(keys).map(|table| cli.options.wireguard.groups.push(table))
+        },
+    },
+    Table {
         command: TenantTable::command,
-        add: |cli, keys| TenantTable::from_arg_matches(keys).map(|table| cli.options.rates.tables.push(table)),
+        add: |cli, keys| {
+            TenantTable::from_arg_matches(keys).map(|table| cli.options.rates.tables.push(table))
+        },
     },
     #[cfg(feature = "tailnet")]
     Table {

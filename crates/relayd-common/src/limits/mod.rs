@@ -16,6 +16,7 @@ pub mod shard;
 pub mod site;
 pub mod tailnet;
 pub mod udp;
+pub mod wireguard;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;

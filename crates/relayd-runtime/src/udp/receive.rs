@@ -86,6 +86,25 @@ impl Receiver {
         }
     }
 
+    /// Takes a batch without waiting, so that many sockets can share one receiver. Says whether more may be there.
+    pub fn receive_now(&mut self, socket: &BatchSocket, drops: &Tally<IoDrop>) -> bool {
+        self.forget_batch();
+        let filled = socket.io.try_io(tokio::io::Interest::READABLE, |_| match self.fill(socket) {
+            // A short batch has emptied the socket, and this error tells tokio so.
+            Ok(()) if self.received < self.wanted => Err(io::ErrorKind::WouldBlock.into()),
+            outcome => outcome,
+        });
+        if filled.as_ref().is_err_and(|error| {
+            !matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+        }) {
+            drops.add(IoDrop::Unreadable, 1);
+        }
+        if self.received > 0 {
+            self.take_stock(drops);
+        }
+        filled.is_ok()
+    }
+
     /// The last batch, in order of arrival.
     #[inline]
     pub fn trains(&self) -> impl Iterator<Item = Train<'_>> {
@@ -100,12 +119,16 @@ impl Receiver {
         })
     }
 
-    fn fill(&mut self, socket: &BatchSocket) -> io::Result<()> {
+    fn forget_batch(&mut self) {
         // The kernel has overwritten the lengths in the headers that it used.
         let used = std::mem::take(&mut self.received);
         for (header, envelope) in self.headers[..used].iter_mut().zip(&mut self.envelopes) {
             envelope.lend(header);
         }
+    }
+
+    fn fill(&mut self, socket: &BatchSocket) -> io::Result<()> {
+        self.forget_batch();
         let (headers, flags) = (self.headers.as_mut_ptr(), libc::MSG_DONTWAIT as _);
         // SAFETY: there are at least `wanted` headers, and each describes memory that `self` owns.
         let count = unsafe { libc::recvmmsg(socket.fd(), headers, self.wanted as _, flags, null_mut()) };

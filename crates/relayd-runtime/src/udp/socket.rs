@@ -87,6 +87,11 @@ impl BatchSocket {
         Ok(Self { io, is_ipv6, can_segment })
     }
 
+    /// Waits until [`Receiver::receive_now`](super::Receiver::receive_now) may find something.
+    pub async fn readable(&self) -> io::Result<()> {
+        self.io.readable().await.map(drop)
+    }
+
     pub(super) fn fd(&self) -> RawFd {
         self.io.as_raw_fd()
     }

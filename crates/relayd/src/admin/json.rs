@@ -68,6 +68,24 @@ pub(super) struct SessionList<'a> {
     endpoint_history: Vec<Record<'a>>,
     tailnets: Vec<Tailnet<'a>>,
     mesh: Vec<Link<'a>>,
+    forwarded_ports: Vec<Port<'a>>,
+    hub_members: Vec<Member<'a>>,
+}
+
+#[derive(Serialize)]
+struct Port<'a> {
+    listen: SocketAddr,
+    target: &'a str,
+    address: Option<SocketAddr>,
+    clients: usize,
+}
+
+#[derive(Serialize)]
+struct Member<'a> {
+    public_key: &'a str,
+    group: &'a str,
+    address: Option<SocketAddr>,
+    received: Volume,
 }
 
 #[derive(Serialize)]
@@ -150,6 +168,8 @@ impl<'a> From<&'a Sessions> for SessionList<'a> {
             endpoint_history: sessions.endpoint_history.iter().map(record).collect(),
             tailnets: sessions.tailnets.iter().map(tailnet).collect(),
             mesh: sessions.mesh.iter().map(link).collect(),
+            forwarded_ports: sessions.forwarded_ports.iter().map(port).collect(),
+            hub_members: sessions.hub_members.iter().map(member).collect(),
         }
     }
 }
@@ -210,6 +230,15 @@ fn tailnet(session: &TailnetSession) -> Tailnet<'_> {
 fn link(link: &crate::MeshLink) -> Link<'_> {
     let (problem, sent) = (link.problem.as_deref(), volume(link.sent));
     Link { peer: &link.peer, address: link.address, state: link.state, key: link.key, problem, sent }
+}
+
+fn port(port: &crate::ForwardedPort) -> Port<'_> {
+    Port { listen: port.listen, target: &port.target, address: port.address, clients: port.clients }
+}
+
+fn member(member: &crate::HubMember) -> Member<'_> {
+    let (address, received) = (member.address, volume(member.received));
+    Member { public_key: &member.public_key, group: &member.group, address, received }
 }
 
 fn side(side: &EndpointSide) -> Side {

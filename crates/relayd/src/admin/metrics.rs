@@ -33,6 +33,8 @@ pub(super) fn render(admin: &Admin) -> Result<String, fmt::Error> {
         ("shards", "Threads that move packets", admin.context.shards as u64),
         ("derp_clients", "DERP connections that are logged in", stats.derp_clients),
         ("derp_home_clients", "DERP connections whose client calls this relay home", stats.derp_home_clients),
+        ("wireguard_forward_clients", "Clients of forwarded ports", stats.wireguard_forward_clients),
+        ("wireguard_hub_sessions", "Sessions that the hub has linked", stats.wireguard_hub_sessions),
         ("peer_relay_endpoints", "Peer-relay endpoints that exist", stats.peer_relay_endpoints),
     ] {
         registry.register(name, help, ConstGauge::new(value as i64));
@@ -69,6 +71,8 @@ pub(super) fn render(admin: &Admin) -> Result<String, fmt::Error> {
     for (name, what, traffic) in [
         ("derp_received", "that DERP clients sent", stats.derp_received),
         ("derp_sent", "written to DERP clients", stats.derp_sent),
+        ("wireguard_forwarded", "that forwarded ports passed on", stats.wireguard_forwarded),
+        ("wireguard_hub_forwarded", "that the hub passed on", stats.wireguard_hub_forwarded),
         ("peer_relay_forwarded", "that the peer relay passed on", stats.peer_relay_forwarded),
     ] {
         registry.register(

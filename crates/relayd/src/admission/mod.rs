@@ -128,6 +128,20 @@ impl Admission {
     }
 }
 
+/// An emptied or half-written config file must not open a private relay.
+pub(crate) fn check_stays_private(
+    context: &Context,
+    sources: &Sources,
+    settings: &Settings,
+) -> Result<(), Error> {
+    if sources.is_open(context) && !settings.admit_anyone && !context.admission.sources().is_open(context) {
+        let problem =
+            "no source of admission is left, so anyone could use DERP. If that is meant, set admit-anyone.";
+        return Err(Error::new(ErrorKind::Invalid, problem));
+    }
+    Ok(())
+}
+
 /// Puts new sources in force, and has every admitted key checked against them.
 pub(crate) fn replace(context: &Arc<Context>, mut sources: Sources) {
     let before = context.admission.sources();

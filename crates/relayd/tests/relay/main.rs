@@ -15,6 +15,7 @@ mod reload;
 mod site;
 mod udp;
 mod websocket;
+mod wireguard;
 
 mod support {
     pub mod derp;

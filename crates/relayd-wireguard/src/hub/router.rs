@@ -1,0 +1,100 @@
+use std::collections::hash_map::Entry;
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering;
+
+use foldhash::HashMap;
+use relayd_common::limits::wireguard::{LINKS, SWEEP};
+use relayd_common::{Moment, UdpPath};
+use relayd_wire::wireguard::{DATA_PREFIX_LEN, Message};
+
+use super::state::Found;
+use super::{Hub, HubDrop};
+
+/// Where a run of datagrams goes, unchanged.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Delivery<'a> {
+    pub to: &'a [UdpPath],
+    /// The member who sent it. `None` for a handshake, whose sender is not known.
+    pub sender: Option<usize>,
+}
+
+/// One shard's view of the hub. It keeps its own copy of the links in use, so that data takes no lock.
+pub struct Router<'a> {
+    hub: &'a Hub,
+    epoch: u64,
+    links: HashMap<(SocketAddr, u32), Found>,
+    handshake_to: Vec<UdpPath>,
+    sweep_at: Moment,
+}
+
+impl<'a> Router<'a> {
+    pub fn new(hub: &'a Hub) -> Self {
+        Self { hub, epoch: 0, links: HashMap::default(), handshake_to: Vec::new(), sweep_at: Moment::START }
+    }
+
+    /// Takes the first run off a train of datagrams that have `segment` bytes each, the last perhaps fewer.
+    /// A run is one datagram, or several of data for the same index.
+    #[inline]
+    pub fn judge<'t>(
+        &mut self,
+        from: &UdpPath,
+        train: &mut &'t [u8],
+        segment: usize,
+        now: Moment,
+    ) -> (&'t [u8], Result<Delivery<'_>, HubDrop>) {
+        let mut datagrams = train.chunks(segment.max(1));
+        let first = datagrams.next().unwrap_or_default();
+        let (message, mut length) = (Message::parse(first), first.len());
+        if let Some(Message::Data { .. }) = message {
+            let is_alike = |next: &&[u8]| next.first_chunk::<DATA_PREFIX_LEN>() == first.first_chunk();
+            length += datagrams.take_while(is_alike).map(<[u8]>::len).sum::<usize>();
+        }
+        let run;
+        (run, *train) = train.split_at(length);
+        match message {
+            Some(Message::Data { receiver }) => (run, self.data(from, receiver, now)),
+            other => (run, self.handshake(*from, other, run, now)),
+        }
+    }
+
+    #[inline]
+    fn data(&mut self, from: &UdpPath, index: u32, now: Moment) -> Result<Delivery<'_>, HubDrop> {
+        let epoch = self.hub.epoch.load(Ordering::Acquire);
+        if epoch != self.epoch || now >= self.sweep_at {
+            let is_current = std::mem::replace(&mut self.epoch, epoch) == epoch && self.links.len() < LINKS;
+            self.links.retain(|_, found| is_current && now < found.expires);
+            self.sweep_at = now + SWEEP;
+        }
+        let found = match self.links.entry((from.remote, index)) {
+            Entry::Occupied(cached) if now < cached.get().expires => cached.into_mut(),
+            entry => {
+                let found = self.hub.change(|state| state.route_data(*from, index, now));
+                entry.insert_entry(found.ok_or(HubDrop::UnknownIndex)?).into_mut()
+            }
+        };
+        Ok(Delivery { to: &found.to, sender: Some(found.sender) })
+    }
+
+    #[cold]
+    fn handshake(
+        &mut self,
+        from: UdpPath,
+        message: Option<Message>,
+        datagram: &[u8],
+        now: Moment,
+    ) -> Result<Delivery<'_>, HubDrop> {
+        let (hub, to) = (self.hub, &mut self.handshake_to);
+        to.clear();
+        match message {
+            Some(Message::Initiation { sender }) => hub.initiate(from, sender, datagram, now, to),
+            Some(Message::Response { sender, receiver }) => {
+                hub.respond(from, [receiver, sender], datagram, now, to)
+            }
+            Some(Message::CookieReply { receiver }) => {
+                hub.state.lock().route_cookie(from.remote, receiver, now, to)
+            }
+            _ => Err(HubDrop::Malformed),
+        }?;
+        Ok(Delivery { to, sender: None })
+    }
+}
