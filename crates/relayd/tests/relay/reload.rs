@@ -32,6 +32,10 @@ fn one_wrong_setting_keeps_all_the_others_out() {
     }
     assert!(relay.reload(closed()).unwrap().is_empty());
     assert_eq!(answer(), kind::HEALTH);
+    assert!(relay.reload(builder()).unwrap_err().to_string().contains("admit-anyone"));
+    assert_eq!(answer(), kind::HEALTH);
+    relay.reload(builder().admit_anyone()).unwrap();
+    assert_eq!(answer(), kind::SERVER_INFO);
 }
 
 #[test]
