@@ -20,6 +20,12 @@ pub struct Bucket {
 }
 
 impl Bucket {
+    /// Takes `count` tokens, whether or not it has them.
+    pub fn owe(&mut self, rate: Rate, count: u64, now: Moment) {
+        let now = now.as_micros().saturating_mul(1000);
+        self.full_at_nanos = self.full_at_nanos.max(now).saturating_add(rate.interval_nanos * count);
+    }
+
     /// Takes a token if there is one.
     #[inline]
     pub fn take(&mut self, rate: Rate, now: Moment) -> bool {

@@ -1,10 +1,11 @@
 //! What a connection to or from another server of the region must remember.
 
 use std::collections::HashMap;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use relayd_common::Moment;
-use relayd_common::limits::mesh::{NOTED_FOR, NOTED_PAIRS, REMOTE_KEYS};
+use relayd_common::limits::mesh::{NOTED_FOR, NOTED_PAIRS, REMOTE_DISCO_BUCKETS, REMOTE_KEYS};
+use relayd_common::{Bucket, Moment};
 use relayd_sessions::{Account, Route, Table};
 use relayd_wire::key::NodeKey;
 
@@ -16,6 +17,9 @@ pub(crate) struct MeshState {
     remote: HashMap<NodeKey, Arc<Account>>,
     /// On a peer's connection, the pairs that need not be noted again, each with when it was.
     noted: Vec<(u64, Moment)>,
+    /// Secret, so that a sender cannot choose whose queue flow and disco rate it shares.
+    hasher: foldhash::quality::RandomState,
+    disco: Vec<Bucket>,
 }
 
 impl MeshState {
@@ -33,6 +37,14 @@ impl MeshState {
 
     pub fn forget_all(&mut self, uplink: Route, table: &Table, outbox: &mut Outbox) {
         self.remote.drain().for_each(|(_, account)| outbox.farewell(&account, uplink, table));
+    }
+
+    /// What stands for a remote sender in the queues, and its disco rate.
+    #[inline]
+    pub fn sender(&mut self, source: &NodeKey) -> (Route, &mut Bucket) {
+        let hash = self.hasher.hash_one(source);
+        self.disco.resize(REMOTE_DISCO_BUCKETS, Bucket::default());
+        (Route::of_remote((hash >> 32) as u32), &mut self.disco[hash as usize % REMOTE_DISCO_BUCKETS])
     }
 
     /// Records that `destination` has heard from the remote `source`, without a lookup for every packet.

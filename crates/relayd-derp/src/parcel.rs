@@ -51,6 +51,16 @@ pub struct Parcel {
 }
 
 impl Parcel {
+    /// For a parcel that must wait: many tiny ones would otherwise hold a whole buffer each.
+    #[cold]
+    pub fn compacted(mut self, pool: &mut Pool) -> Self {
+        if self.frames.len() * 4 < self.frames.capacity() {
+            let exact = self.frames.clone();
+            pool.give(std::mem::replace(&mut self.frames, exact));
+        }
+        self
+    }
+
     /// Frames from the relay itself.
     pub fn control(to: Route, frames: Vec<u8>) -> Self {
         Self { from: to, to, lane: Lane::Control, load: Load::default(), frames }

@@ -40,6 +40,7 @@ reasons! {
         AcmeChallenge = "acme_challenge",
         ClosedBeforeLogin = "closed_before_login",
         LoginTimeout = "login_timeout",
+        CrowdedOut = "crowded_out",
         BadLogin = "bad_login",
         Refused = "refused",
         MalformedFrame = "malformed_frame",

@@ -152,7 +152,7 @@ impl Router {
         let Some(to) = self.destinations.route(destination, turn.table, &self.connection.account) else {
             return self.discard(destination, payload, turn, pool);
         };
-        let address = (from, to, self.lane(payload, turn.now));
+        let address = (from, to, lane(payload, &mut self.disco, turn.now));
         if to.is_uplink() {
             turn.counters.forwarded_out.add(1);
             post(
@@ -183,16 +183,16 @@ impl Router {
         let Some(to) = route.filter(|to| !to.is_uplink()) else {
             return turn.counters.discards.add(Discard::UnknownDestination, 1);
         };
-        self.mesh.get_or_insert_default().note_recipient(source, destination, turn.table, turn.now);
-        let address = (Route::of_remote(source), to, self.lane(payload, turn.now));
-        post(address, kind::RECV_PACKET, [source.as_bytes(), payload], turn, pool);
-    }
-
-    /// Anyone can fake the disco prefix, so it buys only a little priority.
-    #[inline]
-    fn lane(&mut self, payload: &[u8], now: Moment) -> Lane {
-        let is_disco = looks_like_disco(payload) && payload.len() <= DISCO_PACKET_BYTES;
-        if is_disco && self.disco.take(DISCO_RATE, now) { Lane::Disco } else { Lane::Data }
+        let mesh = self.mesh.get_or_insert_default();
+        mesh.note_recipient(source, destination, turn.table, turn.now);
+        let (from, disco) = mesh.sender(source);
+        post(
+            (from, to, lane(payload, disco, turn.now)),
+            kind::RECV_PACKET,
+            [source.as_bytes(), payload],
+            turn,
+            pool,
+        );
     }
 
     #[cold]
@@ -204,6 +204,13 @@ impl Router {
             turn.outbox.control(self.connection.route, kind::PEER_GONE, body, pool);
         }
     }
+}
+
+/// Anyone can fake the disco prefix, so it buys only a little priority.
+#[inline]
+fn lane(payload: &[u8], disco: &mut Bucket, now: Moment) -> Lane {
+    let is_disco = looks_like_disco(payload) && payload.len() <= DISCO_PACKET_BYTES;
+    if is_disco && disco.take(DISCO_RATE, now) { Lane::Disco } else { Lane::Data }
 }
 
 /// Adds a frame whose last part is a packet to the outbox.

@@ -42,6 +42,8 @@ pub(crate) struct Tls {
     pub replies: Vec<u8>,
     /// Whether the peer has sent close_notify.
     pub closed: bool,
+    /// Set after a bad record. The input that rustls holds offsets into is then gone, so it must not be called.
+    failed: bool,
 }
 
 impl Tls {
@@ -57,7 +59,7 @@ impl Tls {
     }
 
     fn new(connection: Connection) -> Box<Self> {
-        Box::new(Self { connection, partial: Vec::new(), replies: Vec::new(), closed: false })
+        Box::new(Self { connection, partial: Vec::new(), replies: Vec::new(), closed: false, failed: false })
     }
 
     pub fn is_handshaking(&self) -> bool {
@@ -97,7 +99,18 @@ impl Tls {
 
     /// Handles every whole record in `input`, and returns how many bytes of it are done with.
     #[inline]
-    pub fn decrypt(&mut self, input: &mut [u8], mut on_plaintext: impl FnMut(&[u8])) -> io::Result<usize> {
+    pub fn decrypt(&mut self, input: &mut [u8], on_plaintext: impl FnMut(&[u8])) -> io::Result<usize> {
+        self.check_usable()?;
+        self.read_records(input, on_plaintext).inspect_err(|_| self.failed = true)
+    }
+
+    #[inline]
+    fn check_usable(&self) -> io::Result<()> {
+        if self.failed { Err(invalid("the connection has failed")) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn read_records(&mut self, input: &mut [u8], mut on_plaintext: impl FnMut(&[u8])) -> io::Result<usize> {
         let (length, mut done) = (input.len(), 0);
         on_either_side!(&mut self.connection, |connection| loop {
             let status = connection.process_tls_records(&mut input[done..]);
@@ -155,6 +168,7 @@ impl Tls {
         out: &mut Vec<u8>,
         mut at: usize,
     ) -> io::Result<()> {
+        self.check_usable()?;
         on_either_side!(&mut self.connection, |connection| loop {
             // rustls may hold offsets into the partial input, so it must see that even to write.
             match connection.process_tls_records(&mut self.partial).state.map_err(invalid)? {
@@ -216,4 +230,22 @@ fn append_reply<Side>(mut reply: EncodeTlsData<'_, Side>, replies: &mut Vec<u8>)
 /// TLS failures, and nothing else in this crate, have the kind `InvalidData`.
 pub(crate) fn invalid(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, error)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_record_after_half_a_message_leaves_only_errors() {
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let config =
+            ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
+        let certificates = Arc::new(rustls::server::ResolvesServerCertUsingSni::new());
+        let mut tls =
+            Tls::server(Arc::new(config.with_no_client_auth().with_cert_resolver(certificates))).unwrap();
+        let mut input = [[22, 3, 3, 0, 2, 1, 0], [99, 3, 3, 0, 2, 0, 0]].concat();
+        assert!(tls.decrypt(&mut input, |_| {}).is_err());
+        assert!(tls.close(&mut Vec::new()).is_err() && tls.decrypt(&mut [], |_| {}).is_err());
+    }
 }

@@ -1,7 +1,5 @@
 use std::num::NonZeroU64;
 
-use relayd_wire::key::NodeKey;
-
 /// Where a DERP connection lives: a shard, a slot there, and a generation that tells it from the slot's
 /// earlier holders. It fits one atomic word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,9 +30,8 @@ impl Route {
     /// Stands for a sender on another server. Queues tell such senders apart by it, and it leads nowhere, so
     /// that one of them can never hold up the link that they share.
     #[inline]
-    pub fn of_remote(key: &NodeKey) -> Self {
-        let [a, b, c, d, ..] = *key.as_bytes();
-        Self::new(0, Self::NOWHERE, u32::from_le_bytes([a, b, c, d]))
+    pub fn of_remote(hash: u32) -> Self {
+        Self::new(0, Self::NOWHERE, hash)
     }
 
     #[inline]

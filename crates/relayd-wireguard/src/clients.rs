@@ -6,9 +6,11 @@ use std::net::SocketAddr;
 use foldhash::HashMap;
 use relayd_common::Moment;
 use relayd_common::limits::wireguard::{
-    CLIENT_IDLE, CLIENTS, HANDSHAKE_PATIENCE, UNANSWERED, UNANSWERED_GRACE, UNANSWERED_IDLE,
+    CLIENT_IDLE, CLIENTS, CLIENTS_PER_IP, HANDSHAKE_PATIENCE, UNANSWERED, UNANSWERED_GRACE, UNANSWERED_IDLE,
     UNANSWERED_PER_IP,
 };
+
+use crate::network;
 
 relayd_common::reasons! {
     /// Why a forwarded port dropped a datagram.
@@ -40,15 +42,22 @@ pub struct Clients<S> {
     all: HashMap<SocketAddr, Client<S>>,
     /// The oldest first.
     unanswered: VecDeque<(SocketAddr, Moment)>,
-}
-
-impl<S> Default for Clients<S> {
-    fn default() -> Self {
-        Self { all: HashMap::default(), unanswered: VecDeque::new() }
-    }
+    /// How many of the others each network has.
+    answered: HashMap<u64, usize>,
+    room: usize,
 }
 
 impl<S> Clients<S> {
+    /// `sockets` is its share of the process's descriptors.
+    pub fn new(sockets: usize) -> Self {
+        Self {
+            all: HashMap::default(),
+            unanswered: VecDeque::new(),
+            answered: HashMap::default(),
+            room: sockets.min(CLIENTS),
+        }
+    }
+
     pub fn count(&self) -> usize {
         self.all.len()
     }
@@ -69,6 +78,7 @@ impl<S> Clients<S> {
         (client.last_seen, client.waiting_since) = (now, None);
         if !std::mem::replace(&mut client.answered, true) {
             self.unanswered.retain(|(waiting, _)| waiting != address);
+            *self.answered.entry(network(address)).or_default() += 1;
         }
     }
 
@@ -79,7 +89,10 @@ impl<S> Clients<S> {
         now: Moment,
         open: impl FnOnce() -> Option<S>,
     ) -> Result<(), ForwardDrop> {
-        let is_neighbour = |(waiting, _): &(SocketAddr, Moment)| waiting.ip() == address.ip();
+        if self.answered.get(&network(&address)).is_some_and(|&count| count >= CLIENTS_PER_IP) {
+            return Err(ForwardDrop::TooManyClients);
+        }
+        let is_neighbour = |(waiting, _): &(SocketAddr, Moment)| network(waiting) == network(&address);
         let rival = match self.unanswered.iter().filter(|waiting| is_neighbour(waiting)).count() {
             UNANSWERED_PER_IP.. => self.unanswered.iter().position(is_neighbour),
             _ => (self.unanswered.len() >= UNANSWERED).then_some(0),
@@ -92,7 +105,7 @@ impl<S> Clients<S> {
             self.unanswered.remove(place);
             self.all.remove(&evicted);
         }
-        let session = (self.all.len() < CLIENTS).then(open).flatten().ok_or(ForwardDrop::TooManyClients)?;
+        let session = (self.all.len() < self.room).then(open).flatten().ok_or(ForwardDrop::TooManyClients)?;
         self.all.insert(address, Client { session, last_seen: now, answered: false, waiting_since: None });
         self.unanswered.push_back((address, now));
         Ok(())
@@ -103,6 +116,10 @@ impl<S> Clients<S> {
             now.since(client.last_seen) < if client.answered { CLIENT_IDLE } else { UNANSWERED_IDLE }
         });
         self.unanswered.retain(|(address, _)| self.all.contains_key(address));
+        self.answered.clear();
+        for (address, _) in self.all.iter().filter(|(_, client)| client.answered) {
+            *self.answered.entry(network(address)).or_default() += 1;
+        }
     }
 }
 
@@ -118,7 +135,7 @@ mod tests {
 
     #[test]
     fn junk_crowds_out_neither_an_answered_client_nor_a_newcomer_from_elsewhere() {
-        let (mut clients, real) = (Clients::default(), SocketAddr::from(([10, 0, 0, 1], 1)));
+        let (mut clients, real) = (Clients::new(CLIENTS), SocketAddr::from(([10, 0, 0, 1], 1)));
         clients.admit(real, at(0), || Some(())).unwrap();
         clients.note_answer(&real, at(1));
         for port in 0..5000 {
@@ -140,8 +157,22 @@ mod tests {
     }
 
     #[test]
+    fn one_network_cannot_take_every_socket() {
+        let mut clients = Clients::new(CLIENTS);
+        let admitted = (0..5000)
+            .map(|host| SocketAddr::from(([0x2001, 0xdb8, 0, 0, 0, 0, 0, host], 1)))
+            .filter(|address| {
+                clients
+                    .admit(*address, at(0), || Some(()))
+                    .inspect(|()| clients.note_answer(address, at(0)))
+                    .is_ok()
+            });
+        assert_eq!(admitted.count(), CLIENTS_PER_IP);
+    }
+
+    #[test]
     fn a_retried_handshake_is_overdue_unless_it_was_answered() {
-        let (mut clients, address) = (Clients::default(), SocketAddr::from(([10, 0, 0, 1], 1)));
+        let (mut clients, address) = (Clients::new(CLIENTS), SocketAddr::from(([10, 0, 0, 1], 1)));
         clients.admit(address, at(0), || Some(())).unwrap();
         let overdue = |clients: &mut Clients<()>, handshake, millis| {
             clients.hear(&address, handshake, at(millis)).unwrap().1

@@ -28,3 +28,5 @@ pub const PRESENCE_FRAME_BYTES: usize = 1024;
 /// Pairs of keys that a peer's connection remembers having noted for peer-gone frames, and for how long.
 pub const NOTED_PAIRS: usize = 1024;
 pub const NOTED_FOR: Duration = Duration::from_secs(1);
+/// Disco rates that the senders behind one peer are hashed into.
+pub const REMOTE_DISCO_BUCKETS: usize = 256;

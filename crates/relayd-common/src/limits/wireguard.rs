@@ -7,8 +7,11 @@ use crate::Rate;
 
 /// Forwarded ports in one relay.
 pub const FORWARDS: usize = 64;
-/// Clients that a forwarded port serves on one shard. Each has a socket.
+/// Clients that a forwarded port serves on one shard. Each has a socket, and all together get at most half of
+/// the open-file limit.
 pub const CLIENTS: usize = 16_384;
+/// Of those, the ones from one IPv4 address or IPv6 /64.
+pub const CLIENTS_PER_IP: usize = 1024;
 /// How long a client and its target may both be silent.
 pub const CLIENT_IDLE: Duration = Duration::from_secs(180);
 /// Of the clients, those that the target has never answered; and those of them from one IP address.
@@ -39,6 +42,8 @@ pub const MEMBERS: usize = 4096;
 /// Handshake messages from one IPv4 address or IPv6 /64, and the buckets that sources are hashed into.
 pub const HANDSHAKES_PER_SOURCE: Rate = Rate::new(200, 1000);
 pub const SOURCE_BUCKETS: usize = 4096;
+/// How many of those an initiation that is for no member counts as.
+pub const BAD_MAC_COST: u64 = 100;
 /// Initiations a second from addresses that no member is known at, and the MACs that they may cost together.
 pub const STRANGER_INITIATIONS: u64 = 1000;
 pub const STRANGER_MACS: u64 = 300_000;

@@ -16,7 +16,8 @@ pub(super) struct Callers {
 impl Callers {
     pub fn note(&mut self, caller: UdpPath, now: Moment) {
         self.recent.retain(|(known, at)| known.remote != caller.remote && now.since(*at) < CALLER_LIFETIME);
-        let is_neighbour = |(known, _): &(UdpPath, Moment)| known.remote.ip() == caller.remote.ip();
+        let is_neighbour =
+            |(known, _): &(UdpPath, Moment)| crate::network(&known.remote) == crate::network(&caller.remote);
         if self.recent.iter().filter(|known| is_neighbour(known)).count() >= CALLERS_PER_IP {
             let oldest = self.recent.iter().rposition(is_neighbour);
             oldest.and_then(|place| self.recent.remove(place));

@@ -93,7 +93,8 @@ impl Hub {
         to: &mut Vec<UdpPath>,
     ) -> Result<(), HubDrop> {
         self.state.lock().pay_for_initiation(from.remote, self.stranger_rate, now)?;
-        let (member, group) = self.addressee(datagram)?;
+        let (member, group) =
+            self.addressee(datagram).inspect_err(|_| self.state.lock().fine(from.remote, now))?;
         self.state.lock().initiate(from, index, member, group, now, to)
     }
 

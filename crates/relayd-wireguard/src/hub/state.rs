@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, RandomState};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use relayd_common::limits::wireguard::{
-    COLLISIONS, HANDSHAKES_PER_SOURCE, LINK_LIFETIME, LINKS, OFFER_LIFETIME, OFFERS, RETRY_WINDOW,
-    SOURCE_BUCKETS, SWEEP,
+    BAD_MAC_COST, COLLISIONS, HANDSHAKES_PER_SOURCE, LINK_LIFETIME, LINKS, OFFER_LIFETIME, OFFERS,
+    RETRY_WINDOW, SOURCE_BUCKETS, SWEEP,
 };
 use relayd_common::{Bucket, Moment, Rate, UdpPath};
 
@@ -78,12 +78,16 @@ impl State {
         if now >= self.sweep_at {
             self.sweep(now);
         }
-        let network = match source.ip() {
-            IpAddr::V4(ip) => u64::from(ip.to_bits()),
-            IpAddr::V6(ip) => (ip.to_bits() >> 64) as u64,
-        };
-        let bucket = &mut self.sources[self.source_hash.hash_one(network) as usize % SOURCE_BUCKETS];
-        bucket.take(HANDSHAKES_PER_SOURCE, now).then_some(()).ok_or(HubDrop::HandshakeRate)
+        self.bucket_of(source).take(HANDSHAKES_PER_SOURCE, now).then_some(()).ok_or(HubDrop::HandshakeRate)
+    }
+
+    fn bucket_of(&mut self, source: SocketAddr) -> &mut Bucket {
+        &mut self.sources[self.source_hash.hash_one(crate::network(&source)) as usize % SOURCE_BUCKETS]
+    }
+
+    /// Without this, a few addresses that know no key could use up the rate that all strangers share.
+    pub fn fine(&mut self, source: SocketAddr, now: Moment) {
+        self.bucket_of(source).owe(HANDSHAKES_PER_SOURCE, BAD_MAC_COST, now);
     }
 
     /// Forged sources share one rate, which a member at its known address does not depend on.

@@ -159,6 +159,13 @@ fn cookie_replies_pass_both_ways_and_a_disconnect_reaches_every_shard() {
     );
 }
 
+#[test]
+fn junk_from_one_address_is_soon_refused_before_it_costs_anything() {
+    let hub = hub();
+    let mut rig = Rig::new(&hub);
+    assert_eq!((0..1000).filter(|_| rig.initiate(10, 77, 1) == Err(HubDrop::BadMac)).count(), 10);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 48, ..Default::default() })]
 
@@ -179,6 +186,7 @@ proptest! {
             };
             prop_assert!(sent.is_err() || sent.is_ok_and(|to| (1..=CALLERS + 1).contains(&to.len())));
         }
+        rig.wait(5);
         let _ = rig.initiate(10, B, 99);
         rig.connect((A, 10), (B, 11), [100, 200]);
     }

@@ -116,12 +116,12 @@ impl Shard {
             if shard == self.index {
                 self.enqueue(parcel, now);
             } else if !waiting.is_empty() {
-                waiting.push_back(parcel);
+                waiting.push_back(parcel.compacted(&mut self.memory.borrow_mut().pool));
             } else if let Err(TrySendError::Full(refused) | TrySendError::Closed(refused)) =
                 self.context.derp.ports[shard].inbox.try_send(Message::Parcel(parcel))
                 && let Message::Parcel(parcel) = refused
             {
-                waiting.push_back(parcel);
+                waiting.push_back(parcel.compacted(&mut self.memory.borrow_mut().pool));
             }
         }
     }

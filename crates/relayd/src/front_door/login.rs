@@ -2,12 +2,11 @@
 
 use std::net::SocketAddr;
 
-use relayd_common::limits::derp::REFUSAL_HOLD;
+use relayd_common::limits::derp::{REFUSAL_HOLD, SMALL_LOGIN_BYTES};
 use relayd_derp::Close;
 use relayd_derp::login::{Login, health, put_greeting};
 use relayd_runtime::HandshakeStream;
 use relayd_sessions::Traits;
-use relayd_wire::key::SecretKey;
 use tokio::time::{Instant, timeout};
 
 use super::channel::Channel;
@@ -25,8 +24,7 @@ pub(super) async fn run(
     deadline: Instant,
 ) -> Result<(), Close> {
     let context = &door.context;
-    let (mut channel, login) =
-        within(deadline, exchange_keys(stream, upgrade, &context.identity.key)).await?;
+    let (mut channel, login) = within(deadline, exchange_keys(door, stream, upgrade)).await?;
     let applicant = Applicant { key: login.key, address };
     let mesh_peer = context.mesh.accepts(login.info.mesh_key.as_ref());
     let traits = Traits { mesh_peer, prober: login.info.is_prober, ..Traits::default() };
@@ -57,17 +55,20 @@ pub(super) async fn run(
 }
 
 async fn exchange_keys(
+    door: &FrontDoor,
     stream: HandshakeStream,
     upgrade: Upgrade,
-    key: &SecretKey,
 ) -> Result<(Channel, Login), Close> {
-    let mut greeting = Vec::new();
+    let (key, mut greeting, mut large) = (&door.context.identity.key, Vec::new(), None);
     put_greeting(&mut greeting, &key.node_key());
     let mut channel = Channel::open(stream, upgrade, &key.node_key(), greeting).await?;
     loop {
         if let Some((login, length)) = Login::read(channel.buffered(), key)? {
             channel.consume(length);
             return Ok((channel, login));
+        }
+        if large.is_none() && channel.buffered().len() > SMALL_LOGIN_BYTES {
+            large = Some(door.large_logins.try_acquire().map_err(|_| Close::OutOfResources)?);
         }
         channel.fill().await?;
     }

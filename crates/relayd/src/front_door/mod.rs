@@ -13,12 +13,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use relayd_common::Reason;
-use relayd_common::limits::derp::{ACCEPT_PAUSE, HTTP_CONNECTION, LOGIN, REFUSALS_HELD};
+use relayd_common::limits::derp::{
+    ACCEPT_PAUSE, HTTP_CONNECTION, LARGE_LOGINS, LOGIN, PENDING_GRACE, REFUSALS_HELD,
+};
 use relayd_derp::Close;
 use relayd_runtime::HandshakeStream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::task::TaskTracker;
 
@@ -39,6 +41,9 @@ struct FrontDoor {
     context: Arc<Context>,
     listener: TcpListener,
     pending: Arc<Semaphore>,
+    /// Notified when every place is taken. Waiters wake in order, so the oldest gives way.
+    crowded: Notify,
+    large_logins: Semaphore,
     refusals: Semaphore,
     advice: Advice,
     bridges: TaskTracker,
@@ -50,12 +55,20 @@ pub(crate) fn spawn(context: Arc<Context>, listener: TcpListener, acceptors: usi
     let places = context.budget.pending_connections;
     let (pending, refusals) =
         (Arc::new(Semaphore::new(places)), Semaphore::new(REFUSALS_HELD.min(places / 2)));
-    let door =
-        Arc::new(FrontDoor { context, listener, pending, refusals, advice: Advice::default(), bridges });
+    let door = Arc::new(FrontDoor {
+        context,
+        listener,
+        pending,
+        crowded: Notify::new(),
+        large_logins: Semaphore::new(LARGE_LOGINS),
+        refusals,
+        advice: Advice::default(),
+        bridges,
+    });
     for _ in 0..acceptors {
         let (door, stopping) = (door.clone(), door.context.stopping.clone());
         tokio::spawn(stopping.run_until_cancelled_owned(async move {
-            while let Ok(place) = door.pending.clone().acquire_owned().await {
+            while let Ok(place) = door.place().await {
                 let (socket, address) = accept(&door.listener).await;
                 if !door.context.metering.admits_connection(door.context.clock.now()) {
                     door.context.derp.closes.add(Close::OverConnectionRate, 1);
@@ -89,13 +102,36 @@ pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 }
 
 impl FrontDoor {
+    async fn place(&self) -> Result<OwnedSemaphorePermit, tokio::sync::AcquireError> {
+        if self.pending.available_permits() == 0 {
+            self.crowded.notify_one();
+        }
+        self.pending.clone().acquire_owned().await
+    }
+
+    /// Ends when a connection that has had its time must give way, so that idle ones cannot bar the door.
+    async fn crowded_out(&self) {
+        tokio::time::sleep(PENDING_GRACE).await;
+        loop {
+            self.crowded.notified().await;
+            if self.pending.available_permits() == 0 {
+                return;
+            }
+        }
+    }
+
     async fn receive(
         self: Arc<Self>,
         socket: TcpStream,
         mut address: SocketAddr,
         _place: OwnedSemaphorePermit,
     ) {
-        if let Err(reason) = self.lead_to_shard(socket, &mut address).await {
+        let outcome = tokio::select! {
+            biased;
+            outcome = self.lead_to_shard(socket, &mut address) => outcome,
+            () = self.crowded_out() => Err(Close::CrowdedOut),
+        };
+        if let Err(reason) = outcome {
             tracing::debug!(%address, reason = reason.label(), "connection ended before a login");
             self.advice.give(reason, address, self.context.clock.now());
             self.context.derp.closes.add(reason, 1);

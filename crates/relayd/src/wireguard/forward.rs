@@ -110,13 +110,15 @@ pub(super) fn serve(
     let watched = forward.shards[shard].counters.overflows.watch(&socket)?;
     let (requests, answers) =
         (Receiver::new(context.driver, TRAIN_BYTES)?, Receiver::new(context.driver, TRAIN_BYTES)?);
+    // The other half is left for DERP.
+    let sockets = relayd_runtime::host::raise_file_limit().map_or(usize::MAX, |files| files as usize / 2);
     let port = Rc::new(Port {
         context: context.clone(),
         forward: forward.clone(),
         shard,
         socket: BatchSocket::new(socket)?,
         target: Cell::new(forward.target.address()),
-        clients: RefCell::default(),
+        clients: RefCell::new(Clients::new(sockets / (context.shards * context.wireguard.forwards.len()))),
         first_client: Notify::new(),
         answers: RefCell::new((answers, Sender::default())),
     });
