@@ -30,6 +30,11 @@ pub struct Admission {
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     require_all_checks: Option<bool>,
+
+    /// Give UDP endpoints to tunnel and library clients that no source of admission knows
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    allocate_for_anyone: Option<bool>,
 }
 
 impl Admission {
@@ -37,6 +42,9 @@ impl Admission {
         builder = self.allow_keys_file.iter().fold(builder, Builder::allow_keys_file);
         builder = self.verify_url.iter().fold(builder, Builder::verify_url);
         builder = self.tailscaled_socket.iter().fold(builder, Builder::tailscaled_socket);
+        if self.allocate_for_anyone == Some(true) {
+            builder = builder.allocate_for_anyone();
+        }
         builder
             .fail_open(self.fail_open == Some(true))
             .require_all_checks(self.require_all_checks == Some(true))

@@ -8,6 +8,7 @@ mod certificates;
 mod config;
 mod derper;
 mod duration;
+mod keygen;
 mod logging;
 mod options;
 mod proxy;
@@ -19,6 +20,7 @@ mod summary;
 #[cfg(feature = "tailnet")]
 mod tailnet;
 mod tuning;
+mod tunnel;
 mod wireguard;
 
 use std::io::{self, Write};
@@ -70,6 +72,8 @@ fn run() -> Result<(), Failure> {
         Some(Action::Derper { .. }) => Err(Failure::Usage(
             "derper must be the first argument, since it takes none of relayd's options".to_owned(),
         )),
+        Some(Action::Keygen(keygen)) => keygen.run(),
+        Some(Action::Tunnel(tunnel)) => tunnel.run(),
         Some(Action::Bench(bench)) => bench.run(),
         Some(Action::DerpMap { format }) => {
             let map = builder()?.derp_map()?;

@@ -37,6 +37,10 @@ pub enum Action {
         #[arg(long, ignore_case = true, default_value = "headscale")]
         format: Format,
     },
+    /// Make a private key for `relayd tunnel`, and print its public key
+    Keygen(crate::keygen::Keygen),
+    /// Carry local UDP, such as WireGuard's, to peers through a relay: over UDP or else TLS
+    Tunnel(crate::tunnel::Tunnel),
 }
 
 #[derive(Debug, Args)]

@@ -5,7 +5,7 @@ use relayd_wire::derp::{
     ClientInfo, HEADER_LEN, Header, MAGIC, PROTOCOL_VERSION, ServerInfo, kind, open_info, put_frame,
     seal_info, split_key,
 };
-use relayd_wire::key::{NodeKey, SecretKey, SharedKey};
+use relayd_wire::key::{DiscoKey, NodeKey, SecretKey, SharedKey};
 
 use crate::Close;
 
@@ -46,12 +46,12 @@ impl Login {
     }
 
     /// The server-info frame, which tells the client that it is in.
-    pub fn welcome(&self) -> Vec<u8> {
+    pub fn welcome(&self, allocator: Option<DiscoKey>) -> Vec<u8> {
         let mut frame = Vec::new();
         put_frame(
             &mut frame,
             kind::SERVER_INFO,
-            [&seal_info(&self.shared, &ServerInfo { version: PROTOCOL_VERSION })],
+            [&seal_info(&self.shared, &ServerInfo { version: PROTOCOL_VERSION, allocator })],
         );
         frame
     }

@@ -13,7 +13,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
-use crate::{Error, ServerUrl, Step, Trust, Welcome, login, upgrade};
+use crate::{Error, HttpProxy, ServerUrl, Step, Trust, Welcome, login, upgrade};
 
 /// Plain TCP, or TLS. Without the buffer rustls would make a system call for every 4 KiB.
 pub type Transport = Either<TcpStream, Box<TlsStream<BufReader<TcpStream>>>>;
@@ -23,6 +23,7 @@ pub type Transport = Either<TcpStream, Box<TlsStream<BufReader<TcpStream>>>>;
 pub struct Dialer {
     url: ServerUrl,
     tls: Option<TlsConnector>,
+    proxy: Option<HttpProxy>,
 }
 
 impl Dialer {
@@ -33,12 +34,21 @@ impl Dialer {
             return Err(Step::Trust.failed("an http:// server shows no certificate to pin", fix));
         }
         let config = url.tls.then(|| trust.client_config()).transpose()?;
-        Ok(Self { url, tls: config.map(|config| Arc::new(config).into()) })
+        Ok(Self { url, tls: config.map(|config| Arc::new(config).into()), proxy: None })
+    }
+
+    /// Has [`Self::dial`] go through a proxy, if one is given.
+    pub fn through(self, proxy: Option<HttpProxy>) -> Self {
+        Self { proxy, ..self }
     }
 
     /// Connects, upgrades and logs in as an ordinary client.
     pub async fn dial(&self, key: &SecretKey) -> Result<(Transport, Welcome), Error> {
-        let mut stream = self.secure(connect_tcp(&self.url.host, self.url.port).await?).await?;
+        let stream = match &self.proxy {
+            Some(proxy) => proxy.open(&self.url).await?,
+            None => connect_tcp(&self.url.host, self.url.port).await?,
+        };
+        let mut stream = self.secure(stream).await?;
         let early = upgrade(&mut stream, &self.url).await?;
         let welcome = login(&mut stream, early, key, &ClientInfo::current()).await?;
         Ok((stream, welcome))

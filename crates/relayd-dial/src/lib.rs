@@ -6,7 +6,9 @@
 mod connect;
 mod error;
 mod frames;
+mod head;
 mod login;
+mod proxy;
 mod trust;
 mod upgrade;
 mod url;
@@ -16,6 +18,7 @@ pub use connect::{Dialer, Transport, connect_tcp, explain_tls};
 pub use error::{Error, Step};
 pub use frames::{Frame, FrameReader};
 pub use login::{Welcome, login};
+pub use proxy::{HttpProxy, basic_authorization};
 pub use trust::{Pin, Trust};
 pub use upgrade::upgrade;
 pub use url::ServerUrl;

@@ -18,9 +18,15 @@ pub struct ServerUrl {
 impl ServerUrl {
     /// The value of the `Host` header.
     pub fn authority(&self) -> String {
-        let Self { tls, host, port } = self;
-        let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
-        if *port == default_port(*tls) { host } else { format!("{host}:{port}") }
+        if self.port == default_port(self.tls) { self.bracketed_host() } else { self.host_and_port() }
+    }
+
+    pub(crate) fn host_and_port(&self) -> String {
+        format!("{}:{}", self.bracketed_host(), self.port)
+    }
+
+    fn bracketed_host(&self) -> String {
+        if self.host.contains(':') { format!("[{}]", self.host) } else { self.host.clone() }
     }
 }
 

@@ -27,6 +27,8 @@ pub struct Account {
 struct State {
     tenant: Option<Arc<str>>,
     pass: Option<Pass>,
+    /// It receives ahead of any connection, and is not one of them.
+    resident: Option<Route>,
     /// The last one receives.
     connections: Vec<Arc<Connection>>,
     /// The links to other servers that have this key, for when no connection here does.
@@ -100,6 +102,12 @@ impl Account {
         place.is_some()
     }
 
+    pub fn set_resident(&self, route: Route) {
+        let mut state = self.state.lock();
+        state.resident = Some(route);
+        self.publish(&state);
+    }
+
     pub fn add_uplink(&self, uplink: Route) {
         let mut state = self.state.lock();
         state.uplinks.retain(|&known| known != uplink);
@@ -113,6 +121,7 @@ impl Account {
         let mut state = self.state.lock();
         state.connections.retain(|connection| connection.route != route);
         state.uplinks.retain(|&uplink| uplink != route);
+        state.resident.take_if(|resident| *resident == route);
         self.publish(&state);
         if self.route().is_none() { std::mem::take(&mut state.recipients) } else { HashSet::new() }
     }
@@ -125,8 +134,8 @@ impl Account {
     }
 
     fn publish(&self, state: &State) {
-        let route =
-            state.connections.last().map(|connection| connection.route).or(state.uplinks.last().copied());
+        let connected = state.connections.last().map(|connection| connection.route);
+        let route = state.resident.or(connected).or(state.uplinks.last().copied());
         self.route.store(Route::pack(route), Ordering::Release);
     }
 }

@@ -12,6 +12,8 @@ pub struct Traits {
     /// It showed the mesh key.
     pub mesh_peer: bool,
     pub prober: bool,
+    /// A task of the relay's own. It is routable, but is never listed, counted, charged or announced as a client.
+    pub resident: bool,
     pub tls: TlsMode,
 }
 

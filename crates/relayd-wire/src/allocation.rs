@@ -3,10 +3,14 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use crate::key::DiscoKey;
+use crate::key::{DiscoKey, KEY_LEN, NodeKey};
 
 const REQUEST: u8 = 8;
 const RESPONSE: u8 = 9;
+const REQUEST_LEN: usize = 2 + 2 * KEY_LEN + 4;
+
+/// The generation of a response that relayd sends to the side which did not ask.
+pub const UNASKED: u32 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
@@ -64,6 +68,15 @@ impl Request {
     pub fn to_bytes(&self) -> Vec<u8> {
         let [a, b] = &self.clients;
         [&[REQUEST, 0][..], a.as_bytes(), b.as_bytes(), &self.generation.to_be_bytes()].concat()
+    }
+
+    /// With relayd's addition at the end: the node key of the other side.
+    pub fn to_bytes_naming(&self, peer: &NodeKey) -> Vec<u8> {
+        [&self.to_bytes()[..], peer.as_bytes()].concat()
+    }
+
+    pub fn named_peer(message: &[u8]) -> Option<NodeKey> {
+        message.get(REQUEST_LEN..)?.first_chunk().copied().map(NodeKey::from_bytes)
     }
 }
 

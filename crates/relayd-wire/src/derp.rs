@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::key::{KEY_LEN, NodeKey, SharedKey};
+use crate::key::{DiscoKey, KEY_LEN, NodeKey, SharedKey};
 
 pub const MAGIC: &[u8; 8] = b"DERP\xf0\x9f\x94\x91";
 pub const PROTOCOL_VERSION: u32 = 2;
@@ -141,6 +141,9 @@ fn mesh_key_if_any<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<M
 #[serde(default)]
 pub struct ServerInfo {
     pub version: u32,
+    /// Set if requests for peer-relay endpoints, sealed to this key, are taken at the server's own.
+    #[serde(rename = "relaydAllocator", skip_serializing_if = "Option::is_none")]
+    pub allocator: Option<DiscoKey>,
 }
 
 /// `info` as JSON in a box, which is how both login frames carry it.

@@ -84,6 +84,7 @@ pub(crate) struct Settings {
     pub proxy_header: Option<crate::ProxyHeader>,
     pub hook: Option<Hook>,
     pub admit_anyone: bool,
+    pub allocate_for_anyone: bool,
     pub wireguard: crate::wireguard::WireGuardSettings,
     pub checks: Checks,
     pub mesh_key: Option<String>,

@@ -33,6 +33,7 @@ pub(crate) struct Context {
     pub table: Arc<Table>,
     pub tailnets: Tailnets,
     pub admission: Admission,
+    pub allocator: crate::allocator::Allocator,
     pub mesh: crate::mesh::Mesh,
     pub site: crate::site::Site,
     pub wireguard: crate::wireguard::WireGuard,

@@ -47,10 +47,9 @@ impl History {
     }
 
     /// Clients ask again and again, so a repeat takes the place of the last and is not logged.
-    #[cfg(feature = "tailnet")]
     pub fn note_denial(
         &self,
-        tenant: &str,
+        tenant: Option<&str>,
         requester: NodeKey,
         reason: &'static str,
         fix: &str,
@@ -64,7 +63,7 @@ impl History {
         if earlier.is_none() {
             tracing::warn!(tenant, %requester, reason, "endpoint denied. {fix}");
         }
-        let (tenant, requester) = (Some(tenant.to_owned()), Some(requester));
+        let (tenant, requester) = (tenant.map(str::to_owned), Some(requester));
         self.push(EndpointRecord { age: Duration::ZERO, tenant, requester, reason, endpoint: None }, now);
     }
 

@@ -16,6 +16,7 @@
 
 mod admin;
 mod admission;
+mod allocator;
 mod builder;
 mod context;
 mod derp;

@@ -23,6 +23,7 @@ impl Relay {
         context.identity.reload_certificate()?;
 
         admission::replace(context, sources);
+        context.allocator.reload(&settings);
         context.metering.replace(policy);
         // New peers would refuse the key that is in use.
         if !waiting.contains(&"mesh_key") {

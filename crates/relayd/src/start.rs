@@ -75,6 +75,7 @@ pub(crate) fn start(settings: Settings) -> Result<Relay, Error> {
         identity,
         tailnets: Tailnets::load(&settings)?,
         admission: admission::Admission::load(&settings)?,
+        allocator: crate::allocator::Allocator::new(&settings),
         mesh: crate::mesh::Mesh::new(&settings)?,
         site,
         history: History::default(),
@@ -170,6 +171,7 @@ fn run_front_door(
         let [derp, admin, http] =
             listeners.map(|listener| listener.map(tokio::net::TcpListener::from_std).transpose());
         let (derp, admin, http) = (derp?, admin?, http?);
+        tokio::spawn(crate::allocator::serve(context.clone()));
         if let Some(listener) = derp {
             front_door::spawn(context.clone(), listener, threads, bridges.clone());
         }

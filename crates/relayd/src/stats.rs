@@ -69,6 +69,7 @@ impl Stats {
         context.derp.add_stats(&mut stats);
         context.udp.add_stats(&context.table, &mut stats);
         context.tailnets.add_stats(&mut stats);
+        context.allocator.add_stats(&mut stats);
         context.wireguard.add_stats(context.clock.now(), &mut stats);
         context.metering.add_stats(&mut stats);
         stats.certificate_days_left = context.identity.certificate_days_left();

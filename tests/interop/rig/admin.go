@@ -13,8 +13,6 @@ import (
 	"tailscale.com/types/key"
 )
 
-var adminClient = http.Client{Timeout: Patience, Transport: &http.Transport{DisableKeepAlives: true}}
-
 // ask calls the admin listener and returns the body of a successful answer.
 func (r *Relay) ask(method, path string, body []byte) ([]byte, error) {
 	request, err := http.NewRequest(method, "http://"+r.admin.String()+path, bytes.NewReader(body))
@@ -24,7 +22,7 @@ func (r *Relay) ask(method, path string, body []byte) ([]byte, error) {
 	if body != nil {
 		request.Header.Set("Content-Type", "application/json")
 	}
-	response, err := adminClient.Do(request)
+	response, err := r.host.httpClient().Do(request)
 	if err != nil {
 		return nil, err
 	}

@@ -35,6 +35,8 @@ type Flags map[string][]string
 // Options say how a relay differs from the usual one: two shards, a self-signed certificate, and DERP,
 // STUN and the peer relay on every interface.
 type Options struct {
+	// Host is where it runs, if not in the shared namespace.
+	Host *Host
 	// Hostname defaults to HostV4.
 	Hostname string
 	// Flags are added to the usual ones, or replace them. One with no values is left out.
@@ -51,6 +53,7 @@ type Relay struct {
 	Env []string
 
 	t     testing.TB
+	host  *Host
 	admin netip.AddrPort
 	args  []string
 }
@@ -71,6 +74,7 @@ func NewRelay(t testing.TB, driver Driver, options Options) *Relay {
 		STUNPort:      FreePort(),
 		PeerRelayPort: FreePort(),
 		t:             t,
+		host:          options.Host,
 		admin:         netip.AddrPortFrom(Loopback, FreePort()),
 	}
 	flags := Flags{
@@ -103,7 +107,7 @@ func (r *Relay) Restart() {
 // Start runs the relay and waits until it is healthy.
 func (r *Relay) Start() {
 	r.t.Helper()
-	command := Command(binary(), r.args...)
+	command := r.host.Command(binary(), r.args...)
 	command.Env = append(command.Env, r.Env...)
 	r.Process = StartProcess(r.t, command, r.healthy)
 	process := r.Process

@@ -15,6 +15,15 @@ type Sessions struct {
 	Endpoints []EndpointSession
 	History   []EndpointOutcome `json:"endpoint_history"`
 	Tailnets  []TailnetStatus
+
+	ForwardedPorts []struct{ Address netip.AddrPort } `json:"forwarded_ports"`
+	HubMembers     []HubMember                        `json:"hub_members"`
+}
+
+// HubMember is one member of the WireGuard hub.
+type HubMember struct {
+	PublicKey string `json:"public_key"`
+	Address   netip.AddrPort
 }
 
 // ClientSession is one DERP connection.

@@ -1,4 +1,4 @@
-//! The guest's whole file system: busybox, modules, and the tests with their libraries.
+//! The guest's whole file system: busybox, modules, and the tests and programs with their libraries.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -8,16 +8,33 @@ use std::process::Command;
 use super::{PASSED, make_directory, make_empty_directory, output};
 use crate::workspace::{self, Result};
 
-pub fn build(directory: &Path, modules: &[PathBuf], tests: &Path, test_args: &[String]) -> Result<PathBuf> {
+/// The host's programs that the tests run, and their packages. Busybox's `ip` cannot make namespaces.
+const PROGRAMS: &[(&str, &str)] = &[
+    ("/bin/bash", "bash"),
+    ("/bin/ip", "iproute2"),
+    ("/usr/bin/wg", "wireguard-tools"),
+    ("/usr/sbin/nft", "nftables"),
+];
+const WG_QUICK: &str = "/usr/bin/wg-quick";
+
+pub fn build(
+    directory: &Path,
+    modules: &[PathBuf],
+    tests: &Path,
+    relayd: &Path,
+    test_args: &[String],
+) -> Result<PathBuf> {
     let root = directory.join("root");
     make_empty_directory(&root)?;
     copy(Path::new("/bin/busybox"), &root.join("bin/busybox"))
         .map_err(|cause| format!("{cause}; install busybox-static"))?;
-    copy(tests, &root.join("tests"))?;
-    let libraries = output(Command::new("ldd").arg(tests))?;
-    for library in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
-        copy(Path::new(library), &root.join(&library[1..]))?;
+    copy_program(tests, &root, "tests")?;
+    copy_program(relayd, &root, "usr/bin/relayd")?;
+    for (program, package) in PROGRAMS {
+        copy_program(Path::new(program), &root, &program[1..])
+            .map_err(|cause| format!("{cause}; install {package}"))?;
     }
+    copy(Path::new(WG_QUICK), &root.join(&WG_QUICK[1..]))?;
     for (order, module) in modules.iter().enumerate() {
         let name = module.file_name().unwrap_or_default().to_string_lossy();
         copy(module, &root.join(format!("modules/{order:03}-{name}")))?;
@@ -37,10 +54,13 @@ fn init_script(test_args: &[String]) -> String {
     format!(
         "#!/bin/busybox sh
 /bin/busybox --install -s /bin
-mkdir -p /proc /sys /dev /tmp
+export PATH=/usr/bin:/usr/sbin:/bin
+mkdir -p /proc /sys /dev /tmp /etc /run /var
+ln -s /run /var/run
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
+ln -s /proc/self/fd /dev/fd
 ip link set lo up
 for module in /modules/*; do insmod $module; done
 uname -sr
@@ -49,6 +69,13 @@ reboot -f
 ",
         args.join(" ")
     )
+}
+
+fn copy_program(program: &Path, root: &Path, to: &str) -> Result<()> {
+    copy(program, &root.join(to))?;
+    let libraries = output(Command::new("ldd").arg(program))?;
+    (libraries.split_whitespace().filter(|word| word.starts_with('/')))
+        .try_for_each(|library| copy(Path::new(library), &root.join(&library[1..])))
 }
 
 fn copy(from: &Path, to: &Path) -> Result<()> {

@@ -9,10 +9,15 @@ use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use self::kernel::Kernel;
-use crate::workspace::{self, Result};
+use crate::workspace::{self, Profile, Result};
 
 /// Loaded in this order, each after what it depends on. The guest cannot load a module on demand.
-const MODULES: &[&str] = &["ctr", "ghash", "gcm", "chacha20", "poly1305", "chacha20poly1305", "tls"];
+const MODULES: &[&[&str]] = &[
+    &["ctr", "ghash", "gcm", "chacha20", "poly1305", "chacha20poly1305", "tls"],
+    &["veth", "wireguard"],
+    // For the rules that wg-quick adds to a default route.
+    &["crc32c_generic", "nf_tables", "nft_ct", "nft_fib_ipv4"],
+];
 const TIMEOUT_SECONDS: &str = "300";
 /// What the guest prints if the tests ran and passed.
 const PASSED: &str = "vm-test: passed";
@@ -24,7 +29,8 @@ pub fn test(kernel_packages: &[PathBuf], test_args: &[String]) -> Result<()> {
     let directory = workspace::target_directory()?.join("vm");
     make_directory(&directory)?;
     let kernel = Kernel::unpack(&directory, kernel_packages)?;
-    let initramfs = initramfs::build(&directory, &kernel.modules(MODULES)?, &build_tests()?, test_args)?;
+    let (modules, relayd) = (kernel.modules(&MODULES.concat())?, workspace::build_relayd(Profile::Debug)?);
+    let initramfs = initramfs::build(&directory, &modules, &build_tests()?, &relayd, test_args)?;
     boot(&kernel.image, &initramfs)
 }
 

@@ -10,3 +10,4 @@ mod rig;
 mod serve;
 #[cfg(feature = "tailnet")]
 mod tailnet;
+mod tunnel;

@@ -2,7 +2,9 @@
 
 pub mod admin;
 pub mod admission;
+pub mod allocator;
 pub mod certificate;
+pub mod client;
 pub mod derp;
 pub mod dial;
 pub mod front_door;
@@ -15,6 +17,7 @@ pub mod node;
 pub mod shard;
 pub mod site;
 pub mod tailnet;
+pub mod tunnel;
 pub mod udp;
 pub mod wireguard;
 

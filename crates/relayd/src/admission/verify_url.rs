@@ -2,13 +2,12 @@
 
 use std::fmt;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST, USER_AGENT};
 use hyper::http::uri::PathAndQuery;
 use hyper::{Request, Uri};
 use parking_lot::Mutex;
 use relayd_common::limits::admission::IDLE_CONNECTION;
-use relayd_dial::{Dialer, ServerUrl, Trust, connect_tcp};
+use relayd_dial::{Dialer, ServerUrl, Trust, basic_authorization, connect_tcp};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -93,20 +92,6 @@ impl fmt::Display for VerifyUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the verify URL at {}", self.server)
     }
-}
-
-/// From the percent-encoded `user[:password]` of a URL.
-fn basic_authorization(user: &str) -> Result<String, &'static str> {
-    let mut parts = user.split('%');
-    let mut bytes = Vec::from(parts.next().unwrap_or_default());
-    for part in parts {
-        let escape =
-            part.split_at_checked(2).and_then(|(digits, rest)| Some((hex::decode(digits).ok()?, rest)));
-        let (byte, rest) = escape.ok_or("write % in a password as %25")?;
-        bytes.extend(byte.into_iter().chain(rest.bytes()));
-    }
-    bytes.extend((!user.contains(':')).then_some(b':'));
-    Ok(format!("Basic {}", BASE64_STANDARD.encode(bytes)))
 }
 
 #[cfg(test)]

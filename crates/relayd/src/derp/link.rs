@@ -252,7 +252,9 @@ fn take_turn(
     let (delivered, pause) = {
         let (mut outbox, mut memory) = (shard.outbox.borrow_mut(), shard.memory.borrow_mut());
         let mut turn = Turn { table: &shard.context.table, counters, outbox: &mut outbox, now };
-        if let Some(limiter) = shard.context.metering.limiter.if_on() {
+        if let Some(limiter) = shard.context.metering.limiter.if_on()
+            && !link.connection.traits.resident
+        {
             metered::feed(
                 (limiter, &link.connection),
                 (sender, &mut turn, &mut memory.pool),

@@ -113,13 +113,16 @@ impl Derp {
     pub async fn place(&self, arrival: Arrival) -> Result<(), Close> {
         let port = self.ports.iter().min_by_key(|port| port.assigned.load(Relaxed)).ok_or(Close::Shutdown)?;
         let permit = port.inbox.reserve().await.map_err(|_| Close::Shutdown)?;
-        port.assigned.fetch_add(1, Relaxed);
+        port.assigned.fetch_add((!arrival.traits.resident).into(), Relaxed);
         permit.send(Message::Arrival(Box::new(arrival)));
         Ok(())
     }
 
     /// Makes a client routable.
     fn log_in(&self, context: &Context, connection: &Arc<Connection>) {
+        if connection.traits.resident {
+            return connection.account.set_resident(connection.route);
+        }
         let (key, address) = (connection.account.key, connection.address);
         if let Some(crowded_out) = connection.account.join(connection.clone()) {
             self.close(&crowded_out, Close::TooManyDuplicates);
@@ -132,6 +135,9 @@ impl Derp {
 
     /// Reports a client that has left the table.
     fn log_out(&self, context: &Context, connection: &Connection, reason: Close) {
+        if connection.traits.resident {
+            return;
+        }
         let (key, address, reason) = (connection.account.key, connection.address, reason.label());
         self.note_presence(key);
         self.tell_survivor(&context.metering, &connection.account);
@@ -187,10 +193,11 @@ pub(crate) fn close_key(context: &Context, key: &NodeKey, reason: Close) -> bool
 pub(crate) async fn attach(
     context: &Context,
     key: NodeKey,
-    tenant: Arc<str>,
+    tenant: Option<Arc<str>>,
+    traits: Traits,
 ) -> std::io::Result<tokio::net::UnixStream> {
     let (handover, stream) = Handover::pair()?;
-    let (account, address) = (context.table.account(key, Some(tenant)), ([127, 0, 0, 1], 0).into());
+    let (account, address) = (context.table.account(key, tenant), ([127, 0, 0, 1], 0).into());
     let placed = context
         .derp
         .place(Arrival {
@@ -198,7 +205,7 @@ pub(crate) async fn attach(
             account,
             address,
             welcome: Vec::new(),
-            traits: Traits::default(),
+            traits,
             uplink: None,
             bridged: None,
         })

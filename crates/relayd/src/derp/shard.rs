@@ -167,10 +167,7 @@ impl Shard {
         };
         let stream = match stream {
             Ok(stream) => stream,
-            Err(reason) => {
-                self.port().assigned.fetch_sub(1, Relaxed);
-                return context.derp.closes.add(reason, 1);
-            }
+            Err(reason) => return self.count_close(traits, reason),
         };
 
         let route = Route::new(self.index as u8, slot, context.derp.next_generation.fetch_add(1, Relaxed));
@@ -216,9 +213,15 @@ impl Shard {
     fn retire(&self, link: &Link, reason: Close) {
         self.links.borrow_mut().try_remove(link.connection.route.slot());
         link.abandon(self);
-        self.port().assigned.fetch_sub(1, Relaxed);
         self.counters().homes_lost.add(link.connection.is_home().into());
-        self.context.derp.closes.add(reason, 1);
+        self.count_close(link.connection.traits, reason);
         self.links_changed.notify_waiters();
+    }
+
+    fn count_close(&self, traits: Traits, reason: Close) {
+        if !traits.resident {
+            self.port().assigned.fetch_sub(1, Relaxed);
+            self.context.derp.closes.add(reason, 1);
+        }
     }
 }

@@ -12,7 +12,7 @@ const SWEEPS_PER_KEEP_ALIVE: u32 = (KEEP_ALIVE.as_millis() / SWEEP.as_millis()) 
 
 pub(super) async fn run(shard: Rc<Shard>) {
     for phase in (0..SWEEPS_PER_KEEP_ALIVE).cycle() {
-        while shard.links.borrow().is_empty() {
+        while shard.links.borrow().iter().all(|(_, link)| link.connection.traits.resident) {
             shard.links_changed.notified().await;
         }
         tokio::time::sleep(SWEEP).await;

@@ -34,7 +34,7 @@ pub(super) async fn run(
     };
     match decision {
         Decision::Admit { tenant, pass } => {
-            let mut welcome = login.welcome();
+            let mut welcome = login.welcome(context.allocator.key());
             let (handover, bridged) = within(deadline, channel.hand_over(door, &mut welcome)).await?;
             let account = context.table.account(login.key, tenant);
             account.set_pass(pass);

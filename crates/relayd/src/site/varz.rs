@@ -52,7 +52,7 @@ impl Page {
         let (mut local, mut remote, mut duplicate_keys, mut duplicates) = (0, 0, 0, 0);
         for account in context.table.accounts() {
             match account.connections().len() {
-                0 => remote += usize::from(account.route().is_some()),
+                0 => remote += usize::from(account.route().is_some_and(|route| route.is_uplink())),
                 1 => local += 1,
                 many => {
                     (local, duplicate_keys, duplicates) = (local + 1, duplicate_keys + 1, duplicates + many)

@@ -27,6 +27,12 @@ impl Tailnets {
         None
     }
 
+    pub fn missing_grant(&self, _: &NodeKey) -> Option<&'static str> {
+        Some("This relayd was built without the tailnet feature.")
+    }
+
+    pub fn lease(&self, _: NodeKey, _: u32) {}
+
     pub fn endpoints_of(&self, _: &NodeKey) -> Vec<u32> {
         Vec::new()
     }

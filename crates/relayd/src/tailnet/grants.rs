@@ -7,10 +7,9 @@ use relayd_common::limits::node::DENIALS_OPENED;
 use relayd_common::{Bucket, Reason, reasons};
 use relayd_sessions::EndpointEnd;
 use relayd_tailnet::{Denial, GRANT_ADVICE, Netmap};
-use relayd_wire::allocation::{Request, Response};
-use relayd_wire::disco;
 
-use super::Node;
+use super::{Node, Tailnets};
+use crate::allocator::Petition;
 use crate::context::Context;
 use crate::{NodeKey, udp};
 
@@ -70,21 +69,17 @@ impl<'a> Allocator<'a> {
             context.tailnets.denied.add(denial, 1);
             return None;
         }
-        let opened = disco::split(packet).and_then(|(sender, sealed)| {
-            let shared = secret.shared_with(sender.as_bytes());
-            Some((sender, Request::parse(&shared.open(sealed)?)?, shared))
-        });
-        let Some((sender, request, shared)) = opened else {
+        let Some(petition) = Petition::open(&secret, packet) else {
             context.tailnets.ignored.add(Ignored::NotARequest, 1);
             return None;
         };
         tracing::debug!(tailnet = %node.name, requester = %from, "endpoint requested");
         match standing {
             Err(denial) => return self.deny(from, denial),
-            Ok(listed) if listed != sender => {
+            Ok(listed) if listed != petition.sender => {
                 return self.turn_down(from, Ignored::WrongDiscoKey, STALE_NETMAP);
             }
-            Ok(_) if !request.clients.contains(&sender) => {
+            Ok(_) if petition.other_side().is_none() => {
                 return self.turn_down(
                     from,
                     Ignored::NotInPair,
@@ -95,48 +90,35 @@ impl<'a> Allocator<'a> {
         }
 
         let owner = context.table.account(from, Some(node.name.clone()));
-        let endpoint = match udp::allocate(context, request.clients, Some(owner)) {
+        let endpoint = match udp::allocate(context, petition.request.clients, Some(owner)) {
             Ok(endpoint) => endpoint,
             Err(error) => return self.turn_down(from, Ignored::NoEndpoint, &error.to_string()),
         };
         let mut leases = node.leases.lock();
         let sides = leases.0.entry(endpoint.vni).or_default();
         sides.insert(from, true);
-        for other in request.clients.iter().filter_map(|key| netmap.node_with_disco(key)) {
+        for other in petition.request.clients.iter().filter_map(|key| netmap.node_with_disco(key)) {
             sides.entry(other).or_default();
         }
-
-        let mut answer = Vec::new();
-        disco::seal(
-            &secret.disco_key(),
-            &shared,
-            &endpoint.response(request.generation).to_bytes(),
-            &mut answer,
-        );
-        Some(answer)
+        Some(petition.answer(&endpoint))
     }
 
     fn deny(&self, from: NodeKey, denial: Denial) -> Option<Vec<u8>> {
-        let fix = match denial {
-            Denial::NoGrant => GRANT_ADVICE,
-            Denial::NodeExpired => "The node must log in again.",
-            Denial::UnknownNode => STALE_NETMAP,
-            Denial::UnsignedPeer => "A node that is only a front for the peer API cannot use a relay.",
-        };
         self.context.tailnets.denied.add(denial, 1);
-        self.context.history.note_denial(
-            &self.node.name,
-            from,
-            denial.label(),
-            fix,
-            self.context.clock.now(),
-        );
+        let now = self.context.clock.now();
+        self.context.history.note_denial(Some(&self.node.name), from, denial.label(), advice(denial), now);
         None
     }
 
     fn turn_down(&self, from: NodeKey, why: Ignored, fix: &str) -> Option<Vec<u8>> {
         self.context.tailnets.ignored.add(why, 1);
-        self.context.history.note_denial(&self.node.name, from, why.label(), fix, self.context.clock.now());
+        self.context.history.note_denial(
+            Some(&self.node.name),
+            from,
+            why.label(),
+            fix,
+            self.context.clock.now(),
+        );
         None
     }
 }
@@ -144,17 +126,27 @@ impl<'a> Allocator<'a> {
 const STALE_NETMAP: &str =
     "The policy must let the relay see this node, and the relay must reach its control server.";
 
-impl crate::Endpoint {
-    fn response(self, generation: u32) -> Response {
-        Response {
-            generation,
-            server: self.server_disco,
-            clients: self.client_disco,
-            lamport_id: self.lamport_id,
-            vni: self.vni,
-            bind_lifetime: self.bind_lifetime,
-            steady_state_lifetime: self.steady_state_lifetime,
-            addresses: self.addresses,
+fn advice(denial: Denial) -> &'static str {
+    match denial {
+        Denial::NoGrant => GRANT_ADVICE,
+        Denial::NodeExpired => "The node must log in again.",
+        Denial::UnknownNode => STALE_NETMAP,
+        Denial::UnsignedPeer => "A node that is only a front for the peer API cannot use a relay.",
+    }
+}
+
+/// For nodes that ask at the server's own key.
+impl Tailnets {
+    /// The fix, if the tailnet that admits `key` does not let it allocate.
+    pub fn missing_grant(&self, key: &NodeKey) -> Option<&'static str> {
+        let Some(node) = self.admitting(key) else { return Some(STALE_NETMAP) };
+        node.netmap.borrow().may_allocate(key, SystemTime::now()).err().map(advice)
+    }
+
+    /// Makes an endpoint end with the grant of the key that asked for it.
+    pub fn lease(&self, key: NodeKey, vni: u32) {
+        if let Some(node) = self.admitting(&key) {
+            node.leases.lock().0.entry(vni).or_default().insert(key, true);
         }
     }
 }

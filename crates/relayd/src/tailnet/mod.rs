@@ -88,9 +88,14 @@ impl Tailnets {
     }
 
     /// The first tailnet whose netmap lists `key`.
-    pub fn tenant_of(&self, key: &NodeKey) -> Option<Arc<str>> {
+    fn admitting(&self, key: &NodeKey) -> Option<&Arc<Node>> {
         let now = SystemTime::now();
-        self.nodes.iter().find(|node| node.netmap.borrow().admits(key, now)).map(|node| node.name.clone())
+        self.nodes.iter().find(|node| node.netmap.borrow().admits(key, now))
+    }
+
+    /// Its name.
+    pub fn tenant_of(&self, key: &NodeKey) -> Option<Arc<str>> {
+        self.admitting(key).map(|node| node.name.clone())
     }
 
     /// The same, after giving a node that has just joined the time to appear.

@@ -3,17 +3,19 @@
 use std::convert::Infallible;
 use std::sync::atomic::Ordering::Relaxed;
 
-use relayd_common::limits::node::{HOME_RETRY, HOME_SILENCE, HOME_WRITE};
-use relayd_dial::{FrameReader, login};
+use relayd_common::limits::node::{HOME_RETRY, HOME_SILENCE};
+use relayd_dial::login;
+use relayd_sessions::Traits;
 use relayd_tailnet::Netmap;
-use relayd_wire::derp::{ClientInfo, kind, put_frame, split_key};
+use relayd_wire::derp::{ClientInfo, kind, put_frame};
 use relayd_wire::key::SecretKey;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::time::{Instant, sleep};
 
 use super::Node;
 use super::grants::Allocator;
 use super::home::{self, Home};
+use crate::allocator::answer_packets;
 use crate::context::Context;
 
 pub(super) async fn keep(context: &Context, node: &Node) {
@@ -58,7 +60,8 @@ async fn serve(
     secret: &SecretKey,
 ) -> Result<Infallible, String> {
     let Some(server) = &home.server else {
-        let stream = crate::derp::attach(context, secret.node_key(), node.name.clone()).await;
+        let stream =
+            crate::derp::attach(context, secret.node_key(), Some(node.name.clone()), Traits::default()).await;
         return converse(context, node, home, stream.map_err(|error| error.to_string())?, Vec::new()).await;
     };
     let (mut stream, early) = home::open(server, node.roots()).await.map_err(|error| error.to_string())?;
@@ -71,7 +74,7 @@ async fn converse(
     context: &Context,
     node: &Node,
     home: &Home,
-    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    stream: impl AsyncRead + AsyncWrite + Unpin,
     early: Vec<u8>,
 ) -> Result<Infallible, String> {
     let server = home.server.as_ref().map_or("this relay", |server| &server.host);
@@ -79,28 +82,10 @@ async fn converse(
     node.home_region.store(home.region, Relaxed);
     node.control.set_home(home.region);
 
-    let (mut frames, mut allocator, mut reply) =
-        (FrameReader::new(early), Allocator::new(context, node), Vec::new());
+    let (mut allocator, mut opening) = (Allocator::new(context, node), Vec::new());
     if home.server.is_some() {
-        put_frame(&mut reply, kind::NOTE_PREFERRED, [&[1]]);
+        put_frame(&mut opening, kind::NOTE_PREFERRED, [&[1]]);
     }
-    loop {
-        let write = async { stream.write_all(&reply).await.and(stream.flush().await) };
-        timeout(HOME_WRITE, write)
-            .await
-            .map_err(|_| "the server does not read")?
-            .map_err(|error| error.to_string())?;
-        reply.clear();
-        let read =
-            timeout(HOME_SILENCE, frames.read(&mut stream)).await.map_err(|_| "the server fell silent")?;
-        let frame = read.map_err(|error| error.to_string())?;
-        if frame.kind == kind::PING {
-            put_frame(&mut reply, kind::PONG, [frame.body]);
-        } else if frame.kind == kind::RECV_PACKET
-            && let Some((from, packet)) = split_key(frame.body)
-            && let Some(answer) = allocator.answer(from, packet)
-        {
-            put_frame(&mut reply, kind::SEND_PACKET, [from.as_bytes(), &answer]);
-        }
-    }
+    let answer = |from, packet: &[u8]| allocator.answer(from, packet).map(|answer| (from, answer));
+    answer_packets(stream, early, opening, HOME_SILENCE, answer).await
 }

@@ -62,7 +62,7 @@ pub(crate) fn end_endpoints_of(context: &Context, key: &NodeKey) -> bool {
     for endpoint in &ended {
         report_end(context, endpoint, EndpointEnd::Disconnected);
     }
-    let joined = context.tailnets.endpoints_of(key).into_iter();
+    let joined = context.tailnets.endpoints_of(key).into_iter().chain(context.allocator.endpoints_of(key));
     joined.fold(!ended.is_empty(), |any, vni| end_endpoint(context, vni, EndpointEnd::Disconnected) | any)
 }
 

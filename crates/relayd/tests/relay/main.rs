@@ -3,6 +3,7 @@
 
 mod admin;
 mod admission;
+mod allocator;
 mod certificates;
 mod derp;
 mod embedding;

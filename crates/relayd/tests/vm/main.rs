@@ -3,6 +3,8 @@
 
 mod ktls;
 mod ktls_rig;
+mod wireguard;
+mod wireguard_rig;
 
 // Public, because these tests use only part of it.
 #[expect(clippy::should_implement_trait)]

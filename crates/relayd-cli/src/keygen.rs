@@ -1,0 +1,57 @@
+//! `relayd keygen`, and the key file that `relayd tunnel` reads.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use relayd_client::SecretKey;
+use relayd_common::limits::tunnel::KEY_FILE_BYTES;
+
+use crate::{Failure, print};
+
+#[derive(Debug, Args)]
+pub struct Keygen {
+    /// Where the private key is kept. A file that exists is only read
+    file: PathBuf,
+}
+
+impl Keygen {
+    pub fn run(&self) -> Result<(), Failure> {
+        let path = self.file.display();
+        match create(&self.file) {
+            Ok(()) => {}
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
+                tracing::info!("{path} exists, and is left as it is");
+            }
+            Err(cause) => {
+                let fix = "choose a directory that exists and that this user may write to";
+                return Err(Failure::Other(format!("cannot write {path}: {cause}; {fix}")));
+            }
+        }
+        let key = read(&self.file).map_err(Failure::Usage)?;
+        print(&format!("{}\n", key.public_key()))
+            .map_err(|cause| Failure::Other(format!("cannot print the public key: {cause}")))
+    }
+}
+
+fn create(path: &Path) -> io::Result<()> {
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    let text = SecretKey::generate().expose_text() + "\n";
+    file.write_all(text.as_bytes()).and_then(|()| file.sync_all()).inspect_err(|_| {
+        // Half a key would stand in the way of the next try.
+        let _ = fs::remove_file(path);
+    })
+}
+
+pub fn read(path: &Path) -> Result<SecretKey, String> {
+    let name = path.display();
+    let key = relayd_common::text::read(path, KEY_FILE_BYTES)?.parse().map_err(|cause| {
+        format!("{name} holds no private key of relayd's: {cause}. `relayd keygen NEW_FILE` makes one")
+    })?;
+    if fs::metadata(path).is_ok_and(|file| file.is_file() && file.mode() & 0o004 != 0) {
+        tracing::warn!("{name} holds a private key but is readable by all; chmod 600 it");
+    }
+    Ok(key)
+}

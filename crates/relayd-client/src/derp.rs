@@ -1,0 +1,182 @@
+//! Keeps the DERP connection up, and moves frames over it.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::io;
+use std::pin::pin;
+use std::sync::Arc;
+
+use relayd_common::limits::client::{
+    BACKLOG_AGE, RECEIVE_WAIT, REDIAL, SEND_QUEUE, SERVER_PING, SERVER_SILENCE, WRITE_BYTES,
+};
+use relayd_common::limits::derp::HEALTH_TEXT_BYTES;
+use relayd_dial::{Dialer, FrameReader, Transport, Welcome};
+use relayd_wire::derp::{HEADER_LEN, PING_LEN, kind, put_frame, split_key};
+use relayd_wire::key::{KEY_LEN, SecretKey};
+use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
+
+use crate::shared::{Loss, Shared};
+use crate::{Error, NodeKey};
+
+pub(crate) type FirstLogin = oneshot::Sender<Result<(), Error>>;
+/// Frames that wait for a login, and since when.
+type Backlog = VecDeque<(Instant, Vec<u8>)>;
+
+pub(crate) fn packet_frame(to: &NodeKey, packet: &[u8]) -> Vec<u8> {
+    let mut frame = Vec::with_capacity(HEADER_LEN + KEY_LEN + packet.len());
+    put_frame(&mut frame, kind::SEND_PACKET, [to.as_bytes(), packet]);
+    frame
+}
+
+pub(crate) struct Connection {
+    pub shared: Arc<Shared>,
+    pub data: mpsc::Receiver<Vec<u8>>,
+    pub control: mpsc::Receiver<Vec<u8>>,
+    pub inbox: mpsc::Sender<(NodeKey, Vec<u8>)>,
+}
+
+impl Connection {
+    pub async fn keep(mut self, dialer: Dialer, key: SecretKey, mut first_login: Option<FirstLogin>) {
+        let (mut backlog, mut pause, mut logged) = (Backlog::new(), REDIAL[0], None);
+        loop {
+            let dialled = self.offline(&mut backlog, dialer.dial(&key)).await;
+            if let Ok((_, Welcome { server_key, info, .. })) = &dialled {
+                tracing::info!(server = %server_key, offers_udp = info.allocator.is_some(), "connected to the relay");
+                self.shared.with_paths(|paths, now| paths.logged_in(*server_key, info.allocator, now));
+            }
+            if let Some(report) = first_login.take() {
+                let _ = report.send(dialled.as_ref().map(drop).map_err(Error::of_dial));
+            }
+            match dialled {
+                Ok((stream, welcome)) => {
+                    let since = Instant::now();
+                    let Err(error) = self.serve(stream, welcome.early, &mut backlog).await;
+                    self.shared.with_paths(|paths, _| paths.logged_out());
+                    tracing::warn!("lost the relay, and will connect again: {error}");
+                    logged = None;
+                    if since.elapsed() > REDIAL[1] {
+                        pause = REDIAL[0];
+                    }
+                }
+                Err(error) => {
+                    let problem = error.to_string();
+                    if logged.replace(problem.clone()).as_ref() != Some(&problem) {
+                        tracing::warn!("cannot reach the relay, and will keep trying: {problem}");
+                    }
+                }
+            }
+            let wait = pause.mul_f32(rand::random_range(0.75..1.0));
+            self.offline(&mut backlog, sleep(wait)).await;
+            pause = (pause * 2).min(REDIAL[1]);
+        }
+    }
+
+    /// Does `work`, and meanwhile keeps senders from waiting.
+    async fn offline<T>(&mut self, backlog: &mut Backlog, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        loop {
+            tokio::select! {
+                outcome = &mut work => return outcome,
+                Some(frame) = self.data.recv() => {
+                    if backlog.len() >= SEND_QUEUE {
+                        backlog.pop_front();
+                        self.shared.count(Loss::Disconnected);
+                    }
+                    backlog.push_back((Instant::now(), frame));
+                }
+                Some(_) = self.control.recv() => {}
+            }
+        }
+    }
+
+    async fn serve(
+        &mut self,
+        stream: Transport,
+        early: Vec<u8>,
+        backlog: &mut Backlog,
+    ) -> io::Result<Infallible> {
+        let Self { shared, data, control, inbox } = self;
+        let mut held = Vec::new();
+        for (since, frame) in backlog.drain(..) {
+            if since.elapsed() < BACKLOG_AGE {
+                held.extend(frame);
+            } else {
+                shared.count(Loss::Disconnected);
+            }
+        }
+        let (reader, writer) = tokio::io::split(stream);
+        tokio::select! {
+            ended = read(shared, reader, early, inbox) => ended,
+            ended = write(writer, held, data, control) => ended,
+        }
+    }
+}
+
+async fn read(
+    shared: &Shared,
+    mut stream: ReadHalf<Transport>,
+    early: Vec<u8>,
+    inbox: &mpsc::Sender<(NodeKey, Vec<u8>)>,
+) -> io::Result<Infallible> {
+    let (mut frames, mut caller_reads) = (FrameReader::new(early), true);
+    loop {
+        let next = timeout(SERVER_SILENCE, frames.read(&mut stream)).await;
+        let frame = next.map_err(|_| io::Error::other("the server fell silent"))??;
+        match (frame.kind, split_key(frame.body)) {
+            (kind::RECV_PACKET, Some((from, packet))) => {
+                if !shared.with_paths(|paths, now| paths.on_derp(from, packet, now)) {
+                    continue;
+                }
+                // A caller that is slow pushes back through TCP. One that has stopped must not stop the rest.
+                caller_reads = match caller_reads {
+                    true => inbox.send_timeout((from, packet.to_vec()), RECEIVE_WAIT).await.is_ok(),
+                    false => inbox.try_send((from, packet.to_vec())).is_ok(),
+                };
+                if !caller_reads {
+                    shared.count(Loss::ReceiveQueueFull);
+                }
+            }
+            (kind::PING, _) if frame.body.len() >= PING_LEN => {
+                let mut pong = Vec::new();
+                put_frame(&mut pong, kind::PONG, [&frame.body[..PING_LEN]]);
+                shared.send_control(pong);
+            }
+            (kind::HEALTH, _) if !frame.body.is_empty() => {
+                let text = String::from_utf8_lossy(&frame.body[..frame.body.len().min(HEALTH_TEXT_BYTES)]);
+                tracing::warn!("the relay reports a problem: {text:?}");
+            }
+            _ => {}
+        }
+    }
+}
+
+async fn write(
+    mut stream: WriteHalf<Transport>,
+    mut batch: Vec<u8>,
+    data: &mut mpsc::Receiver<Vec<u8>>,
+    control: &mut mpsc::Receiver<Vec<u8>>,
+) -> io::Result<Infallible> {
+    let mut pings = interval_at(Instant::now() + SERVER_PING, SERVER_PING);
+    pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        let written = async { stream.write_all(&batch).await.and(stream.flush().await) };
+        timeout(SERVER_SILENCE, written)
+            .await
+            .map_err(|_| io::Error::other("the server does not read"))??;
+        batch.clear();
+        batch.shrink_to(2 * WRITE_BYTES);
+        tokio::select! {
+            biased;
+            _ = pings.tick() => put_frame(&mut batch, kind::PING, [&[0; PING_LEN]]),
+            Some(frame) = control.recv() => batch.extend(frame),
+            Some(frame) = data.recv() => batch.extend(frame),
+        }
+        while batch.len() < WRITE_BYTES
+            && let Ok(frame) = data.try_recv()
+        {
+            batch.extend(frame);
+        }
+    }
+}

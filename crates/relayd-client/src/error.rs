@@ -1,0 +1,56 @@
+use std::fmt;
+
+/// Why a client did not start, connect or send. Its text names the cause and the fix.
+#[derive(Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The broad class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting or an argument is wrong.
+    Invalid,
+    /// The server was not reached, was not trusted, or closed the connection without a reason.
+    Connect,
+    /// The server said that it does not admit this key.
+    Refused,
+    /// The tokio runtime on which the client was started has shut down.
+    Stopped,
+}
+
+impl Error {
+    pub(crate) fn invalid(message: impl ToString) -> Self {
+        Self { kind: ErrorKind::Invalid, message: message.to_string() }
+    }
+
+    pub(crate) fn of_dial(error: &relayd_dial::Error) -> Self {
+        let refused = matches!(error, relayd_dial::Error::Refused(_));
+        Self {
+            kind: if refused { ErrorKind::Refused } else { ErrorKind::Connect },
+            message: error.to_string(),
+        }
+    }
+
+    pub(crate) fn stopped() -> Self {
+        Self {
+            kind: ErrorKind::Stopped,
+            message: "the client's runtime has shut down; start a new client".into(),
+        }
+    }
+
+    /// What kind of fault it was.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.message.fmt(f)
+    }
+}

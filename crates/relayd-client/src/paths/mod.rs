@@ -1,0 +1,228 @@
+//! Chooses between UDP and DERP for every peer. It touches no socket and no clock.
+
+mod leg;
+mod note;
+mod peer;
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+
+use relayd_common::limits::client::{NEW_PEERS, PEER_IDLE, PEERS};
+use relayd_common::{Bucket, Moment};
+use relayd_wire::allocation::Response;
+use relayd_wire::disco;
+use relayd_wire::geneve::{Header, PROTOCOL_DISCO, PROTOCOL_WIREGUARD};
+use relayd_wire::key::{DiscoKey, NodeKey, SecretKey, SharedKey};
+
+use self::note::{Note, Opened, claimed_author};
+use self::peer::Peer;
+use crate::Path;
+
+/// A message of the logic's own.
+#[derive(Debug)]
+pub(crate) enum Output {
+    Derp(NodeKey, Vec<u8>),
+    Udp(SocketAddr, Vec<u8>),
+}
+
+/// An endpoint, at one of its addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Lane {
+    pub address: SocketAddr,
+    vni: u32,
+}
+
+impl Lane {
+    pub fn datagram(self, payload: &[u8]) -> Vec<u8> {
+        self.wrap(PROTOCOL_WIREGUARD, payload)
+    }
+
+    fn probe(self, note: &[u8]) -> Vec<u8> {
+        self.wrap(PROTOCOL_DISCO, note)
+    }
+
+    fn wrap(self, protocol: u16, body: &[u8]) -> Vec<u8> {
+        [&Header { control: false, protocol, vni: self.vni }.to_bytes()[..], body].concat()
+    }
+}
+
+/// What every peer's logic needs of this client.
+struct Local {
+    node: SecretKey,
+    disco: SecretKey,
+    /// Set while logged in to a server that gives endpoints.
+    allocator: Option<Allocator>,
+    output: Vec<Output>,
+}
+
+struct Allocator {
+    server: NodeKey,
+    key: DiscoKey,
+    shared: SharedKey,
+}
+
+pub(crate) struct Paths {
+    local: Local,
+    udp: bool,
+    connected: bool,
+    peers: HashMap<NodeKey, Peer>,
+    /// Who has proved its key on each lane.
+    senders: HashMap<Lane, NodeKey>,
+    chosen: Bucket,
+    strangers: Bucket,
+}
+
+impl Paths {
+    pub fn new(node: SecretKey, udp: bool) -> Self {
+        let local = Local { node, disco: SecretKey::generate(), allocator: None, output: Vec::new() };
+        let (peers, senders, chosen, strangers) = Default::default();
+        Self { local, udp, connected: false, peers, senders, chosen, strangers }
+    }
+
+    pub fn take_output(&mut self) -> Vec<Output> {
+        std::mem::take(&mut self.local.output)
+    }
+
+    /// Whether [`Self::tick`] has nothing to do.
+    pub fn is_idle(&self) -> bool {
+        self.peers.is_empty()
+    }
+
+    pub fn path(&self, peer: &NodeKey, now: Moment) -> Path {
+        match self.peers.get(peer).and_then(|peer| peer.lane_for(0, now)) {
+            Some(_) => Path::Udp,
+            None if self.connected => Path::Derp,
+            None => Path::Disconnected,
+        }
+    }
+
+    pub fn logged_in(&mut self, server: NodeKey, allocator: Option<DiscoKey>, now: Moment) {
+        self.connected = true;
+        self.local.allocator = allocator.map(|key| Allocator {
+            server,
+            key,
+            shared: self.local.disco.shared_with(key.as_bytes()),
+        });
+        self.peers.values_mut().for_each(|peer| peer.ask_afresh(&self.local, now));
+    }
+
+    /// Endpoints stay, because they do not need DERP.
+    pub fn logged_out(&mut self) {
+        (self.connected, self.local.allocator) = (false, None);
+    }
+
+    pub fn tick(&mut self, now: Moment) {
+        self.peers.retain(|_, peer| now.since(peer.active) < PEER_IDLE);
+        self.peers.values_mut().for_each(|peer| peer.poll(&mut self.local, now));
+        self.senders.retain(|&lane, key| self.peers.get(key).is_some_and(|peer| peer.is_bound_to(lane)));
+    }
+
+    /// Where the caller's payload of this size goes. `None` is DERP.
+    pub fn route(&mut self, to: NodeKey, size: usize, now: Moment) -> Option<Lane> {
+        if let Some(peer) = self.peers.get_mut(&to) {
+            return peer.route(size, &mut self.local, now);
+        }
+        if !self.udp || to == self.local.node.node_key() || !self.chosen.take(NEW_PEERS, now) {
+            return None;
+        }
+        if self.peers.len() >= PEERS {
+            let strangers = self.peers.iter().filter(|(_, peer)| !peer.chosen);
+            let stalest = *strangers.min_by_key(|(_, peer)| peer.active)?.0;
+            self.peers.remove(&stalest);
+        }
+        let peer = Peer::new(to, self.local.node.shared_with(to.as_bytes()), now);
+        self.peers.entry(to).or_insert(peer).route(size, &mut self.local, now)
+    }
+
+    /// Says whether a packet that came over DERP is for the caller.
+    pub fn on_derp(&mut self, from: NodeKey, packet: &[u8], now: Moment) -> bool {
+        let is_payload = !self.take_response(from, packet, now) && !self.take_note(from, packet, now);
+        if is_payload && let Some(peer) = self.peers.get_mut(&from) {
+            peer.active = now;
+        }
+        is_payload
+    }
+
+    fn take_response(&mut self, from: NodeKey, packet: &[u8], now: Moment) -> bool {
+        let (Some(allocator), Some((sender, sealed))) = (&self.local.allocator, disco::split(packet)) else {
+            return false;
+        };
+        if (from, sender) != (allocator.server, allocator.key) {
+            return false;
+        }
+        if let Some(response) = allocator.shared.open(sealed).as_deref().and_then(Response::parse) {
+            self.peers.values_mut().for_each(|peer| peer.on_response(&response, &mut self.local, now));
+        }
+        true
+    }
+
+    fn take_note(&mut self, from: NodeKey, packet: &[u8], now: Moment) -> bool {
+        // A plain DERP peer that echoes sends this client's own notes back.
+        if !claimed_author(packet)
+            .is_some_and(|author| author == from || author == self.local.node.node_key())
+        {
+            return false;
+        }
+        if let Some(peer) = self.peers.get_mut(&from) {
+            let Some(opened) = Note::open(packet, &from, &peer.shared) else { return false };
+            if let Opened::Note(note) = opened {
+                peer.on_note(note, &mut self.local, now);
+            }
+            return true;
+        }
+        if !self.strangers.take(NEW_PEERS, now) {
+            return true;
+        }
+        let shared = self.local.node.shared_with(from.as_bytes());
+        let Some(opened) = Note::open(packet, &from, &shared) else { return false };
+        if let Opened::Note(hello @ Note::Hello { .. }) = opened
+            && self.udp
+            && self.peers.len() < PEERS
+        {
+            self.peers.entry(from).or_insert(Peer::new(from, shared, now)).on_note(
+                hello,
+                &mut self.local,
+                now,
+            );
+        }
+        true
+    }
+
+    /// The sender and payload of a datagram, if it is for the caller.
+    pub fn on_udp<'d>(
+        &mut self,
+        source: SocketAddr,
+        datagram: &'d [u8],
+        now: Moment,
+    ) -> Option<(NodeKey, &'d [u8])> {
+        let (header, body) = Header::parse(datagram)?;
+        let lane = Lane { address: source, vni: header.vni };
+        match (header.control, header.protocol) {
+            (false, PROTOCOL_WIREGUARD) => {
+                let from = *self.senders.get(&lane)?;
+                self.peers.get_mut(&from)?.active = now;
+                return Some((from, body));
+            }
+            (false, PROTOCOL_DISCO) => {
+                let from = claimed_author(body)?;
+                let peer = self.peers.get_mut(&from).filter(|peer| peer.is_bound_to(lane))?;
+                if let Opened::Note(note) = Note::open(body, &from, &peer.shared)? {
+                    self.senders.insert(lane, from);
+                    peer.on_probe(lane, &note, body.len(), &mut self.local, now);
+                }
+            }
+            (true, PROTOCOL_DISCO) => {
+                self.peers
+                    .values_mut()
+                    .for_each(|peer| peer.on_challenge(lane, datagram, &mut self.local, now));
+            }
+            _ => {}
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests;
+#[cfg(test)]
+mod world;

@@ -1,0 +1,87 @@
+//! Joins the path logic to the clock, the sockets and the DERP connection.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use relayd_common::limits::client::TICK;
+use relayd_common::{Moment, Reason, Tally, reasons};
+use tokio::sync::{Notify, mpsc};
+use tokio::time::{Instant, sleep};
+
+use crate::derp::packet_frame;
+use crate::paths::{Output, Paths};
+use crate::udp::Sockets;
+
+reasons! {
+    /// Why the client dropped a datagram.
+    pub(crate) enum Loss {
+        Disconnected = "disconnected",
+        ReceiveQueueFull = "receive_queue_full",
+        ControlQueueFull = "control_queue_full",
+    }
+}
+
+pub(crate) struct Shared {
+    pub sockets: Sockets,
+    paths: Mutex<Paths>,
+    control: mpsc::Sender<Vec<u8>>,
+    started: Instant,
+    first_peer: Notify,
+    losses: Tally<Loss>,
+}
+
+impl Shared {
+    pub fn new(paths: Paths, sockets: Sockets, control: mpsc::Sender<Vec<u8>>) -> Self {
+        let (first_peer, losses) = Default::default();
+        Self { sockets, paths: Mutex::new(paths), control, started: Instant::now(), first_peer, losses }
+    }
+
+    /// Runs `act`, and sends what the logic has to say after it.
+    pub fn with_paths<T>(&self, act: impl FnOnce(&mut Paths, Moment) -> T) -> T {
+        let mut paths = self.paths.lock();
+        let was_idle = paths.is_idle();
+        let outcome = act(&mut paths, Moment::START + self.started.elapsed());
+        if was_idle && !paths.is_idle() {
+            self.first_peer.notify_one();
+        }
+        let output = paths.take_output();
+        drop(paths);
+        for message in output {
+            match message {
+                Output::Derp(to, packet) => self.send_control(packet_frame(&to, &packet)),
+                Output::Udp(to, datagram) => self.sockets.try_send(to, &datagram),
+            }
+        }
+        outcome
+    }
+
+    /// Queues a frame ahead of the caller's.
+    pub fn send_control(&self, frame: Vec<u8>) {
+        if self.control.try_send(frame).is_err() {
+            self.count(Loss::ControlQueueFull);
+        }
+    }
+
+    /// Logs ever more rarely.
+    pub fn count(&self, loss: Loss) {
+        self.losses.add(loss, 1);
+        let total = self.losses.get(loss);
+        if total.is_power_of_two() {
+            tracing::debug!(reason = loss.label(), total, "datagrams dropped");
+        }
+    }
+
+    /// Sets no timer while there is no peer.
+    pub async fn keep_time(self: Arc<Self>) {
+        loop {
+            self.first_peer.notified().await;
+            loop {
+                sleep(TICK).await;
+                self.with_paths(Paths::tick);
+                if self.paths.lock().is_idle() {
+                    break;
+                }
+            }
+        }
+    }
+}

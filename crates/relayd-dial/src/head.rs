@@ -1,0 +1,47 @@
+//! An HTTP/1.1 request after whose reply the stream carries something else.
+
+use relayd_common::limits::dial::{REPLY_HEAD_BYTES, REPLY_HEADERS};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+
+use crate::frames::send;
+
+pub(crate) enum Fault {
+    Status(u16),
+    /// No HTTP reply came, for this reason.
+    Broken(String),
+}
+
+/// Sends `request`, reads the head of the reply, and returns the bytes that were read beyond it.
+pub(crate) async fn exchange<S>(
+    stream: &mut S,
+    request: &str,
+    is_wanted: fn(u16) -> bool,
+) -> Result<Vec<u8>, Fault>
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+{
+    let broken = |error: std::io::Error| Fault::Broken(error.to_string());
+    send(stream, request.as_bytes()).await.map_err(broken)?;
+    let mut reply = Vec::with_capacity(REPLY_HEAD_BYTES);
+    while reply.len() < REPLY_HEAD_BYTES {
+        if stream.read_buf(&mut reply).await.map_err(broken)? == 0 {
+            return Err(Fault::Broken("the server closed the connection".into()));
+        }
+        if let Some(length) = head_length(&reply, is_wanted)? {
+            return Ok(reply.split_off(length));
+        }
+    }
+    Err(Fault::Broken(format!("the head of the reply is over {REPLY_HEAD_BYTES} bytes")))
+}
+
+/// `None` asks for more.
+fn head_length(reply: &[u8], is_wanted: fn(u16) -> bool) -> Result<Option<usize>, Fault> {
+    let mut headers = [httparse::EMPTY_HEADER; REPLY_HEADERS];
+    let mut head = httparse::Response::new(&mut headers);
+    match (head.parse(reply), head.code) {
+        (Err(error), _) => Err(Fault::Broken(format!("the reply is not HTTP ({error})"))),
+        (_, Some(code)) if !is_wanted(code) => Err(Fault::Status(code)),
+        (Ok(httparse::Status::Complete(length)), _) => Ok(Some(length)),
+        (Ok(httparse::Status::Partial), _) => Ok(None),
+    }
+}

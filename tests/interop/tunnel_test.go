@@ -1,0 +1,53 @@
+package interop
+
+import (
+	"testing"
+
+	"relayd/interop/rig"
+	"tailscale.com/tailcfg"
+)
+
+// transferThrough starts both tunnels. b's WireGuard has no endpoint, so only --to can lead to it.
+func transferThrough(server *tailcfg.DERPNode, a, b *rig.Tunnel, awaitLogins func()) *rig.Transfer {
+	a.Start(server, b)
+	b.Start(server, a)
+	awaitLogins()
+	b.Accept(a.WireGuard)
+	a.Call(b.WireGuard, a.Local)
+	return a.Transfer(b.WireGuard)
+}
+
+func TestTunnelOutlastsUDPBeingBlockedAndReturnsToIt(t *testing.T) {
+	rig.EachDriver(t, func(t *testing.T, driver rig.Driver) {
+		internet := rig.NewInternet(t)
+		hotel := internet.AttachNAT()
+		a, b := rig.NewTunnel(t, hotel.Attach()), rig.NewTunnel(t, internet.AttachNAT().Attach())
+		flags := rig.Flags{"allow-keys-file": {rig.WriteFile(t, a.NodeKey+"\n"+b.NodeKey)}}
+		relay := rig.StartRelay(t, driver, rig.Options{Host: internet, Flags: flags})
+		transfer := transferThrough(relay.Region().Nodes[0], a, b, func() { relay.AwaitMetric(2, derpClients) })
+
+		// The idle path carries probes, but less than ten chunks' worth.
+		awaitPath := func(when, busy, idle string) {
+			t.Helper()
+			rig.Eventually(t, "only "+busy+" to grow "+when, func() bool {
+				busyBefore, idleBefore := relay.Metric(busy), relay.Metric(idle)
+				transfer.Advance(when)
+				return relay.Metric(busy)-busyBefore > 1.5*stepBytes && relay.Metric(idle)-idleBefore < 10*rig.ChunkBytes
+			})
+		}
+		awaitPath("at first", forwardedBytes, derpSentBytes)
+		unblock := hotel.BlockUDP()
+		awaitPath("while UDP is blocked", derpSentBytes, forwardedBytes)
+		unblock()
+		awaitPath("once UDP is back", forwardedBytes, derpSentBytes)
+		rig.Equal(t, "logins", relay.Metric(derpLogins), 2)
+	})
+}
+
+func TestTunnelThroughDerper(t *testing.T) {
+	t.Parallel()
+	derpMap := rig.StartDerper(t).DERPMap
+	server := derpMap.Regions[derpMap.RegionIDs()[0]].Nodes[0]
+	// A handshake that comes before a login is lost, and WireGuard sends another.
+	transferThrough(server, rig.NewTunnel(t, nil), rig.NewTunnel(t, nil), func() {}).Advance("through derper")
+}
