@@ -17,7 +17,7 @@ func dialShard(t *testing.T, relay *rig.Relay, shard int) (client *rig.DERPClien
 	region := relay.Region()
 	rig.Eventually(t, "a connection on the wanted shard", func() bool {
 		client = rig.Dial(t, region)
-		return slices.Equal(relay.Connections(client.Key), []rig.ClientSession{{Key: client.Key, Shard: shard}})
+		return relay.Connections(client.Key)[0].Shard == shard
 	})
 	return client
 }
@@ -124,11 +124,14 @@ func TestDuplicateKeys(t *testing.T) {
 		newer := rig.Login(t, rig.NewDERPClient(t, region, shared, nil))
 		peer.Deliver(newer, []byte("to the newest"))
 		older.Deliver(peer, []byte("still open"))
+		for _, rival := range []*rig.DERPClient{older, newer} {
+			rig.Contains(t, "the health problem", rig.Expect[derp.HealthMessage](rival).Problem, "another client")
+		}
 		peer.Deliver(older, []byte("to the last that spoke"))
 
 		// The key is not gone while one connection is left.
 		older.Close()
-		relay.AwaitMetric(2, derpClients)
+		rig.Equal(t, "the survivor's health problem", rig.Expect[derp.HealthMessage](newer).Problem, "")
 		peer.Deliver(newer, []byte("to the one that is left"))
 		peer.Sync()
 

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use relayd_common::limits::tailnet::SAVE_INTERVAL;
@@ -51,6 +52,7 @@ pub struct Tailnet {
     pub(crate) home: watch::Sender<u32>,
     pub(crate) status: Mutex<Status>,
     store: Option<Arc<dyn Store>>,
+    has_published: AtomicBool,
 }
 
 impl Tailnet {
@@ -79,6 +81,7 @@ impl Tailnet {
             home: watch::Sender::new(0),
             status: Mutex::new(Status { state: "connecting", login_url: None, problem: None }),
             store,
+            has_published: AtomicBool::new(false),
         })
     }
 
@@ -86,6 +89,16 @@ impl Tailnet {
     pub async fn run(&self) {
         let saver = self.keep_saved(self.netmap());
         async { tokio::join!(Session::new(self).run(), saver) }.instrument(span(&self.config)).await;
+    }
+
+    /// Stores what came since the last periodic save. Call it after [`Self::run`] has ended. It blocks.
+    pub fn finish(&self) {
+        let latest = self.netmap.borrow().clone();
+        if let Some(store) = self.store.as_ref().filter(|_| self.has_published.load(Relaxed))
+            && let Err(error) = store::save_netmap(&**store, &self.config.control_url, &latest.contents)
+        {
+            span(&self.config).in_scope(|| warn!("cannot store the last netmap: {error}"));
+        }
     }
 
     pub fn node_secret(&self) -> SecretKey {
@@ -112,6 +125,7 @@ impl Tailnet {
 
     pub(crate) fn publish(&self, contents: &Contents) {
         if self.netmap.borrow().contents != *contents {
+            self.has_published.store(true, Relaxed);
             self.netmap.send_replace(Arc::new(Netmap::new(contents.clone())));
         }
     }

@@ -199,5 +199,6 @@ fn run_front_door(
     });
     runtime.shutdown_timeout(DRAIN);
     context.metering.finish();
+    context.tailnets.finish();
     served
 }

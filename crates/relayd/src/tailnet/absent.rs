@@ -15,6 +15,8 @@ impl Tailnets {
 
     pub fn spawn(&self, _: &Arc<Context>) {}
 
+    pub fn finish(&self) {}
+
     pub fn is_empty(&self) -> bool {
         true
     }

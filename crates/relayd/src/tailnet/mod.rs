@@ -83,6 +83,11 @@ impl Tailnets {
         }
     }
 
+    /// Waits for the disk.
+    pub fn finish(&self) {
+        self.nodes.iter().for_each(|node| node.control.finish());
+    }
+
     pub fn is_empty(&self) -> bool {
         self.nodes.is_empty()
     }
