@@ -1,4 +1,4 @@
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 /// Where a service listens. None is `off`.
@@ -7,6 +7,11 @@ pub struct Listen(pub Option<SocketAddr>);
 
 pub fn every_interface(port: u16) -> SocketAddr {
     (Ipv6Addr::UNSPECIFIED, port).into()
+}
+
+/// Where this host reaches a listener of its own.
+pub fn from_this_host(bound: SocketAddr) -> SocketAddr {
+    if bound.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, bound.port()).into() } else { bound }
 }
 
 impl FromStr for Listen {

@@ -31,6 +31,11 @@ pub struct Admission {
     #[arg(default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     require_all_checks: Option<bool>,
 
+    /// Keep DERP open to every client, although a tailnet or another source of admission is configured
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    admit_anyone: Option<bool>,
+
     /// Give UDP endpoints to tunnel and library clients that no source of admission knows
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
@@ -42,6 +47,9 @@ impl Admission {
         builder = self.allow_keys_file.iter().fold(builder, Builder::allow_keys_file);
         builder = self.verify_url.iter().fold(builder, Builder::verify_url);
         builder = self.tailscaled_socket.iter().fold(builder, Builder::tailscaled_socket);
+        if self.admit_anyone == Some(true) {
+            builder = builder.admit_anyone();
+        }
         if self.allocate_for_anyone == Some(true) {
             builder = builder.allocate_for_anyone();
         }

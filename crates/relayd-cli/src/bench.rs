@@ -8,7 +8,7 @@ use relayd_dial::{Dialer, ServerUrl, Trust};
 use relayd_load::{Error, Load, Pace, Report, Workload};
 use serde_json::json;
 
-use crate::{Failure, print};
+use crate::{Failure, output};
 
 /// Packets in one write and in flight for each pair, at `--rate max`.
 const BURST: usize = 16;
@@ -75,8 +75,7 @@ impl Bench {
         let load = Load::derp(&dialer, workload).map_err(explain)?;
         tracing::info!("{} clients are logged in to {url}; sending for {duration:?}", 2 * pairs);
         let report = load.run().map_err(explain)?;
-        print(&if self.json { self.to_json(&url, &report) } else { to_text(&report) })
-            .map_err(|cause| Failure::Other(format!("cannot write the result: {cause}")))?;
+        output(&if self.json { self.to_json(&url, &report) } else { to_text(&report) })?;
         let fault = match report {
             Report { corrupt: 1.., .. } => {
                 "packets arrived changed. Check the server and any proxy before it."
@@ -92,10 +91,7 @@ impl Bench {
 
     fn dialer(&self) -> Result<(ServerUrl, Dialer), relayd_dial::Error> {
         let url: ServerUrl = self.url.parse()?;
-        let trust = match &self.pin {
-            Some(pin) => Trust::Pin(pin.parse()?),
-            None => Trust::Roots { ca_file: self.ca_file.clone() },
-        };
+        let trust = Trust::from_options(self.pin.as_deref(), self.ca_file.as_deref())?;
         Ok((url.clone(), Dialer::new(url, &trust)?))
     }
 

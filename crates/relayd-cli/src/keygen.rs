@@ -1,15 +1,17 @@
 //! `relayd keygen`, and the key file that `relayd tunnel` reads.
 
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use clap::Args;
 use relayd_client::SecretKey;
 use relayd_common::limits::tunnel::KEY_FILE_BYTES;
 
-use crate::{Failure, print};
+use crate::{Failure, output};
 
 #[derive(Debug, Args)]
 pub struct Keygen {
@@ -30,9 +32,8 @@ impl Keygen {
                 return Err(Failure::Other(format!("cannot write {path}: {cause}; {fix}")));
             }
         }
-        let key = read(&self.file).map_err(Failure::Usage)?;
-        print(&format!("{}\n", key.public_key()))
-            .map_err(|cause| Failure::Other(format!("cannot print the public key: {cause}")))
+        let key: SecretKey = read(&self.file).map_err(Failure::Usage)?;
+        output(&format!("{}\n", key.public_key()))
     }
 }
 
@@ -45,7 +46,7 @@ fn create(path: &Path) -> io::Result<()> {
     })
 }
 
-pub fn read(path: &Path) -> Result<SecretKey, String> {
+pub fn read<Key: FromStr<Err: Display>>(path: &Path) -> Result<Key, String> {
     let name = path.display();
     let key = relayd_common::text::read(path, KEY_FILE_BYTES)?.parse().map_err(|cause| {
         format!("{name} holds no private key of relayd's: {cause}. `relayd keygen NEW_FILE` makes one")

@@ -7,7 +7,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::address::Listen;
 
-/// A relay for Tailscale clients: DERP, STUN and the UDP peer relay.
+/// A relay for Tailscale and WireGuard: DERP, STUN, the UDP peer relay, a forwarder and a hub.
 #[derive(Debug, Parser)]
 #[command(name = "relayd", version, after_help = AFTER_HELP, args_override_self = true)]
 pub struct Cli {
@@ -26,6 +26,16 @@ Each option is also a key of the config file. A flag beats a variable, which bea
 pub enum Action {
     /// Measure the throughput, loss and delay of a DERP server
     Bench(crate::bench::Bench),
+    /// Check the options and the files that they name, without opening a port or writing a file
+    Check {
+        /// The config file, in place of --config
+        file: Option<PathBuf>,
+    },
+    /// Print the script that completes relayd's commands and flags in a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
     /// Stand in for derper, with its flags and files; `relayd derper -help` lists them
     Derper {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
@@ -37,8 +47,16 @@ pub enum Action {
         #[arg(long, ignore_case = true, default_value = "headscale")]
         format: Format,
     },
+    /// Test a relay step by step, and say how to fix what is broken
+    Doctor(crate::doctor::Doctor),
     /// Make a private key for `relayd tunnel`, and print its public key
     Keygen(crate::keygen::Keygen),
+    /// Show the traffic, the clients and the problems of the relay at --admin
+    Status {
+        /// Print the admin listener's JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Carry local UDP, such as WireGuard's, to peers through a relay: over UDP or else TLS
     Tunnel(crate::tunnel::Tunnel),
 }
@@ -150,6 +168,16 @@ pub struct Options {
     /// How much is logged to standard error
     #[arg(long, value_name = "LEVEL", ignore_case = true, default_value = "info")]
     pub log_level: LogLevel,
+
+    /// The form of each log line
+    #[arg(long, value_name = "FORMAT", ignore_case = true, default_value = "text")]
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -1,14 +1,17 @@
-use std::io;
+use std::net::TcpListener;
+use std::{io, thread};
 
 use relayd::{Builder, Relay};
+use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::options::LogLevel;
-use crate::{Failure, logging, print};
+use crate::{Failure, logging, print, systemd};
 
 /// Runs the relay until SIGTERM or SIGINT. On SIGHUP it applies what `read_again` gives.
 pub fn run(
     builder: Builder,
+    inherited: Vec<TcpListener>,
     read_again: impl Fn() -> Result<(Builder, LogLevel), String>,
     summary: impl FnOnce(&Relay) -> String,
 ) -> Result<(), Failure> {
@@ -19,25 +22,34 @@ pub fn run(
         let mut terminate = signal(SignalKind::terminate()).map_err(no_signals)?;
         let mut interrupt = signal(SignalKind::interrupt()).map_err(no_signals)?;
         let mut hang_up = signal(SignalKind::hangup()).map_err(no_signals)?;
-        let relay = builder.start()?;
-        if let Err(cause) = print(&summary(&relay)) {
-            tracing::warn!("cannot print the DERP map entry: {cause}; relayd derp-map prints it again");
-        }
-        let name = loop {
-            tokio::select! {
-                _ = terminate.recv() => break "SIGTERM",
-                _ = interrupt.recv() => break "SIGINT",
-                _ = hang_up.recv() => {
-                    if let Err(cause) = read_again().and_then(|(builder, level)| reload(&relay, builder, level)) {
-                        tracing::error!("reload failed, and nothing changed: {cause}");
-                    }
+        let relay = inherited.into_iter().fold(builder, Builder::inherit_listener).start()?;
+        print_aside(summary(&relay));
+        systemd::notify(NotifyState::Ready);
+        let reloads = async {
+            while hang_up.recv().await.is_some() {
+                if let Err(cause) = read_again().and_then(|(builder, level)| reload(&relay, builder, level)) {
+                    tracing::error!("reload failed, and nothing changed: {cause}");
                 }
             }
         };
+        let name = tokio::select! {
+            _ = terminate.recv() => "SIGTERM",
+            _ = interrupt.recv() => "SIGINT",
+            _ = async { tokio::join!(reloads, systemd::feed_watchdog(&relay)) } => "the end of signals",
+        };
         tracing::info!("draining on {name}");
+        systemd::notify(NotifyState::Stopping);
         relay.shutdown_async().await;
         Ok(())
     })
+}
+
+/// Standard output may be a full pipe, and signals must work all the same.
+fn print_aside(summary: String) {
+    let warn = |cause: io::Error| {
+        tracing::warn!("cannot print the DERP map entry: {cause}; relayd derp-map prints it again");
+    };
+    thread::Builder::new().spawn(move || print(&summary).unwrap_or_else(warn)).map_or_else(warn, drop);
 }
 
 fn reload(relay: &Relay, builder: Builder, level: LogLevel) -> Result<(), String> {

@@ -49,11 +49,15 @@ pub fn with_secrets(builder: Builder, options: &Options) -> Result<Builder, Stri
     let builder =
         set(builder, Builder::mesh_key, options.mesh_key_file.as_deref().map(text::read).transpose()?);
     let builder = options.certificates.with_secrets(builder, options.tls)?;
+    Ok(set(builder, Builder::admin_token, admin_token(options)?))
+}
+
+pub fn admin_token(options: &Options) -> Result<Option<String>, String> {
     let token = match &options.admin_token_file {
         Some(path) => Some(text::read(path)?),
         None => variable(ADMIN_TOKEN_VARIABLE).map(|token| token.to_string_lossy().into_owned()),
     };
-    Ok(set(builder, Builder::admin_token, token.as_deref().map(str::trim)))
+    Ok(token.map(|token| token.trim().to_owned()))
 }
 
 pub fn state_dir(options: &Options) -> PathBuf {

@@ -25,7 +25,7 @@ pub fn describe(relay: &Relay, options: &Options) -> String {
         ("HTTP", service(addresses.http, "tcp")),
         ("STUN", service(addresses.stun, "udp")),
         ("peer relay", service(addresses.peer_relay, "udp")),
-        ("admin", service(addresses.admin, "tcp, HTTP")),
+        ("admin", service(addresses.admin, "tcp, HTTP, with the status page")),
         ("driver", if relay.io() == Io::Uring { "io_uring" } else { "epoll" }.to_owned()),
         ("server key", relay.key().to_string()),
         ("state", settings::state_dir(options).display().to_string()),

@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
-use clap::{ArgAction, Args, Parser};
+use clap::builder::NonEmptyStringValueParser;
+use clap::{Args, Parser};
 use relayd::{Builder, Tailnet};
 
 use crate::config::{AUTH_KEY_VARIABLE, text, variable};
@@ -16,11 +16,6 @@ const DEFAULT: &str = "default";
 pub struct Tailnets {
     #[command(flatten)]
     default: Membership,
-
-    /// Keep DERP open to every client, although a tailnet is configured
-    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
-    admit_anyone: Option<bool>,
 
     #[arg(skip)]
     pub tables: Vec<TailnetTable>,
@@ -84,7 +79,7 @@ impl Tailnets {
                 "{AUTH_KEY_VARIABLE} is only for the tailnet {DEFAULT:?}; give each other an auth-key-file"
             );
         }
-        Ok(if self.admit_anyone == Some(true) { builder.admit_anyone() } else { builder })
+        Ok(builder)
     }
 }
 

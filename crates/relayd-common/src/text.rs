@@ -1,4 +1,4 @@
-//! Text files, as editors save them.
+//! Text from outside: files as editors save them, and strangers' words.
 
 use std::fs::File;
 use std::io::Read;
@@ -29,4 +29,11 @@ pub fn read(path: &Path, max_bytes: usize) -> Result<String, String> {
 fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
     let (pairs, []) = bytes.as_chunks() else { return None };
     char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+}
+
+/// Escapes whatever could start a new line or steer a terminal, and leaves quotes alone.
+pub fn printable(text: &str) -> String {
+    let escape =
+        |c: char| if matches!(c, '"' | '\'' | '\\') { c.into() } else { c.escape_debug().to_string() };
+    text.chars().map(escape).collect()
 }

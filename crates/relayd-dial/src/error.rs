@@ -39,7 +39,14 @@ pub enum Error {
     Refused(String),
 }
 
+pub(crate) const TURNED_AWAY: &str = "The server may not admit this key: its log says why.";
+
 impl Error {
+    /// Whether the server said no to the key, or hung up on hearing it.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self, Self::Refused(_) | Self::Failed { fix: TURNED_AWAY, .. })
+    }
+
     pub fn step(&self) -> Step {
         match self {
             Self::Failed { step, .. } => *step,

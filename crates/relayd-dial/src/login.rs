@@ -5,6 +5,7 @@ use relayd_wire::derp::{ClientInfo, MAGIC, ServerInfo, kind, open_info, put_fram
 use relayd_wire::key::{NodeKey, SecretKey};
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use crate::error::TURNED_AWAY;
 use crate::frames::send;
 use crate::{Error, FrameReader, Step};
 
@@ -65,5 +66,5 @@ fn not_derp(cause: impl Display) -> Error {
 
 /// derper refuses a client by closing its connection.
 fn turned_away(cause: impl Display) -> Error {
-    Step::Login.failed(cause, "The server may not admit this key: its log says why.")
+    Step::Login.failed(cause, TURNED_AWAY)
 }

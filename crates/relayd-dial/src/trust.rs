@@ -60,6 +60,11 @@ pub enum Trust {
 }
 
 impl Trust {
+    /// A pin in its text form if there is one, and else the roots.
+    pub fn from_options(pin: Option<&str>, ca_file: Option<&Path>) -> Result<Self, Error> {
+        pin.map_or(Ok(Self::Roots { ca_file: ca_file.map(Path::to_owned) }), |pin| pin.parse().map(Self::Pin))
+    }
+
     /// May read files: keep the result.
     pub fn client_config(&self) -> Result<ClientConfig, Error> {
         let rule = match self {

@@ -38,18 +38,25 @@ pub(crate) struct Side {
 impl PeerPair {
     /// Makes two keys, has `allocate` make their endpoint, and binds both. It blocks.
     pub fn new(allocate: impl FnOnce([DiscoKey; 2]) -> io::Result<Rendezvous>) -> Result<Self, Error> {
-        let (sender, receiver) = (SecretKey::generate(), SecretKey::generate());
-        let rendezvous = allocate([sender.disco_key(), receiver.disco_key()])?;
-        let (sender, receiver) = (Side::new(&sender, &rendezvous)?, Side::new(&receiver, &rendezvous)?);
+        let keys = [(); 2].map(|()| SecretKey::generate());
+        Self::with_keys(&keys, allocate(keys.each_ref().map(SecretKey::disco_key))?, BIND_ATTEMPTS)
+    }
+
+    /// Binds both sides of an endpoint that was made for these keys.
+    pub fn with_keys(keys: &[SecretKey; 2], rendezvous: Rendezvous, attempts: usize) -> Result<Self, Error> {
+        let (sender, receiver) = (Side::new(&keys[0], &rendezvous)?, Side::new(&keys[1], &rendezvous)?);
         let mut pair = Self { rendezvous, sender, receiver, generation: 0 };
-        pair.bind()?;
-        Ok(pair)
+        pair.bind_within(attempts).map(|()| pair)
     }
 
     /// Binds both sides anew. Nothing acknowledges a bind, so an empty packet is then passed between them.
     pub fn bind(&mut self) -> Result<(), Error> {
+        self.bind_within(BIND_ATTEMPTS)
+    }
+
+    fn bind_within(&mut self, attempts: usize) -> Result<(), Error> {
         let mut outcome = Ok(());
-        for _ in 0..BIND_ATTEMPTS {
+        for _ in 0..attempts {
             outcome = self.attempt();
             if !outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::TimedOut) {
                 break;

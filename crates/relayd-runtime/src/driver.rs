@@ -1,4 +1,4 @@
-use std::io::{self, Write};
+use std::io;
 
 use relayd_common::limits::shard::{RING_COMPLETIONS, RING_SUBMISSIONS};
 
@@ -58,28 +58,4 @@ fn uring_runtime(tuned: bool) -> io::Result<tokio_uring::Runtime> {
         ring.setup_coop_taskrun().setup_single_issuer();
     }
     tokio_uring::Runtime::new(tokio_uring::builder().entries(RING_SUBMISSIONS).uring_builder(&ring))
-}
-
-/// Spawns a task on this shard. If it panics the process ends: a shard without it would look healthy and
-/// carry nothing.
-pub fn spawn_vital<F: Future<Output = ()> + 'static>(task: impl FnOnce() -> F + 'static) {
-    struct AbortOnPanic;
-
-    impl Drop for AbortOnPanic {
-        fn drop(&mut self) {
-            if std::thread::panicking() {
-                let _ = writeln!(
-                    io::stderr(),
-                    "relayd: a shard died, so the process ends. This is a bug: please report it."
-                );
-                std::process::abort();
-            }
-        }
-    }
-
-    // The future is made in place. One that was passed in would take its size twice.
-    tokio::task::spawn_local(async move {
-        let _guard = AbortOnPanic;
-        task().await;
-    });
 }

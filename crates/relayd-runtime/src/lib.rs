@@ -16,11 +16,13 @@ mod socket;
 mod stream;
 mod tls;
 pub mod udp;
+mod vital;
 
 pub use bind::bind_socket;
 pub use clock::Clock;
-pub use driver::{Driver, spawn_vital};
+pub use driver::Driver;
 pub use handshake::{Handover, HandshakeStream};
 pub use ktls::KernelTls;
 pub use ktls_card::card_offloads_tls;
 pub use stream::{Buffers, ReadError, Reader, Stream};
+pub use vital::{Vital, spawn_vital, vital};

@@ -48,6 +48,13 @@ impl Account {
         }
     }
 
+    /// One that the table does not hold, so that it is charged apart from the key's own.
+    pub fn detached(key: NodeKey, tenant: Arc<str>) -> Arc<Self> {
+        let account = Self::new(key, Weak::new());
+        account.set_tenant(tenant);
+        Arc::new(account)
+    }
+
     /// Where packets for this key go now.
     #[inline]
     pub fn route(&self) -> Option<Route> {

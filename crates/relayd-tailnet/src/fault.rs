@@ -44,7 +44,7 @@ impl Fault {
     pub fn describe(&self, auth_key: Option<&str>) -> String {
         let cause = auth_key.map_or_else(|| self.cause.clone(), |key| self.cause.replace(key, "[auth key]"));
         let cause: String = cause.trim().trim_end_matches('.').chars().take(CAUSE_CHARS).collect();
-        format!("{}. {}", cause.escape_debug(), self.fix)
+        format!("{}. {}", relayd_common::text::printable(&cause), self.fix)
     }
 }
 

@@ -185,6 +185,10 @@ impl Netmap {
         self.by_disco.get(disco).copied()
     }
 
+    pub fn grants_anyone(&self) -> bool {
+        self.contents.grants_anyone()
+    }
+
     pub fn peer_count(&self) -> usize {
         self.contents.peers.len()
     }

@@ -5,5 +5,6 @@ pub mod derp;
 pub mod disco;
 pub mod geneve;
 pub mod key;
+pub mod status;
 pub mod stun;
 pub mod wireguard;

@@ -1,4 +1,4 @@
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -91,6 +91,9 @@ pub(crate) struct Settings {
     pub mesh_with: Vec<String>,
     #[cfg(feature = "tailnet")]
     pub tailnets: Vec<crate::Tailnet>,
+    pub inherited: Vec<Arc<TcpListener>>,
+    /// Set by [`Builder::check`]: files that are missing are made in memory only.
+    pub rehearsal: bool,
 }
 
 /// Describes a relay and starts it. Every service is off until it is given an address.
@@ -212,6 +215,19 @@ impl Builder {
     pub fn admit_anyone(mut self) -> Self {
         self.0.admit_anyone = true;
         self
+    }
+
+    /// Gives a socket that already listens, such as one from systemd, to the TCP service that is set to its
+    /// address. One that no service is set to fails the start.
+    pub fn inherit_listener(mut self, listener: TcpListener) -> Self {
+        self.0.inherited.push(Arc::new(listener));
+        self
+    }
+
+    /// Finds the first fault in the settings, or in the files that they name. Opens no port and writes no file,
+    /// so [`Self::start`] can still fail on a busy port or on what the kernel refuses.
+    pub fn check(&self) -> Result<(), Error> {
+        crate::start::Plan::new(&Settings { rehearsal: true, ..self.0.clone() }).map(drop)
     }
 
     /// The DERP map entry of a relay started with these settings. Opens no port and writes no file.

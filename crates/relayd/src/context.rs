@@ -1,8 +1,10 @@
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use relayd_common::limits::memory::Budget;
 use relayd_runtime::{Clock, Driver};
 use relayd_sessions::Table;
+use relayd_wire::status::Condition;
+use tokio::runtime::Handle;
 use tokio::sync::broadcast;
 use tokio_util::sync::CancellationToken;
 
@@ -22,6 +24,9 @@ use crate::{Addresses, Event};
 pub(crate) struct Context {
     pub settings: Settings,
     pub addresses: Addresses,
+    /// What the host granted at the start.
+    pub conditions: Vec<Condition>,
+    pub front_door: OnceLock<Handle>,
     pub identity: Identity,
     /// None if no connection will use kernel TLS.
     pub ktls: Option<Offload>,

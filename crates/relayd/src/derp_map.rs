@@ -1,5 +1,6 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use relayd_dial::ServerUrl;
 use serde_json::{Map, Value, json};
 
 use crate::builder::Settings;
@@ -68,6 +69,12 @@ impl DerpMap {
     /// The `sha256-raw:<hex>` that clients check a self-signed certificate against.
     pub fn pin(&self) -> Option<&str> {
         self.pin.as_deref()
+    }
+
+    /// The URL that clients dial. `tls` is whether the listener itself speaks it.
+    pub(crate) fn url(&self, tls: bool) -> Option<String> {
+        let port = self.derp_port?;
+        Some(ServerUrl { tls: tls || port == HTTPS_PORT, host: self.host.to_string(), port }.to_string())
     }
 
     /// The text to paste, with a final newline.

@@ -5,9 +5,12 @@ use std::sync::Arc;
 
 use relayd_common::limits::ktls::RECORDS_PER_KEY;
 use relayd_runtime::{HandshakeStream, KernelTls, card_offloads_tls};
+use relayd_wire::status::Condition;
 use rustls::ServerConfig;
 
-use crate::{Error, ErrorKind};
+use crate::builder::Settings;
+use crate::identity::tls_in_use;
+use crate::{Error, ErrorKind, Tls};
 
 const FIX: &str = "Run `modprobe tls` on the host, which needs a kernel built with CONFIG_TLS";
 
@@ -30,52 +33,64 @@ pub(crate) struct Offload {
     cards: Option<Vec<IpAddr>>,
 }
 
+pub(crate) fn check(settings: &Settings) -> Result<(), Error> {
+    if settings.ktls == Ktls::On && *tls_in_use(settings) == Tls::Off {
+        let message = "ktls is on, but DERP or its TLS is off: turn those on, or set ktls to auto or off";
+        return Err(Error::new(ErrorKind::Invalid, message));
+    }
+    Ok(())
+}
+
+fn report(summary: &str, problem: Option<String>) -> Condition {
+    match &problem {
+        Some(problem) => tracing::warn!("{summary}: {problem}"),
+        None => tracing::info!("{summary}"),
+    }
+    Condition::new("kTLS", summary, problem)
+}
+
 impl Offload {
     /// Logs what will be in use. Only if that may be the kernel does it let `tls` give out keys.
-    pub fn prepare(choice: Ktls, tls: Option<&mut Arc<ServerConfig>>) -> Result<Option<Self>, Error> {
-        let offload = match (choice, &tls) {
-            (Ktls::On, None) => {
-                let message =
-                    "ktls is on, but DERP or its TLS is off: turn those on, or set ktls to auto or off";
-                return Err(Error::new(ErrorKind::Invalid, message));
-            }
-            (_, None) => None,
-            (Ktls::On, _) => Some(Self::everywhere()?),
-            (Ktls::Auto, _) => Self::on_cards(),
-            (Ktls::Off, _) => {
-                tracing::info!("TLS runs in rustls, because ktls is off");
-                None
-            }
+    pub fn prepare(choice: Ktls, tls: &mut Arc<ServerConfig>) -> Result<(Option<Self>, Condition), Error> {
+        let (offload, condition) = match choice {
+            Ktls::On => Self::everywhere()?,
+            Ktls::Auto => Self::on_cards(),
+            Ktls::Off => (None, report("TLS runs in rustls, because ktls is off", None)),
         };
-        if let (Some(_), Some(tls)) = (&offload, tls) {
+        if offload.is_some() {
             Arc::make_mut(tls).enable_secret_extraction = true;
         }
-        Ok(offload)
+        Ok((offload, condition))
     }
 
-    fn everywhere() -> Result<Self, Error> {
+    fn everywhere() -> Result<(Option<Self>, Condition), Error> {
         let kernel = KernelTls::probe(RECORDS_PER_KEY).map_err(|error| {
             let message = format!("kernel TLS is not available: {error}. {FIX}, or set ktls to auto or off.");
             Error::new(ErrorKind::System, message)
         })?;
-        tracing::info!(key_updates = kernel.rekeys(), "TLS runs in the kernel");
-        Ok(Self { kernel, cards: None })
+        let key_updates = if kernel.rekeys() { "with" } else { "without" };
+        let condition = report(&format!("TLS runs in the kernel, {key_updates} key updates"), None);
+        Ok((Some(Self { kernel, cards: None }), condition))
     }
 
-    fn on_cards() -> Option<Self> {
+    fn on_cards() -> (Option<Self>, Condition) {
         let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
         let cards: Vec<_> =
             interfaces.iter().filter(|card| card_offloads_tls(&card.name)).map(|card| card.ip()).collect();
         if cards.is_empty() {
-            tracing::info!("TLS runs in rustls, because no network card offloads it");
-            return None;
+            return (None, report("TLS runs in rustls, because no network card offloads it", None));
         }
-        let kernel = KernelTls::probe(RECORDS_PER_KEY).inspect_err(|error| {
-            tracing::warn!("TLS runs in rustls: a card offloads it, but the kernel cannot: {error}. {FIX}.");
-        });
-        let kernel = kernel.ok()?.only_for_cards();
-        tracing::info!(addresses = ?cards, "TLS 1.2 with AES-GCM runs on the network card, and the rest in rustls");
-        Some(Self { kernel, cards: Some(cards) })
+        match KernelTls::probe(RECORDS_PER_KEY) {
+            Ok(kernel) => {
+                let summary =
+                    format!("TLS 1.2 with AES-GCM runs on the card at {cards:?}, and the rest in rustls");
+                (Some(Self { kernel: kernel.only_for_cards(), cards: Some(cards) }), report(&summary, None))
+            }
+            Err(error) => {
+                let problem = format!("a card offloads it, but the kernel cannot: {error}. {FIX}.");
+                (None, report("TLS runs in rustls", Some(problem)))
+            }
+        }
     }
 
     pub fn kernel_for(&self, stream: &HandshakeStream) -> Option<&KernelTls> {

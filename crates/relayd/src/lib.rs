@@ -30,12 +30,14 @@ mod ktls;
 mod mesh;
 mod metering;
 mod plain_http;
+mod process;
 mod relay;
 mod reload;
 mod session;
 mod site;
 mod start;
 mod stats;
+mod status;
 #[cfg_attr(not(feature = "tailnet"), path = "tailnet/absent.rs")]
 mod tailnet;
 mod timeouts;

@@ -87,6 +87,15 @@ impl Relay {
             | connected
     }
 
+    /// Ends once each of the relay's runtimes has taken a turn, so a watchdog can put a time limit on it. Works on
+    /// any async runtime.
+    pub async fn ping(&self) {
+        if let Some(front_door) = self.context.front_door.get() {
+            let _ = front_door.spawn(async {}).await;
+        }
+        self.context.derp.ping().await;
+    }
+
     /// Subscribes to what happens from now on.
     pub fn events(&self) -> Events {
         Events(self.context.events.subscribe())

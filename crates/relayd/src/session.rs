@@ -42,6 +42,8 @@ pub struct TailnetSession {
     pub login_url: Option<String>,
     /// What is wrong, and the fix.
     pub problem: Option<String>,
+    /// The fix, if no grant lets any node use the peer relay.
+    pub(crate) missing_grant: Option<&'static str>,
 }
 
 /// One DERP connection.

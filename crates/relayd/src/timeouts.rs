@@ -1,11 +1,11 @@
 //! How long a silent or stuck DERP client is kept.
 
 use std::io;
-use std::net::TcpListener;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use relayd_common::limits::derp::{TCP_KEEPALIVE_INTERVAL, WRITE_STALL};
-use socket2::{SockRef, TcpKeepalive};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use crate::{Builder, Error, ErrorKind};
 
@@ -47,8 +47,13 @@ impl Builder {
 }
 
 impl Timeouts {
-    /// Accepted sockets inherit the options.
-    pub fn apply(self, listener: &TcpListener) -> Result<(), Error> {
+    /// Asks the kernel, on a socket that has no port.
+    pub fn check(self) -> Result<(), Error> {
+        Socket::new(Domain::IPV4, Type::STREAM, None).map_or(Ok(()), |socket| self.apply(&socket))
+    }
+
+    /// Sockets that a listener accepts inherit the options.
+    pub fn apply(self, listener: &impl AsFd) -> Result<(), Error> {
         let socket = SockRef::from(listener);
         let refused = |name: &str, most: &str, cause: io::Error| {
             Error::new(
@@ -84,7 +89,7 @@ impl Timeouts {
 
 #[cfg(test)]
 mod tests {
-    use std::net::TcpStream;
+    use std::net::{TcpListener, TcpStream};
 
     use super::*;
 

@@ -61,7 +61,8 @@ pub fn load() -> Result<Cli, String> {
     let flags = command().get_matches();
     let options: Vec<Arg> = Cli::command().get_arguments().cloned().collect();
     let variables = read_variables(&options)?;
-    let named = flags.get_one::<PathBuf>("config").cloned();
+    let checked = flags.subcommand_matches("check").and_then(|check| check.get_one::<PathBuf>("file"));
+    let named = checked.or_else(|| flags.get_one("config")).cloned();
     let path = named.or_else(|| variables.get("config")?.first().map(PathBuf::from));
     let tables: Vec<_> = TABLES.iter().map(|table| (table.command)()).collect();
     let file = path.map(|path| file::read(&path, &options, &tables)).transpose()?.unwrap_or_default();
@@ -109,7 +110,7 @@ pub fn warn_of_misspelt_variables() {
     }
 }
 
-fn command() -> Command {
+pub fn command() -> Command {
     Cli::command().mut_args(|arg| {
         let help = format!("{} [env: {}]", arg.get_help().cloned().unwrap_or_default(), variable_name(&arg));
         arg.help(help).global(true)

@@ -2,9 +2,8 @@
 
 use std::path::Path;
 
-/// A config or token file.
-const MAX_BYTES: usize = 1 << 20;
+use relayd_common::limits::operator::CONFIG_FILE_BYTES;
 
 pub fn read(path: &Path) -> Result<String, String> {
-    relayd_common::text::read(path, MAX_BYTES)
+    relayd_common::text::read(path, CONFIG_FILE_BYTES)
 }

@@ -8,14 +8,15 @@ mod settings;
 
 use std::env;
 use std::ffi::OsString;
+use std::net::TcpListener;
 use std::path::Path;
 
 use relayd::Relay;
 
 use self::flags::Flags;
 use crate::config::variable;
-use crate::options::LogLevel;
-use crate::{Failure, logging, print, serve};
+use crate::options::{LogFormat, LogLevel};
+use crate::{Failure, logging, output, serve};
 
 const NAME: &str = "derper";
 
@@ -37,17 +38,17 @@ pub fn arguments() -> Option<Vec<OsString>> {
     (Path::new(&words.next()?).file_name()? == NAME || words.next()? == NAME).then(|| words.collect())
 }
 
-pub fn run(arguments: Vec<OsString>) -> Result<(), Failure> {
+pub fn run(arguments: Vec<OsString>, inherited: Vec<TcpListener>) -> Result<(), Failure> {
     let words: Result<Vec<_>, _> = arguments.into_iter().map(OsString::into_string).collect();
     let words = words.map_err(|_| Failure::Usage("the arguments must be UTF-8 text".to_owned()))?;
     let flags = Flags::parse(&words).map_err(Failure::Usage)?;
     if flags.wants_help || flags.is_on("version") {
         let text = if flags.wants_help { flags::usage() } else { format!("{}\n", version()) };
-        return print(&text).map_err(|cause| Failure::Other(format!("cannot print: {cause}")));
+        return output(&text);
     }
     let verbose = variable("DERP_DEBUG_LOGS").and_then(|value| flags::boolean(value.to_str()?));
     let level = if verbose == Some(true) { LogLevel::Debug } else { LogLevel::Info };
-    logging::init(level);
+    logging::init(level, LogFormat::Text);
     if let Some(position) = flags.stray {
         // Not quoted, since it may be a secret.
         tracing::warn!(
@@ -62,7 +63,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<(), Failure> {
     for name in IDLE_VARIABLES.into_iter().filter(|name| variable(name).is_some()) {
         tracing::warn!("the variable {name} has no effect on relayd");
     }
-    serve::run(builder, || Ok((settings::builder(&flags)?, level)), describe)
+    serve::run(builder, inherited, || Ok((settings::builder(&flags)?, level)), describe)
 }
 
 fn version() -> String {

@@ -49,33 +49,26 @@ pub struct Tunnel {
 }
 
 impl Tunnel {
-    pub fn run(&self) -> Result<(), Failure> {
+    pub async fn run(&self) -> Result<(), Failure> {
         let url = self.url.parse::<ServerUrl>().map_err(|error| Failure::Usage(error.to_string()))?;
-        let key = keygen::read(&self.key).map_err(Failure::Usage)?;
+        let key: SecretKey = keygen::read(&self.key).map_err(Failure::Usage)?;
         let own = key.public_key();
         let peers = peers::parse(&self.peer, own, self.to).map_err(Failure::Usage)?;
         let cannot_start = |cause: io::Error| Failure::Other(format!("cannot start the tunnel: {cause}"));
-        let runtime =
-            tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot_start)?;
-        let outcome = runtime.block_on(async {
-            let mut terminate = signal(SignalKind::terminate()).map_err(cannot_start)?;
-            let mut interrupt = signal(SignalKind::interrupt()).map_err(cannot_start)?;
-            let ports = Ports::bind(&peers, self.to).map_err(Failure::Other)?;
-            let client = self.start_client(&url, key)?;
-            if let Err(cause) = print(&format!("relayd tunnel to {url}\n  key   {own}\n{ports}\n")) {
-                tracing::warn!("cannot print the local ports: {cause}");
-            }
-            let name = tokio::select! {
-                _ = terminate.recv() => "SIGTERM",
-                _ = interrupt.recv() => "SIGINT",
-                error = ports.carry(&client) => return Err(Failure::Other(error.to_string())),
-            };
-            tracing::info!("stopping on {name}; dropped {}", ports.drops());
-            Ok(())
-        });
-        // A look-up of the relay's name may be under way, and cannot be cancelled.
-        runtime.shutdown_background();
-        outcome
+        let mut terminate = signal(SignalKind::terminate()).map_err(cannot_start)?;
+        let mut interrupt = signal(SignalKind::interrupt()).map_err(cannot_start)?;
+        let ports = Ports::bind(&peers, self.to).map_err(Failure::Other)?;
+        let client = self.start_client(&url, key)?;
+        if let Err(cause) = print(&format!("relayd tunnel to {url}\n  key   {own}\n{ports}\n")) {
+            tracing::warn!("cannot print the local ports: {cause}");
+        }
+        let name = tokio::select! {
+            _ = terminate.recv() => "SIGTERM",
+            _ = interrupt.recv() => "SIGINT",
+            error = ports.carry(&client) => return Err(Failure::Other(error.to_string())),
+        };
+        tracing::info!("stopping on {name}; dropped {}", ports.drops());
+        Ok(())
     }
 
     fn start_client(&self, url: &ServerUrl, key: SecretKey) -> Result<Client, Failure> {

@@ -3,11 +3,17 @@
 
 mod admission;
 mod bench;
+mod check;
 mod config;
 mod derper;
+mod doctor;
+mod exhaustion;
+mod logs;
 mod rates;
 mod rig;
 mod serve;
+mod status;
+mod systemd;
 #[cfg(feature = "tailnet")]
 mod tailnet;
 mod tunnel;

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use relayd_dial::{Dialer, Trust};
+use relayd_load::{Load, Pace, Workload};
 use tempfile::TempDir;
 
 /// Every service on a free port of loopback.
@@ -28,7 +30,17 @@ impl Home {
     }
 
     pub fn relayd(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_relayd"));
+        self.prepare(Command::new(env!("CARGO_BIN_EXE_relayd")), arguments)
+    }
+
+    /// The same, in a shell that has first run `script`.
+    pub fn relayd_after(&self, script: &str, arguments: &str) -> Command {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", &format!(r#"{script}; exec "$0" "$@""#), env!("CARGO_BIN_EXE_relayd")]);
+        self.prepare(shell, arguments)
+    }
+
+    fn prepare(&self, mut command: Command, arguments: &str) -> Command {
         command
             .args(arguments.split_whitespace())
             .env_clear()
@@ -122,4 +134,28 @@ pub fn status_of(address: &str, path: &str, token: &str) -> u16 {
     exchange(address, &format!("GET {path} HTTP/1.0\r\nAuthorization: Bearer {token}\r\n\r\n"))[9..12]
         .parse()
         .unwrap()
+}
+
+/// The value of one series, such as `relayd_derp_clients`.
+pub fn metric(summary: &str, series: &str) -> f64 {
+    let page = exchange(field(summary, "admin"), "GET /metrics HTTP/1.0\r\n\r\n");
+    page.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok()).unwrap()
+}
+
+/// For the DERP listener of a relay that printed `summary`.
+pub fn dialer(summary: &str) -> Dialer {
+    let url = format!("https://{}", field(summary, "DERP")).parse().unwrap();
+    Dialer::new(url, &Trust::Pin(field(summary, "certname:").trim_matches('"').parse().unwrap())).unwrap()
+}
+
+/// Two clients that are logged in, and will send checked packets for a moment.
+pub fn pair(summary: &str) -> Load {
+    let (pace, duration) = (Pace::Window(4), Duration::from_millis(200));
+    Load::derp(&dialer(summary), Workload { pairs: 1, size: 1400, burst: 1, pace, duration, probe: false })
+        .unwrap()
+}
+
+pub fn assert_carried(pair: Load) {
+    let report = pair.run().unwrap();
+    assert!(report.packets > 0 && report.corrupt == 0, "{report:?}");
 }

@@ -14,6 +14,7 @@ pub mod memory;
 pub mod mesh;
 pub mod metering;
 pub mod node;
+pub mod operator;
 pub mod shard;
 pub mod site;
 pub mod tailnet;

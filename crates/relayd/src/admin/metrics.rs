@@ -5,14 +5,14 @@ use std::fmt;
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 use relayd_common::Reason;
 use relayd_runtime::Driver;
 
 use super::{Admin, Refusal};
-use crate::Stats;
+use crate::{Stats, process};
 
 pub(super) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -57,16 +57,22 @@ pub(super) fn render(admin: &Admin) -> Result<String, fmt::Error> {
     ] {
         registry.register(name, help, ConstCounter::new(count));
     }
-    let (links, states) = (
-        admin.context.mesh.links(),
-        Family::<Labels<1>, prometheus_client::metrics::gauge::Gauge>::default(),
-    );
-    for state in ["connecting", "up", "down", "self", "standby"] {
-        states
-            .get_or_create(&[("state", state)])
-            .set(links.iter().filter(|link| link.state == state).count() as i64);
+    let links: Vec<_> = admin.context.mesh.links().iter().map(|link| link.state).collect();
+    let links = by_state(&["connecting", "up", "down", "self", "standby"], &links);
+    registry.register("mesh_links", "Links to other servers of the region", links);
+    let tailnets: Vec<_> = admin.context.tailnets.sessions().iter().map(|tailnet| tailnet.state).collect();
+    let states = ["connecting", "needs_login", "needs_approval", "rejected", "connected", "unreachable"];
+    registry.register("tailnets", "Tailnets that the relay is a node of", by_state(&states, &tailnets));
+    for (name, help, value) in [
+        ("open_files", "Descriptors that the process has open", process::open_files()),
+        ("open_files_limit", "Descriptors that it may have open", process::file_limit()),
+        ("resident_memory_bytes", "Its resident memory", process::memory_bytes("VmRSS:")),
+    ] {
+        value.into_iter().for_each(|value| registry.register(name, help, ConstGauge::new(value as i64)));
     }
-    registry.register("mesh_links", "Links to other servers of the region", states);
+    if let Some(seconds) = process::cpu_seconds() {
+        registry.register("cpu_seconds", "Its user and system time", ConstCounter::new(seconds));
+    }
     registry.register("stun_replies", "STUN requests answered", ConstCounter::new(stats.stun_replies));
     for (name, what, traffic) in [
         ("derp_received", "that DERP clients sent", stats.derp_received),
@@ -113,6 +119,16 @@ fn family<const N: usize>(rows: impl Iterator<Item = (Labels<N>, u64)>) -> Famil
     let family = Family::<_, Counter>::default();
     for (labels, count) in rows {
         family.get_or_create(&labels).inc_by(count);
+    }
+    family
+}
+
+/// How often each of `states` is in `found`.
+fn by_state(states: &[&'static str], found: &[&str]) -> Family<Labels<1>, Gauge> {
+    let family = Family::<_, Gauge>::default();
+    for state in states {
+        let count = found.iter().filter(|found| *found == state).count();
+        family.get_or_create(&[("state", *state)]).set(count as i64);
     }
     family
 }

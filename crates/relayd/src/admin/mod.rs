@@ -1,8 +1,9 @@
-//! The admin listener: health, metrics, sessions and peer-relay allocation, over HTTP/1.1.
+//! The admin listener: health, metrics, the status page, sessions and allocation, over HTTP/1.1.
 
 mod guard;
 mod json;
 mod metrics;
+mod page;
 mod routes;
 
 use std::collections::VecDeque;
@@ -21,6 +22,7 @@ use tokio::time::timeout;
 
 pub(crate) use self::guard::check;
 use crate::context::Context;
+use crate::status::Observer;
 
 relayd_common::reasons! {
     /// Why the admin listener refused a request or closed a connection.
@@ -36,11 +38,16 @@ relayd_common::reasons! {
 struct Admin {
     context: Arc<Context>,
     refusals: Tally<Refusal>,
+    observer: Observer,
 }
 
 /// Serves until it is dropped, which also ends its connections.
 pub(crate) async fn serve(context: Arc<Context>, listener: TcpListener) {
-    let admin = Arc::new(Admin { context, refusals: Tally::default() });
+    let admin = Arc::new(Admin { context, refusals: Tally::default(), observer: Observer::default() });
+    tokio::join!(admin.observer.keep_sampling(&admin.context), accept(&admin, listener));
+}
+
+async fn accept(admin: &Arc<Admin>, listener: TcpListener) {
     let mut tasks = JoinSet::new();
     let mut by_age = VecDeque::<AbortHandle>::new();
     loop {

@@ -2,14 +2,17 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::Incoming;
 use hyper::header::{
-    ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderName, HeaderValue, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+    ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderName, HeaderValue, WWW_AUTHENTICATE,
+    X_CONTENT_TYPE_OPTIONS,
 };
 use hyper::{HeaderMap, Request, StatusCode};
 use relayd_common::limits::admin::{BODY_BYTES, REQUEST_TIME};
+use relayd_common::limits::operator::{GUEST_LIFETIME, HEALTH_WAIT};
+use relayd_wire::status::Guests;
 use serde::Serialize;
 use tokio::time::timeout;
 
-use super::{Admin, Refusal, guard, json, metrics};
+use super::{Admin, Refusal, guard, json, metrics, page};
 use crate::{ErrorKind, Sessions};
 
 type Response = hyper::Response<Full<Bytes>>;
@@ -17,11 +20,20 @@ type Response = hyper::Response<Full<Bytes>>;
 const HEALTH: &str = "/healthz";
 const METRICS: &str = "/metrics";
 const SESSIONS: &str = "/v1/sessions";
+const STATUS: &str = "/v1/status";
+const GUESTS: &str = "/v1/guests";
 const ENDPOINTS: &str = "/v1/peer-relay/endpoints";
 
 pub(super) async fn answer(admin: &Admin, request: Request<Incoming>) -> Response {
     let (head, body) = request.into_parts();
     let path = head.uri.path();
+    if let (Some((content_type, text)), "GET" | "HEAD") = (page::file(path), head.method.as_str()) {
+        return with(
+            respond(StatusCode::OK, content_type, text),
+            CONTENT_SECURITY_POLICY,
+            page::SECURITY_POLICY,
+        );
+    }
     if path != HEALTH
         && let Some(refusal) = turn_away(admin, &head.headers)
     {
@@ -30,7 +42,7 @@ pub(super) async fn answer(admin: &Admin, request: Request<Incoming>) -> Respons
     let only =
         |methods| with(error(StatusCode::METHOD_NOT_ALLOWED, &format!("use {methods}")), ALLOW, methods);
     match (head.method.as_str(), path) {
-        ("GET" | "HEAD", HEALTH) => health(admin),
+        ("GET" | "HEAD", HEALTH) => health(admin).await,
         ("GET" | "HEAD", METRICS) => match metrics::render(admin) {
             Ok(text) => respond(StatusCode::OK, metrics::CONTENT_TYPE, text),
             Err(_) => error(StatusCode::INTERNAL_SERVER_ERROR, "the metrics could not be encoded"),
@@ -39,11 +51,15 @@ pub(super) async fn answer(admin: &Admin, request: Request<Incoming>) -> Respons
             respond_json(StatusCode::OK, &json::SessionList::from(&Sessions::gather(&admin.context)))
         }
         ("POST", ENDPOINTS) => allocate(admin, body).await,
-        (_, HEALTH | METRICS | SESSIONS) => only("GET, HEAD"),
-        (_, ENDPOINTS) => only("POST"),
+        ("GET" | "HEAD", STATUS) => {
+            respond_json(StatusCode::OK, &admin.observer.status(&admin.context).await)
+        }
+        ("POST", GUESTS) => invite(admin),
+        (_, "/" | HEALTH | METRICS | SESSIONS | STATUS) => only("GET, HEAD"),
+        (_, ENDPOINTS | GUESTS) => only("POST"),
         _ => error(
             StatusCode::NOT_FOUND,
-            &format!("the routes are {HEALTH}, {METRICS}, {SESSIONS} and {ENDPOINTS}"),
+            &format!("the routes are /, {HEALTH}, {METRICS}, {STATUS}, {SESSIONS}, {GUESTS} and {ENDPOINTS}"),
         ),
     }
 }
@@ -66,11 +82,22 @@ fn turn_away(admin: &Admin, headers: &HeaderMap) -> Option<Response> {
     }
 }
 
-fn health(admin: &Admin) -> Response {
-    let stopping = admin.context.stopping.is_cancelled();
-    let (status, text) =
-        if stopping { (StatusCode::SERVICE_UNAVAILABLE, "draining\n") } else { (StatusCode::OK, "ok\n") };
+async fn health(admin: &Admin) -> Response {
+    let (status, text) = match timeout(HEALTH_WAIT, admin.context.derp.ping()).await {
+        _ if admin.context.stopping.is_cancelled() => (StatusCode::SERVICE_UNAVAILABLE, "draining\n"),
+        Ok(()) => (StatusCode::OK, "ok\n"),
+        Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "a shard does not answer\n"),
+    };
     respond(status, "text/plain; charset=utf-8", text)
+}
+
+fn invite(admin: &Admin) -> Response {
+    let Some(keys) = crate::admission::invite(&admin.context) else {
+        let why = format!("there are too many guests; try again in {GUEST_LIFETIME:?}");
+        return error(StatusCode::SERVICE_UNAVAILABLE, &why);
+    };
+    let private_keys = keys.map(|key| key.expose_text());
+    respond_json(StatusCode::OK, &Guests { private_keys, lifetime_seconds: GUEST_LIFETIME.as_secs() })
 }
 
 async fn allocate(admin: &Admin, body: Incoming) -> Response {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use relayd_common::Reason;
 use relayd_sessions::{Grounds, Pass};
+use relayd_wire::status::VERIFIER_DOWN;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -66,14 +67,15 @@ impl Finding {
                 "this relay is private, and its tailscaled does not know this node. The policy must let the \
                  relay's host see the node."
             }
-            _ => {
-                "this relay cannot check this node now, because its verifier is down or busy. Try again later."
-            }
+            _ => VERIFIER_DOWN,
         }
     }
 }
 
 pub(crate) async fn decide(context: &Arc<Context>, applicant: Applicant) -> Decision {
+    if context.admission.guests.admits(&applicant.key) {
+        return Decision::Admit { tenant: None, pass: None };
+    }
     let sources = context.admission.sources();
     conclude(context, &sources, &applicant, &gather(context, &sources, &applicant, Occasion::Login).await)
 }
@@ -191,7 +193,7 @@ pub(super) fn conclude(
         let tenant = if sources.require_all { first_named() } else { deciding.tenant.clone() };
         return admit(tenant, grounds, deciding.source);
     }
-    if sources.is_open(context) {
+    if sources.is_open(&context.tailnets) {
         return admit(None, Grounds::Open, 0);
     }
     // The answer that stands in the way: a denial if all must agree, and else a source that may yet admit.

@@ -1,6 +1,7 @@
 //! Who may use DERP: the sources that are asked, and how their answers add up.
 
 mod decide;
+mod guests;
 mod http;
 mod keys_file;
 mod ledger;
@@ -22,6 +23,8 @@ use relayd_sessions::Pass;
 use tokio::sync::Notify;
 
 pub(crate) use self::decide::decide;
+use self::guests::Guests;
+pub(crate) use self::guests::invite;
 pub(crate) use self::recheck::keep_checking;
 #[cfg(feature = "tailnet")]
 pub(crate) use self::recheck::recheck;
@@ -30,6 +33,7 @@ pub(crate) use self::sources::Sources;
 use crate::builder::Settings;
 use crate::context::Context;
 use crate::identity::StateDir;
+use crate::tailnet::Tailnets;
 use crate::{Error, ErrorKind, NodeKey};
 
 /// A client that asks to use DERP. It has proved that it holds its key.
@@ -102,6 +106,7 @@ reasons! {
 pub(crate) struct Admission {
     sources: RwLock<Arc<Sources>>,
     replaced: Notify,
+    guests: Guests,
     /// One for each [`Kind`].
     outcomes: Vec<Tally<Outcome>>,
 }
@@ -112,12 +117,17 @@ impl Admission {
         Ok(Self {
             sources: RwLock::new(Arc::new(Sources::load(settings)?)),
             replaced: Notify::new(),
+            guests: Guests::default(),
             outcomes,
         })
     }
 
     fn sources(&self) -> Arc<Sources> {
         self.sources.read().clone()
+    }
+
+    pub fn verifiers_down(&self) -> Vec<String> {
+        self.sources().down().map(ToString::to_string).collect()
     }
 
     /// The labels of each kind of source and outcome, and how often it came.
@@ -134,7 +144,10 @@ pub(crate) fn check_stays_private(
     sources: &Sources,
     settings: &Settings,
 ) -> Result<(), Error> {
-    if sources.is_open(context) && !settings.admit_anyone && !context.admission.sources().is_open(context) {
+    if sources.is_open(&context.tailnets)
+        && !settings.admit_anyone
+        && !context.admission.sources().is_open(&context.tailnets)
+    {
         let problem =
             "no source of admission is left, so anyone could use DERP. If that is meant, set admit-anyone.";
         return Err(Error::new(ErrorKind::Invalid, problem));
@@ -146,7 +159,7 @@ pub(crate) fn check_stays_private(
 pub(crate) fn replace(context: &Arc<Context>, mut sources: Sources) {
     let before = context.admission.sources();
     sources.inherit(&before);
-    let opened = sources.is_open(context) && !before.is_open(context);
+    let opened = sources.is_open(&context.tailnets) && !before.is_open(&context.tailnets);
     *context.admission.sources.write() = Arc::new(sources);
     context.admission.replaced.notify_one();
     if opened {
@@ -156,7 +169,7 @@ pub(crate) fn replace(context: &Arc<Context>, mut sources: Sources) {
 
 pub(crate) fn describe(context: &Context) -> String {
     let sources = context.admission.sources();
-    if sources.is_open(context) {
+    if sources.is_open(&context.tailnets) {
         return "anyone who can reach the listener may use DERP".into();
     }
     let names: Vec<_> = sources.all(context).map(|source| source.to_string()).collect();
@@ -166,16 +179,23 @@ pub(crate) fn describe(context: &Context) -> String {
 }
 
 /// A private relay must not become a public one because its auth key was taken out of its options.
-pub(crate) fn check_not_left_open(context: &Context) -> Result<(), Error> {
-    let Some(directory) = &context.settings.state_dir else { return Ok(()) };
-    let was_private = StateDir::open(directory)?.names().any(|name| name.starts_with("tailnet."));
-    let is_open = context.admission.sources().is_open(context);
-    if was_private && is_open && !context.settings.admit_anyone && context.addresses.derp.is_some() {
+pub(crate) fn check_not_left_open(
+    settings: &Settings,
+    admission: &Admission,
+    tailnets: &Tailnets,
+) -> Result<(), Error> {
+    let Some(state) = StateDir::of(settings)? else { return Ok(()) };
+    let was_private = state.names().any(|name| name.starts_with("tailnet."));
+    if was_private
+        && admission.sources().is_open(tailnets)
+        && !settings.admit_anyone
+        && settings.derp.is_some()
+    {
         let message = format!(
             "{} holds the keys of a tailnet, but none is configured, so anyone could use DERP. To stay the same \
              node set control-url (Tailscale's is https://controlplane.tailscale.com); no auth key is needed. To \
              serve anyone set admit-anyone.",
-            directory.display()
+            state.path().display()
         );
         return Err(Error::new(ErrorKind::Invalid, message));
     }

@@ -15,6 +15,7 @@ use super::verify_url::VerifyUrl;
 use super::{Hook, Kind};
 use crate::builder::Settings;
 use crate::context::Context;
+use crate::tailnet::Tailnets;
 use crate::{Error, ErrorKind};
 
 #[derive(Clone)]
@@ -115,8 +116,15 @@ impl Sources {
         (!context.tailnets.is_empty()).then(tailnets).into_iter().chain(self.list.iter().cloned())
     }
 
-    pub(super) fn is_open(&self, context: &Context) -> bool {
-        self.admit_anyone || self.all(context).next().is_none()
+    pub(super) fn is_open(&self, tailnets: &Tailnets) -> bool {
+        self.admit_anyone || (self.list.is_empty() && tailnets.is_empty())
+    }
+
+    /// The verifiers whose last reply was no answer.
+    pub(super) fn down(&self) -> impl Iterator<Item = &Source> {
+        self.list
+            .iter()
+            .filter(|source| matches!(&source.method, Method::Verifier(verifier) if verifier.is_down()))
     }
 
     pub(super) fn is_verifier(&self, id: u64) -> bool {

@@ -51,6 +51,10 @@ impl Verifier {
         self.ledger = before.ledger.clone();
     }
 
+    pub fn is_down(&self) -> bool {
+        self.ledger.lock().is_down()
+    }
+
     pub async fn ask(self: Arc<Self>, question: Question, occasion: Occasion, clock: Clock) -> Answer {
         let (waiter, answer) = oneshot::channel();
         let step = self.ledger.lock().ask(question, occasion, waiter, clock.now());

@@ -66,6 +66,10 @@ impl Allocator {
         self.sides.lock().iter().filter(|(_, sides)| sides.contains(key)).map(|(&vni, _)| vni).collect()
     }
 
+    pub fn sides_of(&self, vni: u32) -> impl Iterator<Item = NodeKey> + use<> {
+        self.sides.lock().get(&vni).copied().into_iter().flatten()
+    }
+
     /// The first request counts, so that neither side can take its own name off.
     fn note_sides(&self, vni: u32, keys: [NodeKey; 2], endpoints: &Endpoints) {
         let mut sides = self.sides.lock();

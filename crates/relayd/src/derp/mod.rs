@@ -53,6 +53,7 @@ pub(crate) struct Tether {
 enum Message {
     Parcel(Parcel),
     Arrival(Box<Arrival>),
+    Ping(oneshot::Sender<()>),
 }
 
 /// A nudge for one connection, which must not wait behind parcels.
@@ -118,6 +119,15 @@ impl Derp {
         Ok(())
     }
 
+    /// Ends once every shard has taken a turn, or has stopped.
+    pub async fn ping(&self) {
+        for port in &self.ports {
+            let (ping, pong) = oneshot::channel();
+            let _ = port.inbox.send(Message::Ping(ping)).await;
+            let _ = pong.await;
+        }
+    }
+
     /// Makes a client routable.
     fn log_in(&self, context: &Context, connection: &Arc<Connection>) {
         if connection.traits.resident {
@@ -143,7 +153,8 @@ impl Derp {
         self.tell_survivor(&context.metering, &connection.account);
         self.logouts.add(1);
         let seconds = context.clock.now().since(connection.since).as_secs();
-        tracing::debug!(%key, %address, reason, seconds, "client left");
+        let (bytes_from, bytes_to) = (connection.received.bytes.get(), connection.sent.bytes.get());
+        tracing::info!(%key, %address, reason, seconds, bytes_from, bytes_to, "client left");
         context.announce(Event::Disconnected { key, address, reason });
     }
 

@@ -83,6 +83,7 @@ impl Shard {
                 match message {
                     Message::Parcel(parcel) => self.enqueue(parcel, now),
                     Message::Arrival(arrival) => self.adopt(*arrival, now),
+                    Message::Ping(pong) => drop(pong.send(())),
                 }
             }
             self.context.driver.end_turn().await;

@@ -68,6 +68,7 @@ pub(crate) fn spawn(context: Arc<Context>, listener: TcpListener, acceptors: usi
     for _ in 0..acceptors {
         let (door, stopping) = (door.clone(), door.context.stopping.clone());
         tokio::spawn(stopping.run_until_cancelled_owned(async move {
+            let _guard = relayd_runtime::Vital;
             while let Ok(place) = door.place().await {
                 let (socket, address) = accept(&door.listener).await;
                 if !door.context.metering.admits_connection(door.context.clock.now()) {

@@ -54,8 +54,8 @@ impl Identity {
     /// Reads the key and the certificate, and makes those that do not exist yet.
     pub fn load(settings: &Settings) -> Result<Self, Error> {
         let host = Host::of(settings)?;
-        let state = settings.state_dir.as_deref().map(StateDir::open).transpose()?;
-        let key = server_key::load_or_make(settings.key_file.as_deref(), state.as_ref())?;
+        let state = StateDir::of(settings)?;
+        let key = server_key::load_or_make(settings, state.as_ref())?;
         let server = key.node_key();
         let source = match tls_in_use(settings) {
             Tls::Off => Source::Off,
@@ -65,6 +65,7 @@ impl Identity {
                 Source::Fixed(Resolver::new(certificate, server)?)
             }
             Tls::Files { cert, key } => Source::Files(Files::load(cert, key, host, server)?),
+            Tls::FilesOrSelfSigned { cert, .. } if settings.rehearsal && !cert.exists() => Source::Off,
             Tls::FilesOrSelfSigned { cert, key } => {
                 self_signed::make_files(cert, key, host.as_ref())?;
                 Source::Files(Files::load(cert, key, host, server)?)
@@ -106,7 +107,7 @@ impl Identity {
         match tls_in_use(settings) {
             Tls::Off | Tls::Acme(_) => Ok(None),
             Tls::SelfSigned => {
-                let state = settings.state_dir.as_deref().map(StateDir::open).transpose()?;
+                let state = StateDir::of(settings)?;
                 Ok(self_signed::load(state.as_ref(), Host::of(settings)?.as_ref())?.pin)
             }
             Tls::Files { cert, .. } | Tls::FilesOrSelfSigned { cert, .. } => certificate::pin_of_file(cert),
@@ -114,7 +115,7 @@ impl Identity {
     }
 }
 
-fn tls_in_use(settings: &Settings) -> &Tls {
+pub(crate) fn tls_in_use(settings: &Settings) -> &Tls {
     if settings.derp.is_some() { &settings.tls } else { &Tls::Off }
 }
 

@@ -1,11 +1,12 @@
 //! The DERP server's key: in derper's key file, or in the state directory.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use relayd_wire::key::SecretKey;
 use serde_json::Value;
 
 use super::StateDir;
+use crate::builder::Settings;
 use crate::{Builder, Error};
 
 const STATE_FILE: &str = "derp.key";
@@ -20,10 +21,11 @@ impl Builder {
     }
 }
 
-pub(super) fn load_or_make(key_file: Option<&Path>, state: Option<&StateDir>) -> Result<SecretKey, Error> {
+pub(super) fn load_or_make(settings: &Settings, state: Option<&StateDir>) -> Result<SecretKey, Error> {
     let fresh = || SecretKey::generate().expose_text();
-    if let Some(path) = key_file {
+    if let Some(path) = &settings.key_file {
         let (directory, name) = StateDir::holding(path)?;
+        let directory = directory.under(settings);
         let text =
             directory.read_or_create(name, || Ok(format!("{{\n\t\"PrivateKey\": \"{}\"\n}}\n", fresh())))?;
         let cause = r#"it should hold {"PrivateKey": "privkey:<hex>"}"#;

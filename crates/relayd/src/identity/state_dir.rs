@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use relayd_common::limits::admin::{STATE_LOCK_TIME, STORED_FILE_BYTES};
 
+use crate::builder::Settings;
 use crate::{Error, ErrorKind};
 
 const FORMAT_FILE: &str = "format";
@@ -19,9 +20,21 @@ pub(crate) struct StateDir {
     path: PathBuf,
     /// Whether it is relayd's own, and so has a format file.
     own: bool,
+    /// Whether writes are only pretended.
+    rehearsal: bool,
 }
 
 impl StateDir {
+    /// The state directory that `settings` name, if any.
+    pub fn of(settings: &Settings) -> Result<Option<Self>, Error> {
+        settings.state_dir.as_deref().map(|path| Ok(Self::open(path)?.under(settings))).transpose()
+    }
+
+    /// Writes nothing if `settings` are only being checked.
+    pub fn under(self, settings: &Settings) -> Self {
+        Self { rehearsal: settings.rehearsal, ..self }
+    }
+
     /// Checks the format. The directory need not exist.
     pub fn open(path: &Path) -> Result<Self, Error> {
         if path.as_os_str().is_empty() {
@@ -30,7 +43,7 @@ impl StateDir {
                 "the state directory's path is empty; name a directory",
             ));
         }
-        let state = Self { path: path.to_owned(), own: true };
+        let state = Self { path: path.to_owned(), own: true, rehearsal: false };
         let problem = match state.read(FORMAT_FILE)?.map(|text| text.trim().parse()) {
             None | Some(Ok(FORMAT)) => return Ok(state),
             Some(Ok(newer)) if newer > FORMAT => format!(
@@ -44,7 +57,11 @@ impl StateDir {
 
     /// A directory that another program laid out, where only the files asked for are written.
     pub fn foreign(path: &Path) -> Self {
-        Self { path: if path.as_os_str().is_empty() { ".".into() } else { path.to_owned() }, own: false }
+        Self {
+            path: if path.as_os_str().is_empty() { ".".into() } else { path.to_owned() },
+            own: false,
+            rehearsal: false,
+        }
     }
 
     /// The foreign directory that holds a file, and the file's name.
@@ -91,6 +108,9 @@ impl StateDir {
             }
             return Ok(text);
         }
+        if self.rehearsal {
+            return make();
+        }
         let directory = self.lock_for(name)?;
         // Another relay may have made it while this one waited.
         if let Some(text) = self.read(name)? {
@@ -103,6 +123,9 @@ impl StateDir {
 
     /// Stores `text`, in place of any that was there.
     pub fn replace(&self, name: &str, text: &str) -> Result<(), Error> {
+        if self.rehearsal {
+            return Ok(());
+        }
         self.write(&self.lock_for(name)?, name, text).map_err(|cause| self.unwritable(name, cause))
     }
 

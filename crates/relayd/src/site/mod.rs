@@ -2,7 +2,6 @@
 
 mod access;
 mod bootstrap;
-mod process;
 mod rollout;
 mod varz;
 

@@ -10,9 +10,9 @@ use relayd_common::Reason;
 use relayd_derp::Counters;
 
 use super::bootstrap::Count;
-use super::process;
 use crate::Stats;
 use crate::context::Context;
+use crate::process;
 
 /// Walks every session, and reads `/proc`.
 pub(crate) fn render(context: &Context) -> String {

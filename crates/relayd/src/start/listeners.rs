@@ -5,37 +5,79 @@ use std::{fs, io};
 
 use relayd_common::limits::derp::{LISTEN_BACKLOG, UNSENT_BYTES};
 use relayd_runtime::bind_socket;
+use relayd_wire::status::Condition;
 use socket2::{SockRef, Socket, Type};
 
+use super::ports::{ADMIN, DERP, HTTP};
+use crate::builder::Settings;
 use crate::{Error, ErrorKind};
 
 /// Unlike CUBIC, it does not take every lost packet for congestion.
 const PREFERRED_CONGESTION: &str = "bbr";
 
-pub(super) fn listen(service: &str, address: SocketAddr) -> Result<TcpListener, Error> {
-    let prepare = |socket: &Socket| socket.set_reuse_address(true).and(socket.set_tcp_nodelay(true));
-    let bound = bind_socket(address, Type::STREAM, prepare);
-    let listening = bound.and_then(|socket| socket.listen(LISTEN_BACKLOG).map(|()| socket.into()));
-    listening.map_err(|error| bind_error(service, address, error))
+/// The listeners of DERP, the admin API and plain HTTP. It takes the inherited ones out of `settings`.
+pub(super) fn listen_all(settings: &mut Settings) -> Result<[Option<TcpListener>; 3], Error> {
+    let mut inherited = std::mem::take(&mut settings.inherited);
+    let wanted = [(DERP, settings.derp), (ADMIN, settings.admin), (HTTP, settings.http)];
+    let given = wanted.map(|(_, address)| {
+        let place =
+            inherited.iter().position(|listener| address.is_some_and(|at| listens_at(listener, at)))?;
+        Some(inherited.swap_remove(place))
+    });
+    if let Some(stray) = inherited.first() {
+        let address = stray.local_addr().map_or("an unknown address".into(), |address| address.to_string());
+        let problem = format!(
+            "a socket that listens on {address} was passed in, but listen, http and admin are all set to other \
+             addresses. Make the socket unit's ListenStream and the option agree."
+        );
+        return Err(Error::new(ErrorKind::Invalid, problem));
+    }
+    let mut listeners = [None, None, None];
+    for (((service, address), given), listener) in wanted.into_iter().zip(given).zip(&mut listeners) {
+        let Some(address) = address else { continue };
+        let opened = given.map_or_else(|| listen(address), |given| adopt(&given));
+        *listener = Some(opened.map_err(|error| bind_error(service, address, error))?);
+    }
+    Ok(listeners)
 }
 
-pub(super) fn listen_for_derp(address: SocketAddr, congestion: Option<&str>) -> Result<TcpListener, Error> {
-    let listener = listen("DERP", address)?;
-    let socket = SockRef::from(&listener);
+fn listens_at(listener: &TcpListener, wanted: SocketAddr) -> bool {
+    listener.local_addr().is_ok_and(|bound| {
+        let both_everywhere = bound.ip().is_unspecified() && wanted.ip().is_unspecified();
+        bound.port() == wanted.port() && (bound.ip() == wanted.ip() || both_everywhere)
+    })
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let prepare = |socket: &Socket| socket.set_reuse_address(true).and(socket.set_tcp_nodelay(true));
+    let socket = bind_socket(address, Type::STREAM, prepare)?;
+    socket.listen(LISTEN_BACKLOG).map(|()| socket.into())
+}
+
+fn adopt(listener: &TcpListener) -> io::Result<TcpListener> {
+    listener.set_nonblocking(true)?;
+    SockRef::from(listener).set_tcp_nodelay(true)?;
+    listener.try_clone()
+}
+
+pub(super) fn tune_for_derp(listener: &TcpListener, congestion: Option<&str>) -> Result<Condition, Error> {
+    let socket = SockRef::from(listener);
     if let Err(error) = socket.set_tcp_notsent_lowat(UNSENT_BYTES) {
         tracing::warn!("slow receivers will see more delay, because TCP_NOTSENT_LOWAT is refused: {error}");
     }
     let wanted = congestion.unwrap_or(PREFERRED_CONGESTION);
     let refusal = socket.set_tcp_congestion(wanted.as_bytes()).err().map(|error| explain(wanted, &error));
-    let in_use = congestion_of(&socket);
-    match refusal {
-        None => tracing::info!("DERP uses {in_use} congestion control"),
-        Some(why) if congestion.is_none() => {
-            tracing::info!("DERP uses {in_use} congestion control, because {why}")
-        }
+    let summary = format!("DERP uses {} congestion control", congestion_of(&socket));
+    match &refusal {
+        None => tracing::info!("{summary}"),
+        Some(why) if congestion.is_none() => tracing::info!("{summary}, because {why}"),
         Some(why) => return Err(Error::new(ErrorKind::System, format!("cannot set tcp-congestion: {why}"))),
     }
-    Ok(listener)
+    Ok(Condition::new(
+        "congestion",
+        summary,
+        refusal.map(|why| format!("Loss will slow streams down: {why}")),
+    ))
 }
 
 fn congestion_of(socket: &Socket) -> String {
@@ -89,7 +131,8 @@ mod tests {
     #[test]
     fn accepted_sockets_inherit_the_options() {
         // Every kernel has Reno and allows it, and none has it as its default.
-        let listener = listen_for_derp(([127, 0, 0, 1], 0).into(), Some("reno")).unwrap();
+        let listener = listen(([127, 0, 0, 1], 0).into()).unwrap();
+        tune_for_derp(&listener, Some("reno")).unwrap();
         listener.set_nonblocking(false).unwrap();
         let _client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let accepted = Socket::from(listener.accept().unwrap().0);
@@ -99,7 +142,8 @@ mod tests {
 
     #[test]
     fn a_refused_name_is_answered_with_the_choices() {
-        let error = listen_for_derp(([127, 0, 0, 1], 0).into(), Some("nonesuch")).unwrap_err().to_string();
+        let listener = listen(([127, 0, 0, 1], 0).into()).unwrap();
+        let error = tune_for_derp(&listener, Some("nonesuch")).unwrap_err().to_string();
         assert!(error.contains("Available: reno") && error.contains("modprobe tcp_nonesuch"), "{error}");
     }
 }

@@ -31,7 +31,7 @@ impl Running {
         let ((ready, readiness), ended) = (mpsc::sync_channel(2), CancellationToken::new());
         let end = ended.clone().drop_guard();
         let spawned = thread::Builder::new().name(name.clone()).spawn(move || {
-            let _end = end;
+            let _guards = (relayd_runtime::Vital, end);
             let _ = ready.send(run(&ready));
         });
         let started = spawned.and_then(|thread| {

@@ -39,6 +39,10 @@ impl Tailnets {
         Vec::new()
     }
 
+    pub fn sides_of(&self, _: u32) -> Vec<NodeKey> {
+        Vec::new()
+    }
+
     pub fn sessions(&self) -> Vec<TailnetSession> {
         Vec::new()
     }

@@ -1,11 +1,12 @@
 //! Gives endpoints to the nodes that a tailnet's grants allow, and takes them back.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use relayd_common::limits::node::DENIALS_OPENED;
 use relayd_common::{Bucket, Reason, reasons};
-use relayd_sessions::EndpointEnd;
+use relayd_sessions::{Account, EndpointEnd};
 use relayd_tailnet::{Denial, GRANT_ADVICE, Netmap};
 
 use super::{Node, Tailnets};
@@ -29,6 +30,10 @@ reasons! {
 pub(super) struct Leases(BTreeMap<u32, BTreeMap<NodeKey, bool>>);
 
 impl Leases {
+    pub fn sides_of(&self, vni: u32) -> Vec<NodeKey> {
+        self.0.get(&vni).into_iter().flat_map(BTreeMap::keys).copied().collect()
+    }
+
     pub fn involving(&self, key: &NodeKey) -> Vec<u32> {
         self.0.iter().filter(|(_, sides)| sides.contains_key(key)).map(|(&vni, _)| vni).collect()
     }
@@ -89,7 +94,7 @@ impl<'a> Allocator<'a> {
             Ok(_) => {}
         }
 
-        let owner = context.table.account(from, Some(node.name.clone()));
+        let owner = self.payer(from);
         let endpoint = match udp::allocate(context, petition.request.clients, Some(owner)) {
             Ok(endpoint) => endpoint,
             Err(error) => return self.turn_down(from, Ignored::NoEndpoint, &error.to_string()),
@@ -101,6 +106,17 @@ impl<'a> Allocator<'a> {
             sides.entry(other).or_default();
         }
         Some(petition.answer(&endpoint))
+    }
+
+    /// Any control server can list any key, so only the tailnet that a key belongs to may charge its account.
+    fn payer(&self, key: NodeKey) -> Arc<Account> {
+        let (context, name) = (self.context, &self.node.name);
+        let tenant = context.table.find(&key).and_then(|account| account.tenant());
+        if tenant.or_else(|| context.tailnets.tenant_of(&key)).as_ref() == Some(name) {
+            context.table.account(key, Some(name.clone()))
+        } else {
+            Account::detached(key, name.clone())
+        }
     }
 
     fn deny(&self, from: NodeKey, denial: Denial) -> Option<Vec<u8>> {

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use relayd_common::limits::admission::TENANT_BYTES;
 use relayd_common::limits::node::{EXPIRY_CHECK, MAX_TAILNETS, NEWCOMER_GRACE};
 use relayd_common::{Tally, tenant};
-use relayd_tailnet::{Config, DEFAULT_CONTROL_URL, Denial, Netmap};
+use relayd_tailnet::{Config, DEFAULT_CONTROL_URL, Denial, GRANT_ADVICE, Netmap};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
@@ -63,7 +63,7 @@ impl Tailnets {
             if tailnets.nodes.iter().any(|node| node.name.eq_ignore_ascii_case(name)) {
                 return invalid(format!("two tailnets are named {name:?}: give each its own name"));
             }
-            let state = settings.state_dir.as_deref().map(StateDir::open).transpose()?;
+            let state = StateDir::of(settings)?;
             tailnets.nodes.push(Arc::new(Node::load(tailnet, state)?));
         }
         Ok(tailnets)
@@ -123,17 +123,22 @@ impl Tailnets {
         self.nodes.iter().flat_map(|node| node.leases.lock().involving(key)).collect()
     }
 
+    pub fn sides_of(&self, vni: u32) -> Vec<NodeKey> {
+        self.nodes.iter().flat_map(|node| node.leases.lock().sides_of(vni)).collect()
+    }
+
     pub fn sessions(&self) -> Vec<TailnetSession> {
         let describe = |node: &Arc<Node>| {
-            let status = node.control.status();
+            let (status, netmap) = (node.control.status(), node.netmap.borrow().clone());
             TailnetSession {
                 name: node.name.to_string(),
                 state: status.state,
                 node_key: node.control.node_secret().node_key(),
                 home_region: Some(node.home_region.load(Relaxed)).filter(|&region| region != 0),
-                peers: node.netmap.borrow().peer_count(),
+                peers: netmap.peer_count(),
                 login_url: status.login_url,
                 problem: status.problem,
+                missing_grant: (!netmap.grants_anyone()).then_some(GRANT_ADVICE),
             }
         };
         self.nodes.iter().map(describe).collect()

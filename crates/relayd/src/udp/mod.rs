@@ -23,7 +23,7 @@ pub use self::endpoint::{Endpoint, EndpointSession, EndpointSide};
 pub(crate) use self::lifecycle::end_endpoint;
 pub(crate) use self::lifecycle::{allocate, end_endpoints_of, maintain};
 pub(crate) use self::serve::serve_shard;
-pub(crate) use self::sockets::{ShardSockets, bind};
+pub(crate) use self::sockets::{ShardSockets, bind, check};
 use crate::builder::Settings;
 use crate::{Addresses, Error, Stats};
 

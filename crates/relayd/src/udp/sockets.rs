@@ -3,14 +3,17 @@ use std::net::SocketAddr;
 use relayd_common::limits::memory::Budget;
 use relayd_common::limits::udp::{SOCKET_BYTES_RANGE, STUN_SOCKET_BYTES};
 use relayd_runtime::udp::{SocketOptions, bind_group};
+use relayd_wire::status::Condition;
 use socket2::Socket;
 
+use super::advertise::Local;
 use crate::builder::Settings;
 use crate::start::bind_error;
 use crate::{Error, ErrorKind};
 
 /// The bound sockets of every shard, not yet served.
 pub(crate) struct Sockets {
+    pub buffers: Option<Condition>,
     stun: Option<SocketAddr>,
     peer_relay: Option<SocketAddr>,
     shards: Vec<ShardSockets>,
@@ -21,13 +24,17 @@ pub(crate) struct ShardSockets {
     pub(super) peer_relay: Option<Socket>,
 }
 
-pub(crate) fn bind(settings: &Settings, shards: usize, budget: Budget) -> Result<Sockets, Error> {
-    let bytes = settings.udp_buffer.unwrap_or(budget.udp_socket_bytes);
-    if !SOCKET_BYTES_RANGE.contains(&bytes) {
+pub(crate) fn check(settings: &Settings) -> Result<(), Error> {
+    if let Some(bytes) = settings.udp_buffer.filter(|bytes| !SOCKET_BYTES_RANGE.contains(bytes)) {
         let (least, most) = (SOCKET_BYTES_RANGE.start() >> 10, SOCKET_BYTES_RANGE.end() >> 20);
         let problem = format!("udp-buffer is {bytes} bytes: choose from {least}KiB to {most}MiB");
         return Err(Error::new(ErrorKind::Invalid, problem));
     }
+    settings.peer_relay.map_or(Ok(()), |_| Local::configured_names(settings).map(drop))
+}
+
+pub(crate) fn bind(settings: &Settings, shards: usize, budget: Budget) -> Result<Sockets, Error> {
+    let bytes = settings.udp_buffer.unwrap_or(budget.udp_socket_bytes);
     let stun_bytes = STUN_SOCKET_BYTES.min(budget.udp_socket_bytes / 4);
     let bind_service = |service, address: Option<SocketAddr>, options| match address {
         None => Ok((None, Vec::new())),
@@ -44,11 +51,12 @@ pub(crate) fn bind(settings: &Settings, shards: usize, budget: Budget) -> Result
     )?;
     let sockets = [(relay_sockets.first(), bytes), (stun_sockets.first(), stun_bytes)];
     // One sysctl serves both, so one warning is enough.
-    if let Some(advice) = sockets.into_iter().find_map(|(socket, asked)| shortfall(socket?, asked)) {
-        tracing::warn!("{advice}");
-    }
+    let problem = sockets.into_iter().find_map(|(socket, asked)| shortfall(socket?, asked));
+    problem.iter().for_each(|advice| tracing::warn!("{advice}"));
+    let granted = sockets.into_iter().find_map(|(socket, _)| socket?.recv_buffer_size().ok());
+    let buffers = granted.map(|twice| Condition::new("UDP buffers", format!("{} KiB", twice >> 11), problem));
     let shard = |_| ShardSockets { stun: stun_sockets.pop(), peer_relay: relay_sockets.pop() };
-    Ok(Sockets { stun, peer_relay, shards: (0..shards).map(shard).collect() })
+    Ok(Sockets { buffers, stun, peer_relay, shards: (0..shards).map(shard).collect() })
 }
 
 /// What to tell the operator if the kernel granted less than `asked`.

@@ -11,6 +11,7 @@ use relayd_common::limits::wireguard::MEMBERS;
 use relayd_runtime::spawn_vital;
 use relayd_runtime::udp::{BatchSocket, Receiver, Sender, Train};
 use relayd_sessions::{Account, Table};
+use relayd_wire::key::KEY_LEN;
 use relayd_wire::wireguard::parse_key;
 use relayd_wireguard::{Delivery, Hub, HubDrop, Router};
 use socket2::Socket;
@@ -34,35 +35,47 @@ impl HubService {
         shards: usize,
         table: &Table,
     ) -> Result<Arc<Self>, Error> {
-        if configured.len() > MEMBERS {
-            return Err(invalid(format!("too many WireGuard peers: a hub has at most {MEMBERS}")));
-        }
-        let (mut groups, mut numbers) = (BTreeMap::<&str, (usize, usize)>::new(), BTreeMap::new());
-        let (mut members, mut keys) = (Vec::new(), Vec::new());
-        for (group, text) in configured {
-            let next = groups.len();
-            let (number, count) = groups.entry(group).or_insert((next, 0));
-            *count += 1;
-            let key = parse_key(text).map_err(|cause| {
-                invalid(format!("WireGuard peer {count} of the group {group:?}: {cause}"))
-            })?;
-            match numbers.insert(key, *number) {
-                None => {}
-                Some(earlier) if earlier == *number => continue,
-                Some(_) => {
-                    return Err(invalid(format!(
-                        "the WireGuard peer {} is in two groups: keep it in one",
-                        text.trim()
-                    )));
-                }
-            }
-            keys.push((key, *number));
-            members
-                .push((group.clone(), table.account(NodeKey::from_bytes(key), Some(group.as_str().into()))));
-        }
-        let shards = (0..shards).map(|_| CachePadded::default()).collect();
-        Ok(Arc::new(Self { address, logic: Hub::new(keys.into_iter()), members, shards }))
+        let parsed = parse_members(configured)?;
+        let account =
+            |member: &Member| table.account(NodeKey::from_bytes(member.key), Some(member.group.into()));
+        Ok(Arc::new(Self {
+            address,
+            logic: Hub::new(parsed.iter().map(|member| (member.key, member.group_number))),
+            members: parsed.iter().map(|member| (member.group.to_owned(), account(member))).collect(),
+            shards: (0..shards).map(|_| CachePadded::default()).collect(),
+        }))
     }
+}
+
+pub(super) struct Member<'a> {
+    key: [u8; KEY_LEN],
+    group: &'a str,
+    group_number: usize,
+}
+
+/// Reads pairs of a group and a public key. A key that its group lists twice counts once.
+pub(super) fn parse_members(configured: &[(String, String)]) -> Result<Vec<Member<'_>>, Error> {
+    if configured.len() > MEMBERS {
+        return Err(invalid(format!("too many WireGuard peers: a hub has at most {MEMBERS}")));
+    }
+    let (mut groups, mut numbers) = (BTreeMap::<&str, (usize, usize)>::new(), BTreeMap::new());
+    let mut members = Vec::new();
+    for (group, text) in configured {
+        let next = groups.len();
+        let (number, count) = groups.entry(group).or_insert((next, 0));
+        *count += 1;
+        let key = parse_key(text)
+            .map_err(|cause| invalid(format!("WireGuard peer {count} of the group {group:?}: {cause}")))?;
+        match numbers.insert(key, *number) {
+            None => members.push(Member { key, group, group_number: *number }),
+            Some(earlier) if earlier == *number => {}
+            Some(_) => {
+                let key = text.trim();
+                return Err(invalid(format!("the WireGuard peer {key} is in two groups: keep it in one")));
+            }
+        }
+    }
+    Ok(members)
 }
 
 pub(super) fn serve(

@@ -21,6 +21,7 @@ use self::forward::Forward;
 use self::hub::HubService;
 pub use self::report::{ForwardedPort, HubMember};
 pub(crate) use self::settings::WireGuardSettings;
+use self::target::Target;
 use crate::builder::Settings;
 use crate::context::Context;
 use crate::start::bind_error;
@@ -43,14 +44,6 @@ impl WireGuard {
         table: &Table,
     ) -> Result<(Self, Vec<ShardSockets>), Error> {
         let WireGuardSettings { forwards, hub, members } = &settings.wireguard;
-        if forwards.len() > FORWARDS {
-            return Err(invalid(format!("too many forwarded ports: configure at most {FORWARDS}")));
-        }
-        if hub.is_some() == members.is_empty() {
-            return Err(invalid(
-                "a WireGuard hub needs both an address (wireguard-hub) and members (wireguard-peer)".into(),
-            ));
-        }
         let mut sockets: Vec<ShardSockets> = (0..shards).map(|_| Vec::new()).collect();
         let mut bind = |service, address| {
             let group = bind_group(address, shards, SocketOptions { buffer_bytes, trains: true });
@@ -92,33 +85,24 @@ impl WireGuard {
 const FORWARD: &str = "a forwarded port";
 const HUB: &str = "the WireGuard hub";
 
-/// Names a UDP port that two services want, which a failed bind would blame on another program.
-pub(crate) fn check_ports(settings: &Settings) -> Result<(), Error> {
-    let fixed =
-        [("STUN", settings.stun), ("the peer relay", settings.peer_relay), (HUB, settings.wireguard.hub)];
-    let forwards = settings.wireguard.forwards.iter().map(|forward| (FORWARD, forward.listen));
-    let all: Vec<_> = fixed
-        .into_iter()
-        .filter_map(|(service, address)| Some((service, address?)))
-        .chain(forwards)
-        .collect();
-    for (place, (service, address)) in all.iter().enumerate().filter(|(_, (_, address))| address.port() != 0)
-    {
-        let covers = |wide: &SocketAddr, other: &SocketAddr| {
-            wide.ip().is_unspecified() && (wide.is_ipv6() || other.is_ipv4())
-        };
-        let overlaps = |other: &SocketAddr| {
-            other.port() == address.port()
-                && (other == address || covers(other, address) || covers(address, other))
-        };
-        if let Some((rival, _)) = all[..place].iter().find(|(_, other)| overlaps(other)) {
-            let port = address.port();
-            return Err(invalid(format!(
-                "UDP port {port} is used twice, by {rival} and by {service}: give one another port"
-            )));
-        }
+/// The UDP ports that it wants, by the name of their service.
+pub(crate) fn ports(settings: &Settings) -> impl Iterator<Item = (&'static str, Option<SocketAddr>)> {
+    let forwards = settings.wireguard.forwards.iter().map(|forward| (FORWARD, Some(forward.listen)));
+    [(HUB, settings.wireguard.hub)].into_iter().chain(forwards)
+}
+
+pub(crate) fn check(settings: &Settings) -> Result<(), Error> {
+    let WireGuardSettings { forwards, hub, members } = &settings.wireguard;
+    if forwards.len() > FORWARDS {
+        return Err(invalid(format!("too many forwarded ports: configure at most {FORWARDS}")));
     }
-    Ok(())
+    if hub.is_some() == members.is_empty() {
+        return Err(invalid(
+            "a WireGuard hub needs both an address (wireguard-hub) and members (wireguard-peer)".into(),
+        ));
+    }
+    forwards.iter().try_for_each(|forward| Target::new(&forward.target).map(drop))?;
+    hub::parse_members(members).map(drop)
 }
 
 /// Starts the loops on this thread. They end when its runtime is dropped.

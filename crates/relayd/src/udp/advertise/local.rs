@@ -18,15 +18,20 @@ pub(in crate::udp) struct Local {
 }
 
 impl Local {
-    /// Waits for DNS.
-    pub fn new(settings: &Settings, bound: SocketAddr) -> Result<Self, Error> {
+    /// The entries of `advertise`, without asking DNS.
+    pub fn configured_names(settings: &Settings) -> Result<Vec<Name>, Error> {
         if settings.advertise.len() > MAX_ADVERTISED {
             let message =
                 format!("advertise has {} entries; keep at most {MAX_ADVERTISED}", settings.advertise.len());
             return Err(Error::new(ErrorKind::Invalid, message));
         }
+        settings.advertise.iter().map(|entry| Name::parse(entry)).collect()
+    }
+
+    /// Waits for DNS.
+    pub fn new(settings: &Settings, bound: SocketAddr) -> Result<Self, Error> {
         let (names, wildcard) = if !settings.advertise.is_empty() {
-            (settings.advertise.iter().map(|entry| Name::parse(entry)).collect::<Result<_, _>>()?, None)
+            (Self::configured_names(settings)?, None)
         } else if bound.ip().is_unspecified() {
             (settings.hostname.iter().map(|host| Name::new(host, bound.port())).collect(), Some(bound))
         } else {

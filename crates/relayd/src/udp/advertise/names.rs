@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use crate::{Error, ErrorKind};
 
 #[derive(Clone)]
-pub(super) struct Name {
+pub(in crate::udp) struct Name {
     host: String,
     port: u16,
     addresses: Vec<SocketAddr>,

@@ -1,26 +1,35 @@
+//! The log on standard error. No thread of the relay ever waits for it.
+
+mod backlog;
+mod throttle;
+
 use std::io::{self, IsTerminal};
 use std::sync::OnceLock;
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
-use tracing_subscriber::{Registry, reload};
+use tracing_subscriber::{Registry, fmt, reload};
 
+pub use self::backlog::flush;
+use self::throttle::Throttle;
 use crate::config::variable;
-use crate::options::LogLevel;
+use crate::options::{LogFormat, LogLevel};
 
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 
-pub fn init(level: LogLevel) {
+pub fn init(level: LogLevel, format: LogFormat) {
     let (filter, handle) = reload::Layer::new(targets(level));
     FILTER.get_or_init(|| handle);
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_target(false)
-        .with_ansi(io::stderr().is_terminal() && variable("NO_COLOR").is_none())
-        // It would report a closed stderr on stderr, and panic.
-        .log_internal_errors(false);
-    tracing_subscriber::registry().with(filter).with(lines).init();
+    // Internal errors would go straight to standard error, and panic if that is closed.
+    let lines = fmt::layer().with_writer(backlog::start()).with_target(false).log_internal_errors(false);
+    let lines = match format {
+        LogFormat::Text => {
+            lines.with_ansi(io::stderr().is_terminal() && variable("NO_COLOR").is_none()).boxed()
+        }
+        LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
+    };
+    tracing_subscriber::registry().with(filter).with(Throttle::default()).with(lines).init();
 }
 
 pub fn set_level(level: LogLevel) {

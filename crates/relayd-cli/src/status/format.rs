@@ -1,0 +1,79 @@
+//! Numbers and tables for a terminal.
+
+use std::fmt::Display;
+
+use relayd_common::text::printable;
+
+/// Nothing if there are no rows.
+pub fn table<const N: usize>(
+    title: &str,
+    heads: Option<[&str; N]>,
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let mut rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
+    if rows.is_empty() {
+        return String::new();
+    }
+    rows.splice(..0, heads.map(|heads| heads.map(String::from)));
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:<width$}")).collect();
+        format!("{}\n", cells.trim_end())
+    };
+    format!("{}\n{}\n", printable(title), rows.iter().map(line).collect::<String>())
+}
+
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+pub fn short_key(name: &str) -> String {
+    name.chars().take(20).collect()
+}
+
+pub fn size(bytes: u64) -> String {
+    scaled(bytes as f64, "B")
+}
+
+pub fn rate(bytes_per_second: f64) -> String {
+    scaled(8.0 * bytes_per_second, "bit/s")
+}
+
+fn scaled(value: f64, unit: &str) -> String {
+    match (value.max(1.0).log10() as usize / 3).min(5) {
+        0 => format!("{value:.0} {unit}"),
+        power => format!("{:.1} {}{unit}", value / 1000_f64.powi(power as i32), &"kMGTP"[power - 1..power]),
+    }
+}
+
+pub fn duration(seconds: u64) -> String {
+    match seconds {
+        ..120 => format!("{seconds} s"),
+        120..7200 => format!("{} min", seconds / 60),
+        7200..172_800 => format!("{} h", seconds / 3600),
+        _ => format!("{} days", seconds / 86_400),
+    }
+}
+
+pub fn sparkline(values: &[f64]) -> String {
+    const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    let peak = values.iter().copied().fold(f64::MIN_POSITIVE, f64::max);
+    values.iter().map(|value| BARS[((value / peak * 7.0).ceil() as usize).min(7)]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_get_units_and_cells_stay_on_their_line() {
+        assert_eq!(
+            [size(0), size(999), size(1500), rate(12.5e6)],
+            ["0 B", "999 B", "1.5 kB", "100.0 Mbit/s"]
+        );
+        assert_eq!(sparkline(&[0.0, 1.0, 50.0, 100.0]), "▁▂▅█");
+        let rows = [["a\n\u{1b}[2J".to_owned(), "1".to_owned()]];
+        assert_eq!(table("T", Some(["NAME", "N"]), rows), "T\n  NAME          N\n  a\\n\\u{1b}[2J  1\n\n");
+    }
+}

@@ -1,0 +1,67 @@
+//! The relay while the host runs out of something, or kills it.
+
+use std::fs;
+use std::net::TcpStream;
+
+use inotify::{Inotify, WatchMask};
+
+use crate::rig::{Home, LOCAL, Process, assert_carried, eventually, field, metric, pair, start};
+
+#[test]
+fn running_out_of_descriptors_stops_no_running_traffic() {
+    let home = Home::new();
+    let (relay, summary) = start(&mut home.relayd_after("ulimit -n 64", LOCAL));
+    let running = pair(&summary);
+    let crowd: Vec<_> = (0..100).map(|_| TcpStream::connect(field(&summary, "DERP")).unwrap()).collect();
+    eventually(|| (fs::read_dir(format!("/proc/{}/fd", relay.0.id())).unwrap().count() >= 64).then_some(()));
+    assert_carried(running);
+    drop(crowd);
+    assert_carried(pair(&summary));
+    relay.signal("TERM");
+    assert!(relay.finish().2.contains("Raise the open-file limit"));
+}
+
+#[test]
+fn a_disk_that_takes_no_byte_stops_no_traffic_and_loses_no_file() {
+    let (home, options) = (Home::new(), format!("{LOCAL} --state-dir state --monthly-quota 1TB"));
+    let (relay, summary) = start(&mut home.relayd(&options));
+    assert_carried(pair(&summary));
+    relay.signal("TERM");
+    relay.finish();
+    let stored = fs::read(home.path("state/usage.json")).unwrap();
+
+    let (relay, summary) = start(&mut home.relayd_after("trap '' XFSZ; ulimit -f 0", &options));
+    assert_carried(pair(&summary));
+    eventually(|| (metric(&summary, "relayd_usage_save_failures_total") > 0.0).then_some(()));
+    assert_carried(pair(&summary));
+    relay.signal("TERM");
+    assert_eq!((relay.finish().0, fs::read(home.path("state/usage.json")).unwrap()), (Some(0), stored));
+}
+
+#[test]
+fn a_kill_after_any_step_of_writing_leaves_a_state_directory_that_opens() {
+    let tailnet =
+        if cfg!(feature = "tailnet") { "--control-url http://127.0.0.1:1 --admit-anyone" } else { "" };
+    // Each file is made, written, closed and renamed. The last is the month's usage.
+    let files = if cfg!(feature = "tailnet") { 5 } else { 4 };
+    let options = format!("{LOCAL} --state-dir state --monthly-quota 1TB {tailnet}");
+    for steps in 1..=4 * files {
+        let (home, mut watcher, mut buffer) = (Home::new(), Inotify::init().unwrap(), [0; 4096]);
+        fs::create_dir(home.path("state")).unwrap();
+        let each_step = WatchMask::CREATE | WatchMask::MODIFY | WatchMask::CLOSE_WRITE | WatchMask::MOVED_TO;
+        watcher.watches().add(home.path("state"), each_step).unwrap();
+        let (mut victim, mut seen) = (Process(home.relayd(&options).spawn().unwrap()), 0);
+        eventually(|| {
+            seen +=
+                (0..1000).map(|_| watcher.read_events(&mut buffer).map_or(0, Iterator::count)).sum::<usize>();
+            (seen >= steps).then(|| victim.0.kill().unwrap())
+        });
+        victim.finish();
+
+        let kept = |name| fs::read(home.path("state").join(name)).ok();
+        let names = ["derp.key", "self-signed.pem", "tailnet.default.keys.json"];
+        let before = names.map(kept);
+        let _again = start(&mut home.relayd(&options));
+        assert!(before.iter().zip(names).all(|(before, name)| before.is_none() || *before == kept(name)));
+    }
+}

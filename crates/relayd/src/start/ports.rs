@@ -1,0 +1,41 @@
+//! Names a port that two services want, which a failed bind would blame on another program.
+
+use std::net::SocketAddr;
+
+use crate::builder::Settings;
+use crate::{Error, ErrorKind, wireguard};
+
+pub(super) const DERP: &str = "DERP";
+pub(super) const ADMIN: &str = "the admin listener";
+pub(super) const HTTP: &str = "plain HTTP (the http option)";
+
+pub(super) fn check(settings: &Settings) -> Result<(), Error> {
+    let udp = [("STUN", settings.stun), ("the peer relay", settings.peer_relay)];
+    check_each("UDP", udp.into_iter().chain(wireguard::ports(settings)))?;
+    check_each("TCP", [(DERP, settings.derp), (ADMIN, settings.admin), (HTTP, settings.http)].into_iter())
+}
+
+fn check_each(
+    protocol: &str,
+    wanted: impl Iterator<Item = (&'static str, Option<SocketAddr>)>,
+) -> Result<(), Error> {
+    let all: Vec<_> = wanted.filter_map(|(service, address)| Some((service, address?))).collect();
+    for (place, (service, address)) in all.iter().enumerate().filter(|(_, (_, address))| address.port() != 0)
+    {
+        if let Some((rival, _)) = all[..place].iter().find(|(_, other)| overlap(address, other)) {
+            let port = address.port();
+            let problem = format!(
+                "{protocol} port {port} is used twice, by {rival} and by {service}: give one another port"
+            );
+            return Err(Error::new(ErrorKind::Invalid, problem));
+        }
+    }
+    Ok(())
+}
+
+fn overlap(a: &SocketAddr, b: &SocketAddr) -> bool {
+    let covers = |wide: &SocketAddr, other: &SocketAddr| {
+        wide.ip().is_unspecified() && (wide.is_ipv6() || other.is_ipv4())
+    };
+    a.port() == b.port() && (a == b || covers(a, b) || covers(b, a))
+}
