@@ -28,6 +28,11 @@ pub fn bench_link(benchmark: &str) -> Result<()> {
     workspace::run(go_test("links", Profile::Release)?.args(["-bench", benchmark, "-benchtime=1x"]))
 }
 
+pub fn soak(minutes: u32) -> Result<()> {
+    let flags = ["-v", "-bench=Soak", "-benchtime=1x", "-timeout=0", &format!("-minutes={minutes}")];
+    workspace::run(go_test("soak", Profile::Release)?.args(flags))
+}
+
 /// Builds the servers, and returns the command that tests one package in a new network namespace.
 fn go_test(package: &str, profile: Profile) -> Result<Command> {
     let unshare = unshare_command()?;

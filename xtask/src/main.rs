@@ -1,6 +1,8 @@
 //! Development tasks for relayd.
 
+mod fuzz;
 mod interop;
+mod limits;
 mod vm;
 mod workspace;
 
@@ -10,10 +12,32 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+use crate::workspace::{Profile, build_relayd, script};
+
 /// Development tasks for relayd.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Build a Debian package in target/dist
+    Dist,
+    /// Check that `cargo install --git`, the Debian package and the packaged library each give a working relay
+    InstallTest,
+    /// Run each fuzz target under libFuzzer
+    Fuzz {
+        /// Only the targets whose names hold this
+        #[arg(default_value = "")]
+        filter: String,
+        /// For each target
+        #[arg(long, default_value = "30")]
+        seconds: u32,
+    },
+    /// Hold 15,000 clients under churn and abuse, beside checked traffic
+    Soak {
+        #[arg(long, default_value = "10")]
+        minutes: u32,
+    },
+    /// Rewrite the tables of docs/limits.md
+    Limits,
     /// Test kernel TLS on a Debian kernel, in qemu
     VmTest {
         /// Boot the kernel in this package instead; repeat it if the modules are in another
@@ -43,6 +67,11 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
+        Task::Dist => build_relayd(Profile::Release).and_then(|binary| script("deb/build", &binary)),
+        Task::InstallTest => build_relayd(Profile::Debug).and_then(|binary| script("install-test", &binary)),
+        Task::Fuzz { filter, seconds } => fuzz::run(seconds, &filter),
+        Task::Soak { minutes } => interop::soak(minutes),
+        Task::Limits => limits::write_page(),
         Task::VmTest { kernel, test_args } => vm::test(&kernel, &test_args),
         Task::Interop { go_test_args } => interop::test(&go_test_args),
         Task::BenchCongestion => interop::bench_link("Congestion"),

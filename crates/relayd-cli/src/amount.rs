@@ -77,3 +77,24 @@ mod tests {
         }
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn amounts_times_and_addresses() {
+        relayd_fuzz::text(&["80 Mbit/s", "1.5TiB", "off", "1h2.5µs", ":443", "0,2-3"], |text| {
+            assert!(parse_rate(text) != Ok(0) && parse_quota(text) != Ok(0));
+            assert!(
+                parse_size(text).ok().is_none_or(|bytes| bytes == 0 || parse_quota(text) == Ok(bytes as u64))
+            );
+            assert!(crate::duration::parse(text).is_err() || text.contains(|c: char| c.is_ascii_digit()));
+            assert!(
+                text.parse::<crate::address::Listen>().is_err()
+                    || crate::tuning::parse_cpus(text).is_err()
+                    || !text.contains(':')
+            );
+        });
+    }
+}

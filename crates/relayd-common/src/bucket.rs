@@ -13,6 +13,12 @@ impl Rate {
     }
 }
 
+impl std::fmt::Display for Rate {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} a second, {} at once", 1_000_000_000 / self.interval_nanos, self.burst)
+    }
+}
+
 /// A token bucket, kept as the time at which it is full again. It starts full.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Bucket {

@@ -16,14 +16,17 @@ pub fn read(path: &Path, max_bytes: usize) -> Result<String, String> {
     if bytes.len() > max_bytes {
         return Err(failed(format!("it is larger than {max_bytes} bytes; check the path")));
     }
+    decode(bytes).ok_or_else(|| failed("it is not UTF-8 text; save it as UTF-8".to_owned()))
+}
+
+fn decode(bytes: Vec<u8>) -> Option<String> {
     let text = match bytes.as_slice() {
         [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         _ => String::from_utf8(bytes).ok(),
     };
-    let text = text.filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| failed("it is not UTF-8 text; save it as UTF-8".to_owned()))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    let text = text.filter(|text| !text.contains('\0'))?;
+    Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
@@ -36,4 +39,21 @@ pub fn printable(text: &str) -> String {
     let escape =
         |c: char| if matches!(c, '"' | '\'' | '\\') { c.into() } else { c.escape_debug().to_string() };
     text.chars().map(escape).collect()
+}
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn text_files() {
+        relayd_fuzz::bytes(
+            &[b"\xef\xbb\xbfa = 'b'\r\n\x1b", b"\xff\xfea\0\r\0\n\0", b"\xfe\xff\0a\xd8\x3d\xde\x00"],
+            |bytes| {
+                if let Some(text) = decode(bytes.to_vec()) {
+                    assert!(!text.contains(['\r', '\0']) && !printable(&text).contains(char::is_control));
+                }
+            },
+        );
+    }
 }

@@ -4,6 +4,8 @@
 //! [`SendQueue`].
 
 mod decoder;
+#[cfg(test)]
+mod fuzz;
 mod hold;
 pub mod login;
 mod mesh;

@@ -82,3 +82,38 @@ mod tests {
         assert_eq!(read(&[kind::CLIENT_INFO, 0, 4, 0, 1]), Err(Close::OversizedFrame));
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn client_info() {
+        let [server, client] = [1, 2].map(|byte| SecretKey::from_bytes([byte; 32]));
+        let shared = client.shared_with(server.node_key().as_bytes());
+        let json = format!(r#"{{"version":2,"IsProber":true,"meshKey":"{}"}}"#, "ab".repeat(32));
+        relayd_fuzz::bytes(
+            &[json.as_bytes(), &[&[kind::CLIENT_INFO, 0, 0, 0, 80][..], &[7; 80]].concat()],
+            |bytes| {
+                // As the frame, and then as what its box holds, which no fuzzer could reach from outside.
+                assert!(!matches!(Login::read(bytes, &server), Ok(Some(_))));
+                if open_info::<ClientInfo>(&shared, &sealed(&shared, bytes)).is_some() {
+                    let mut frame = Vec::new();
+                    put_frame(
+                        &mut frame,
+                        kind::CLIENT_INFO,
+                        [client.node_key().as_bytes(), &sealed(&shared, bytes)],
+                    );
+                    let (login, length) = Login::read(&frame, &server).unwrap().unwrap();
+                    assert_eq!((login.key, length), (client.node_key(), frame.len()));
+                }
+            },
+        );
+    }
+
+    fn sealed(shared: &SharedKey, message: &[u8]) -> Vec<u8> {
+        let mut sealed = Vec::new();
+        shared.seal(message, &mut sealed);
+        sealed
+    }
+}

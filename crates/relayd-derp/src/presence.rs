@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use parking_lot::Mutex;
 use relayd_common::limits::mesh::{PRESENCE_BATCH, WATCHER_BACKLOG};
+use relayd_common::sync::Mutex;
 use relayd_sessions::Table;
 use relayd_wire::derp::{Gone, kind, put_frame};
 use relayd_wire::key::NodeKey;

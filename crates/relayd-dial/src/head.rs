@@ -45,3 +45,23 @@ fn head_length(reply: &[u8], is_wanted: fn(u16) -> bool) -> Result<Option<usize>
         (Ok(httparse::Status::Partial), _) => Ok(None),
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn a_reply_and_the_frames_after_it() {
+        relayd_fuzz::bytes(
+            &[b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: DERP\r\n\r\n\x06\0\0\0\0\x05\0\0\0\x02hi"],
+            |reply| {
+                let Ok(Some(mut read)) = head_length(reply, |code| code == 101) else { return };
+                let mut frames = crate::FrameReader::new(reply[read..].to_vec());
+                while let Ok(Some(frame)) = frames.buffered() {
+                    read += relayd_wire::derp::HEADER_LEN + frame.body.len();
+                }
+                assert_eq!(frames.into_unread(), reply[read..]);
+            },
+        );
+    }
+}

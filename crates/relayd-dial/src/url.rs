@@ -117,3 +117,29 @@ mod tests {
         }
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn urls_proxies_and_pins() {
+        let seeds = [
+            "https://A.test:8443/derp",
+            "http://[::1]",
+            "me:a%20b@proxy.test:3128",
+            &crate::Pin::of(b"").to_string(),
+        ];
+        relayd_fuzz::text(&seeds, |text| {
+            if let Ok(url) = text.parse::<ServerUrl>() {
+                assert_eq!(url.to_string().parse::<ServerUrl>().ok(), Some(url));
+            }
+            assert!(
+                text.parse::<crate::Pin>()
+                    .ok()
+                    .is_none_or(|pin| pin.to_string().eq_ignore_ascii_case(text.trim()))
+            );
+            assert!(text.parse::<crate::HttpProxy>().err().is_none_or(|error| error.step() == Step::Proxy));
+        });
+    }
+}

@@ -194,3 +194,36 @@ impl Route {
         }
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use relayd_wire::disco::MAGIC;
+    use relayd_wire::key::DiscoKey;
+
+    use super::*;
+
+    #[test]
+    fn trains() {
+        let (endpoints, binder) = (Endpoints::default(), Binder::generate());
+        let keys = [1, 2].map(|byte| DiscoKey::from_bytes([byte; 32]));
+        let endpoint = endpoints.allocate(binder.key(), keys, None, Moment::START).unwrap().endpoint;
+        let paths = [1, 2].map(|port| UdpPath::from(std::net::SocketAddr::from(([192, 0, 2, 1], port))));
+        for (side, path) in paths.into_iter().enumerate() {
+            endpoint.begin_handshake(side, 1);
+            endpoint.finish_handshake(side, 1, path, Moment::START, |_| true);
+        }
+        let data = [&[10][..], &b"\0\0\x7a\x12\0\0\x01\0hi".repeat(3)].concat();
+        let control = [&b"\xff\0\x80\x7a\x11\0\0\x01\0"[..], &MAGIC, &[1; 140]].concat();
+        relayd_fuzz::bytes(&[&data, &control], |input| {
+            let Some((&segment, mut train)) = input.split_first() else { return };
+            let mut forwarder = Forwarder::new(&endpoints, &binder);
+            while !train.is_empty() {
+                let (run, verdict) = forwarder.judge(&paths[0], &mut train, segment.into(), Moment::START);
+                let is_ours = Header::parse(run)
+                    .is_some_and(|(header, _)| !header.control && header.vni == endpoint.vni);
+                assert!(!run.is_empty() && (verdict == Verdict::Forward(paths[1])) == is_ours);
+                assert!(is_ours || matches!(verdict, Verdict::Drop(_)));
+            }
+        });
+    }
+}

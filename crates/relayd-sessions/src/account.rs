@@ -1,10 +1,10 @@
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
 use relayd_common::Volume;
 use relayd_common::limits::derp::{CONNECTIONS_PER_KEY, PEERS_TOLD_OF_LEAVING};
+use relayd_common::sync::{AtomicU64, Mutex};
 use relayd_wire::key::NodeKey;
 
 use crate::metering::{Meter, Payer};

@@ -1,12 +1,11 @@
 //! One peer-relay endpoint: two keys, and the paths that they have bound.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
-use parking_lot::Mutex;
 use relayd_common::limits::udp::{BIND_LIFETIME, STEADY_STATE_LIFETIME};
+use relayd_common::sync::{AtomicU64, Mutex};
 use relayd_common::{Moment, UdpPath, Volume};
 use relayd_wire::key::{DiscoKey, SharedKey};
 

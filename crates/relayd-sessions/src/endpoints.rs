@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use parking_lot::RwLock;
 use relayd_common::Moment;
 use relayd_common::limits::udp::{MAX_ENDPOINTS, MAX_ENDPOINTS_PER_OWNER};
+use relayd_common::sync::RwLock;
 use relayd_wire::geneve::MAX_VNI;
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey};
 

@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use parking_lot::RwLock;
+use relayd_common::sync::RwLock;
 use relayd_wire::key::NodeKey;
 
 use crate::{Account, Connection, Endpoints};

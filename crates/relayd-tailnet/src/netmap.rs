@@ -198,3 +198,30 @@ impl Netmap {
         &self.contents.regions
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    /// Each line is one frame of the stream.
+    #[test]
+    fn netmaps_and_deltas() {
+        let stream = r#"{"Node":{"ID":1,"Addresses":["100.64.0.1/32"]},"Peers":[{"ID":2,"Key":"nodekey:KEY","DiscoKey":"discokey:KEY","KeyExpiry":"2030-01-02T03:04:05Z","Addresses":["100.64.0.2/32","fd7a::2/128"]}]}
+        {"PacketFilters":{"*":null,"a":[{"SrcIPs":["*","10.0.0.1-10.0.0.9"],"CapGrant":[{"Dsts":["100.64.0.0/10"],"CapMap":{"tailscale.com/cap/relay":null}}]}]}}
+        {"DERPMap":{"Regions":{"9":{"Nodes":[{"HostName":"a","DERPPort":1,"IPv4":"10.0.0.1"}]}}},"PeersRemoved":[3],"PeersChangedPatch":[{"NodeID":2,"KeyExpiry":"0001-01-01T00:00:00Z"}]}"#;
+        relayd_fuzz::text(&[&stream.replace("KEY", &"ab".repeat(32))], |stream| {
+            let mut contents = Contents::default();
+            for response in stream.lines().filter_map(|frame| serde_json::from_str(frame).ok()) {
+                contents.apply(response).unwrap();
+            }
+            assert_eq!(
+                serde_json::from_str::<Contents>(&serde_json::to_string(&contents).unwrap()).unwrap(),
+                contents
+            );
+            let netmap = Netmap::new(contents);
+            for key in netmap.by_key.keys().filter(|key| netmap.may_allocate(key, UNIX_EPOCH).is_ok()) {
+                assert!(netmap.admits(key, UNIX_EPOCH) && netmap.grants_anyone());
+            }
+        });
+    }
+}

@@ -110,3 +110,21 @@ pub async fn carry(network: impl AsyncRead + AsyncWrite, keys: Keys, plain: Dupl
     };
     tokio::select! { end = inward => end, end = outward => end }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn messages_and_the_early_payload() {
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        relayd_fuzz::bytes(
+            &[b"\xff\xff\xffTS\0\0\0\x02{}rest", &message(RECORD, b"sealed"), &message(ERROR, b"no")],
+            |bytes| {
+                assert!(http_start(bytes).ok().flatten().is_none_or(|start| start <= bytes.len()));
+                let body = runtime.block_on(read_message(&mut &*bytes, RECORD));
+                assert!(body.ok().is_none_or(|body| bytes.starts_with(&message(RECORD, &body))));
+            },
+        );
+    }
+}

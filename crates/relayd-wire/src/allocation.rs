@@ -139,3 +139,21 @@ mod tests {
         }
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn requests_and_responses() {
+        let [request, response] = [REQUEST, RESPONSE].map(|kind| [&[kind, 0][..], &[7; 170]].concat());
+        relayd_fuzz::bytes(&[&request, &response], |message| {
+            let parsed = Request::parse(message).map(|request| match Request::named_peer(message) {
+                Some(peer) => request.to_bytes_naming(&peer),
+                None => request.to_bytes(),
+            });
+            let written = parsed.or_else(|| Some(Response::parse(message)?.to_bytes()));
+            assert!(written.is_none_or(|written| message.starts_with(&written)));
+        });
+    }
+}

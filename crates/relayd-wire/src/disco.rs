@@ -83,3 +83,19 @@ impl Handshake {
         Self::parse(&shared.open(split(packet)?.1)?)
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn wrappers_and_handshakes() {
+        relayd_fuzz::bytes(&[&[&MAGIC[..], &[7; 60]].concat(), &[Step::Bind as u8; 74]], |bytes| {
+            assert_eq!(split(bytes).is_some(), looks_like_disco(bytes));
+            assert!(
+                Handshake::parse(bytes)
+                    .is_none_or(|message| bytes[2..].starts_with(&message.to_bytes()[2..]))
+            );
+        });
+    }
+}

@@ -204,3 +204,17 @@ mod tests {
         assert!((0..sealed.len()).all(|cut| opener.open(&sealed[..cut]).is_none()));
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn keys() {
+        relayd_fuzz::text(&[&format!(" NodeKey:{}\n", "aB".repeat(KEY_LEN))], |text| {
+            if let Ok(key) = text.parse::<NodeKey>() {
+                assert!(key.to_string().eq_ignore_ascii_case(text.trim()));
+            }
+        });
+    }
+}

@@ -169,3 +169,30 @@ fn put_attribute(kind: u16, value: &[u8], out: &mut Vec<u8>) {
 fn fingerprint(message: &[u8]) -> [u8; 4] {
     (crc32fast::hash(message) ^ u32::from_be_bytes(*b"STUN")).to_be_bytes()
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn requests_and_responses() {
+        let (client, request) = ("[2001:db8::7]:4242".parse().unwrap(), binding_request([7; 12]));
+        let bare = [&[0, 1, 0, 8][..], &COOKIE, &[7; 12], &[0, 3, 0, 4, 0, 0, 0, 0]].concat();
+        let mut response = Vec::new();
+        BindingRequest::parse(&request).unwrap().reply(client, &mut response);
+        relayd_fuzz::bytes(&[&request, &bare, &response], |datagram| {
+            let Ok(request) = BindingRequest::parse(datagram) else {
+                return assert!(
+                    BindingResponse::parse(datagram).is_none_or(|found| found.id == datagram[8..20])
+                );
+            };
+            let mut reply = Vec::new();
+            request.reply(client, &mut reply);
+            assert!(reply.len() <= datagram.len() + 32 && BindingRequest::parse(&reply).is_err());
+            assert_eq!(
+                BindingResponse::parse(&reply).map(|it| it.mapped),
+                request.unknown.is_empty().then_some(client)
+            );
+        });
+    }
+}

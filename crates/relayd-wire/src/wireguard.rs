@@ -93,3 +93,15 @@ mod tests {
         }
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn keys() {
+        relayd_fuzz::text(&[&key_text(&[7; KEY_LEN]), &"ab".repeat(KEY_LEN)], |text| {
+            assert!(parse_key(text).ok().is_none_or(|key| key_text(&key) == text.trim()));
+        });
+    }
+}

@@ -15,7 +15,7 @@ import (
 
 // ask calls the admin listener and returns the body of a successful answer.
 func (r *Relay) ask(method, path string, body []byte) ([]byte, error) {
-	request, err := http.NewRequest(method, "http://"+r.admin.String()+path, bytes.NewReader(body))
+	request, err := http.NewRequest(method, r.AdminURL()+path, bytes.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
@@ -32,6 +32,11 @@ func (r *Relay) ask(method, path string, body []byte) ([]byte, error) {
 		return nil, fmt.Errorf("%s %s: %s: %s", method, path, response.Status, answer)
 	}
 	return answer, err
+}
+
+// AdminURL is the address of the status page.
+func (r *Relay) AdminURL() string {
+	return "http://" + r.admin.String()
 }
 
 func (r *Relay) healthy() bool {

@@ -20,9 +20,12 @@ pub struct Contents {
 
 /// Each of `tables` may appear any number of times, with its arguments as keys.
 pub fn read(path: &Path, options: &[Arg], tables: &[Command]) -> Result<Contents, String> {
-    let source = text::read(path)?;
-    let reader = Reader { path, source: &source, options, tables };
-    let root = DeTable::parse(&source).map_err(|error| {
+    parse(path, &text::read(path)?, options, tables)
+}
+
+fn parse(path: &Path, source: &str, options: &[Arg], tables: &[Command]) -> Result<Contents, String> {
+    let reader = Reader { path, source, options, tables };
+    let root = DeTable::parse(source).map_err(|error| {
         let offset = error.span().map_or(0, |span| span.start);
         // Text pasted from a web page brings spaces and quotes that only look right.
         let fix = match source.get(offset..).and_then(|rest| rest.chars().next()) {
@@ -178,4 +181,29 @@ fn convert(option: &Arg, value: &DeValue<'_>, directory: &Path) -> Result<OsStri
         _ => directory.join(path),
     });
     Ok(value)
+}
+
+#[cfg(test)]
+mod fuzz {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn config_files_and_every_value() {
+        let options: Vec<Arg> = crate::options::Cli::command().get_arguments().cloned().collect();
+        let tables: Vec<_> = super::super::TABLES.iter().map(|table| (table.command)()).collect();
+        let seeds = [
+            "Listen = ':443'\nstun = '[::1]:1'\nshards = 2\npin_cpus = '0,2-3'\nvarz = true",
+            "key-rate = '80 Mbit/s'\nudp-buffer = '1.5MiB'\nconnection-rate = 0.5\ntcp-keepalive = '1h2.5µs'",
+            "allow-keys-file = ['lab=~/keys']\nwireguard-forward = [':1=a:2']\nhome = 'https://a'",
+            "[[tenant]]\nname = 'a'\nmonthly-quota = '1TB'\n[[wireguard-group]]\nname = 'b'\npeers = ['c']",
+        ];
+        relayd_fuzz::text(&seeds, |source| match parse(Path::new("f"), source, &options, &tables) {
+            Ok(contents) => {
+                assert!(contents.options.keys().all(|key| options.iter().any(|option| name(option) == key)))
+            }
+            Err(problem) => assert!(problem.starts_with("f, line "), "{problem}"),
+        });
+    }
 }

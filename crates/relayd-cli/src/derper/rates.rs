@@ -68,3 +68,23 @@ mod tests {
         }
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn flags_and_the_rate_config() {
+        let json = r#"{"PerClientRateLimitBytesPerSec":1,"perclientrateburstbytes":2}"#;
+        relayd_fuzz::text(&["-a :1 --stun=F -stun-port 0x_1f -tcp-user-timeout=-1.5s -- x", json], |text| {
+            let words: Vec<_> = text.split(' ').map(String::from).collect();
+            assert!(Flags::parse(&words).ok().is_none_or(|flags| flags.whole("stun-port").is_some()));
+            assert!(
+                client_rate(text)
+                    .ok()
+                    .flatten()
+                    .is_none_or(|(rate, burst)| rate > 0 && burst >= LEAST_BURST_BYTES)
+            );
+        });
+    }
+}

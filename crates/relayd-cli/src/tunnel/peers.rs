@@ -58,3 +58,17 @@ fn check(peer: &Peer, earlier: &[Peer], own: NodeKey, to: Option<SocketAddr>) ->
         return Ok(());
     })
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn peers() {
+        let own = NodeKey::from_bytes([1; 32]);
+        relayd_fuzz::text(&[&format!("nodekey:{}=:1 {own}=127.0.0.1:2", "ab".repeat(32))], |text| {
+            let values: Vec<_> = text.split(' ').map(String::from).collect();
+            assert!(parse(&values, own, None).unwrap_or_default().iter().all(|peer| peer.key != own));
+        });
+    }
+}

@@ -85,3 +85,25 @@ impl Note {
         }
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn notes() {
+        let secret = relayd_wire::key::SecretKey::from_bytes([1; 32]);
+        let (author, shared) = (secret.node_key(), secret.shared_with(&[9; 32]));
+        relayd_fuzz::bytes(
+            &[&[HELLO; 34], &[&[OFFER, 9, 0][..], &[7; 150]].concat(), &[PING; 9], &[PONG; 11]],
+            |body| {
+                if let Some(note) = Note::parse(body) {
+                    assert_eq!(
+                        Note::open(&note.seal(&author, &shared, 0), &author, &shared),
+                        Some(Opened::Note(note))
+                    );
+                }
+            },
+        );
+    }
+}

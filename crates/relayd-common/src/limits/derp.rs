@@ -11,8 +11,9 @@ pub const LOGIN: Duration = Duration::from_secs(10);
 pub const PENDING_CONNECTIONS: usize = 8192;
 /// How long such a connection keeps its place when all are taken. After that the oldest gives way.
 pub const PENDING_GRACE: Duration = Duration::from_secs(2);
-/// A client-info frame beyond this is large, and only so many large ones are read at once.
+/// A client-info frame beyond this is large.
 pub const SMALL_LOGIN_BYTES: usize = 16 * KIB;
+/// Large ones that are read at once.
 pub const LARGE_LOGINS: usize = 16;
 /// The kernel's accept queue, which `net.core.somaxconn` may shorten.
 pub const LISTEN_BACKLOG: i32 = 16384;

@@ -25,8 +25,9 @@ pub const WATCHER_BACKLOG: usize = 1 << 20;
 pub const PRESENCE_BATCH: usize = 256;
 /// The body of a presence frame. Today's have at most 51 bytes.
 pub const PRESENCE_FRAME_BYTES: usize = 1024;
-/// Pairs of keys that a peer's connection remembers having noted for peer-gone frames, and for how long.
+/// Pairs of keys that a peer's connection remembers having noted for peer-gone frames.
 pub const NOTED_PAIRS: usize = 1024;
+/// How long it remembers one.
 pub const NOTED_FOR: Duration = Duration::from_secs(1);
 /// Disco rates that the senders behind one peer are hashed into.
 pub const REMOTE_DISCO_BUCKETS: usize = 256;

@@ -1,4 +1,4 @@
-//! Every bound on a size, a count, a rate or a wait.
+//! Every bound on a size, a count, a rate or a wait. `cargo xtask limits` writes them into `docs/limits.md`.
 
 pub mod admin;
 pub mod admission;

@@ -14,8 +14,9 @@ pub const CLIENTS: usize = 16_384;
 pub const CLIENTS_PER_IP: usize = 1024;
 /// How long a client and its target may both be silent.
 pub const CLIENT_IDLE: Duration = Duration::from_secs(180);
-/// Of the clients, those that the target has never answered; and those of them from one IP address.
+/// Of the clients, those that the target has never answered.
 pub const UNANSWERED: usize = 256;
+/// Those of them from one IP address.
 pub const UNANSWERED_PER_IP: usize = 32;
 /// How long such a client may be silent. It outlasts the usual keep-alive of 25 s.
 pub const UNANSWERED_IDLE: Duration = Duration::from_secs(30);
@@ -39,25 +40,29 @@ pub const TARGET_SILENCE: Duration = Duration::from_secs(15);
 
 /// Members of the hub. Each initiation is checked against every one.
 pub const MEMBERS: usize = 4096;
-/// Handshake messages from one IPv4 address or IPv6 /64, and the buckets that sources are hashed into.
+/// Handshake messages from one IPv4 address or IPv6 /64.
 pub const HANDSHAKES_PER_SOURCE: Rate = Rate::new(200, 1000);
+/// Buckets that those sources are hashed into.
 pub const SOURCE_BUCKETS: usize = 4096;
-/// How many of those an initiation that is for no member counts as.
+/// How many messages an initiation that is for no member counts as.
 pub const BAD_MAC_COST: u64 = 100;
-/// Initiations a second from addresses that no member is known at, and the MACs that they may cost together.
+/// Initiations a second from addresses that no member is known at.
 pub const STRANGER_INITIATIONS: u64 = 1000;
+/// The MACs that they may cost together in a second.
 pub const STRANGER_MACS: u64 = 300_000;
-/// Addresses of one group that recently sent a valid initiation; those of them from one IP address; and
-/// what counts as recent.
+/// Addresses of one group that recently sent a valid initiation.
 pub const CALLERS: usize = 128;
+/// Those of them from one IP address.
 pub const CALLERS_PER_IP: usize = 64;
+/// What counts as recent.
 pub const CALLER_LIFETIME: Duration = Duration::from_secs(30);
 /// Copies of initiations to one group's callers.
 pub const FAN_OUT: Rate = Rate::new(2000, 20_000);
 /// An initiation from the same address for the same member within this time is a retry.
 pub const RETRY_WINDOW: Duration = Duration::from_secs(20);
-/// Initiations that wait for a response, and how long they and unconfirmed links last.
+/// Initiations that wait for a response.
 pub const OFFERS: usize = 32_768;
+/// How long they and unconfirmed links last.
 pub const OFFER_LIFETIME: Duration = Duration::from_secs(10);
 /// Sessions that may share an index at one address. Each gets a copy of the other's packets and ignores it.
 pub const COLLISIONS: usize = 4;

@@ -77,3 +77,23 @@ mod tests {
         assert_eq!(limit_from(|_| None), None);
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    /// `|` separates meminfo, the cgroups and the mounts.
+    #[test]
+    fn proc_files() {
+        let seed = "MemTotal: 4096 kB|0::/a/b\n4:memory:/c|1 2 0:3 /a /sys\\040x rw - cgroup2 none rw\n1 2 0:3 / /m rw - cgroup x memory";
+        relayd_fuzz::text(&[seed], |text| {
+            let names = ["/proc/meminfo", "/proc/self/cgroup", "/proc/self/mountinfo"].map(Path::new);
+            let read = |path: &Path| match names.iter().position(|name| *name == path) {
+                Some(place) => text.split('|').nth(place).map(String::from),
+                None => Some("1024".into()),
+            };
+            let machine = total(text.split('|').next().unwrap());
+            assert!(machine.is_none_or(|machine| limit_from(read).unwrap() <= machine));
+        });
+    }
+}

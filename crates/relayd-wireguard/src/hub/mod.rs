@@ -11,10 +11,10 @@ mod state;
 mod tests;
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
-use parking_lot::Mutex;
 use relayd_common::limits::wireguard::{STRANGER_INITIATIONS, STRANGER_MACS};
+use relayd_common::sync::{AtomicU64, Mutex};
 use relayd_common::{Moment, Rate, UdpPath};
 use relayd_wire::key::KEY_LEN;
 

@@ -98,3 +98,40 @@ impl<'a> Router<'a> {
         Ok(Delivery { to, sender: None })
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    /// Each five bytes are a datagram with a good MAC: who sends it and when, its type, two indices, and its member.
+    #[test]
+    fn handshakes_and_data() {
+        let macs = [0, 1, 2].map(|member| crate::Mac1::of(&[member; 32]));
+        relayd_fuzz::bytes(
+            &[&[1, 0, 7, 0, 1, 2, 0, 8, 0, 0, 1, 1, 9, 8, 1, 2, 3, 9, 0, 0, 1, 3, 8, 0, 0]],
+            |input| {
+                let hub =
+                    Hub::new([0, 1, 2].into_iter().map(|member| ([member; 32], usize::from(member / 2))));
+                let (mut router, mut now, mut heard) = (Router::new(&hub), Moment::START, Vec::new());
+                for &[who, kind, first, second, member] in input.as_chunks().0 {
+                    now = now + std::time::Duration::from_secs((who / 8).into());
+                    let (from, kind) =
+                        (SocketAddr::from(([192, 0, 2, 1], u16::from(who % 8))).into(), kind % 4);
+                    let words = [u32::from(kind) + 1, first.into(), second.into()];
+                    let datagram =
+                        macs[usize::from(member % 3)].imitate(&words, [148, 92, 64, 80][usize::from(kind)]);
+                    heard.push(from);
+                    if let (_, Ok(delivery)) = router.judge(&from, &mut &datagram[..], datagram.len(), now) {
+                        assert!(delivery.to.iter().all(|to| heard.contains(to)));
+                    }
+                }
+                assert!(
+                    router
+                        .judge(&SocketAddr::from(([192, 0, 2, 2], 1)).into(), &mut &*input, 64, now)
+                        .1
+                        .is_err()
+                );
+            },
+        );
+    }
+}

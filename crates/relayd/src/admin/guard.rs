@@ -70,3 +70,27 @@ fn names_loopback(host: &[u8]) -> bool {
 fn is_loopback(ip: IpAddr) -> bool {
     ip.to_canonical().is_loopback()
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn headers_and_bodies() {
+        let body = format!(r#"{{"ClientDisco":["discokey:{0}","discokey:{0}"]}}"#, "ab".repeat(32));
+        relayd_fuzz::bytes(
+            &[b"localhost:1", b"[::ffff:127.0.0.1]", b"Bearer sesame", body.as_bytes()],
+            |bytes| {
+                let text = String::from_utf8_lossy(bytes).to_lowercase();
+                assert!(super::super::json::requested_pair(bytes).is_err() || text.contains('['));
+                let Ok(value) = hyper::header::HeaderValue::from_bytes(bytes) else { return };
+                let headers = HeaderMap::from_iter([(HOST, value.clone()), (AUTHORIZATION, value)]);
+                assert!(!has_token(&headers, "sesame") || text.contains("sesame"));
+                assert!(
+                    refuse_web_pages(&headers).is_err()
+                        || ["localhost", "127.", ":"].iter().any(|part| text.contains(part))
+                );
+            },
+        );
+    }
+}

@@ -127,3 +127,21 @@ mod tests {
         }
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+
+    #[test]
+    fn keys_files() {
+        relayd_fuzz::text(
+            &[&format!("# staff\n\"nodekey:{0}\", lab # one\n{0};lab\n", "ab".repeat(32))],
+            |text| match KeysFile::parse(Path::new("keys"), text) {
+                Ok(file) => assert!(
+                    file.keys.values().flat_map(|(tenant, _)| tenant).all(|name| tenant::is_name(name))
+                ),
+                Err(problem) => assert!(problem.starts_with("keys, line ")),
+            },
+        );
+    }
+}

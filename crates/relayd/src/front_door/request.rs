@@ -97,3 +97,57 @@ mod tests {
         assert_eq!(parse(b"GET /derp HTTP/1.1\r\n\r\n"), Some(Request::MissingUpgrade));
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use super::*;
+    use crate::front_door::Proxies;
+    use crate::{ProxyHeader, Relay};
+
+    #[test]
+    fn preambles_and_heads() {
+        let headers = [
+            ProxyHeader::ProxyProtocol,
+            ProxyHeader::XForwardedFor,
+            ProxyHeader::XRealIp,
+            ProxyHeader::Forwarded,
+        ];
+        let all = headers.map(|header| {
+            Proxies::parse(&Relay::builder().trusted_proxy("10.0.0.0/8").proxy_header(header).0).unwrap()
+        });
+        let [proxy, stranger] = ["10.0.0.1:1", "192.0.2.1:1"].map(|address| address.parse().unwrap());
+        let seeds: [&[u8]; _] = [
+        b"GET /derp?a HTTP/1.1\r\nUpgrade: DERP\r\nDerp-Fast-Start: 1\r\nX-Forwarded-For: ::1, 10.0.0.2:3\r\nX-Real-IP: 1.1.1.1\r\n\r\n",
+        b"GET /derp HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Protocol: derp\r\nSec-WebSocket-Version: 13\r\n\
+          Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nForwarded: by=a;for=\"[::2]:_x\", for=10.0.0.3\r\n\r\n",
+        b"PROXY TCP4 203.0.113.7 10.0.0.2 258 443\r\n",
+        b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x0c\xcb\0\x71\x07\x0a\0\0\x02\x01\x02\x01\xbb",
+    ];
+        relayd_fuzz::bytes(&seeds, |bytes| {
+            assert!(
+                all[0]
+                    .read_preamble(proxy, bytes)
+                    .ok()
+                    .flatten()
+                    .is_none_or(|(_, length)| length <= bytes.len())
+            );
+            assert!(
+                all[0]
+                    .read_preamble(stranger, bytes)
+                    .ok()
+                    .flatten()
+                    .is_none_or(|found| found == (stranger, 0))
+            );
+            let request = Request::parse(bytes, |headers| {
+                for proxies in &all {
+                    let client = proxies.client_of(proxy, headers);
+                    assert_eq!(
+                        (client.ip().to_canonical(), proxies.client_of(stranger, headers)),
+                        (client.ip(), stranger)
+                    );
+                }
+            });
+            assert!(!matches!(request, Some(Request::Upgrade(upgrade)) if upgrade.head_len > bytes.len()));
+        });
+    }
+}

@@ -59,3 +59,44 @@ impl Plan {
         admission::check_not_left_open(settings, &plan.admission, &plan.tailnets).map(|()| plan)
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use crate::{Builder, ErrorKind, ProxyHeader, Relay};
+
+    /// The first character picks the setting.
+    #[test]
+    fn settings_in_text() {
+        let setters: [fn(Builder, &str) -> Builder; _] = [
+            |builder, text| builder.hostname(text),
+            |builder, text| builder.advertise(text),
+            |builder, text| builder.mesh_key("ab".repeat(32)).mesh_with(text),
+            |builder, text| builder.mesh_key(text),
+            |builder, text| builder.trusted_proxy(text).proxy_header(ProxyHeader::XRealIp),
+            |builder, text| builder.wireguard_forward(([127, 0, 0, 1], 0).into(), text),
+            |builder, text| builder.verify_url(format!("http://{text}")),
+            |builder, text| builder.unpublished_bootstrap_dns(text),
+        ];
+        let pin = format!("2a.test:1/b.test#sha256-raw:{}", "ab".repeat(32));
+        let seeds = [
+            "0A.test.",
+            "1[::1]:7",
+            &pin,
+            "3ab",
+            "4::ffff:10.0.0.0/104",
+            "5a.test:1",
+            "6me:%41@a.test/v?x",
+            "7a.test/b",
+        ];
+        relayd_fuzz::text(&seeds, |input| {
+            let Some((choice, text)) = input.split_at_checked(1) else { return };
+            let builder = Relay::builder().peer_relay(([127, 0, 0, 1], 0).into());
+            if let Err(error) =
+                setters[usize::from(choice.as_bytes()[0]) % setters.len()](builder, text).check()
+            {
+                assert_eq!(error.kind(), ErrorKind::Invalid);
+                assert!(!error.to_string().contains(char::is_control), "{:?}", error.to_string());
+            }
+        });
+    }
+}

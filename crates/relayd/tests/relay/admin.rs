@@ -153,3 +153,22 @@ fn the_manual_lists_every_metric_and_reason() {
         names.chain(reasons).filter(|word| !manual.contains(&format!("`{word}`"))).collect();
     assert!(text.ends_with("# EOF\n") && missing.is_empty(), "docs/admin.md lacks {missing:?}");
 }
+
+#[test]
+fn the_alerts_and_the_dashboard_use_only_metrics_that_exist() {
+    let limits =
+        relayd::Limits::new().monthly_quota(1).tenant("a", relayd::TenantLimits::new().monthly_quota(1));
+    let text = metrics(&builder().derp("127.0.0.1:0".parse().unwrap()).limits(limits).start().unwrap());
+    let known: Vec<_> = text.lines().filter_map(|line| line.split(['{', ' ']).next()).collect();
+    let read = |name| {
+        std::fs::read_to_string(format!("{}/../../config/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    };
+    let used =
+        serde_json::from_str::<Value>(&read("grafana.json")).unwrap().to_string() + &read("alerts.yml");
+    let names: Vec<_> = used
+        .split(|c: char| !c.is_alphanumeric() && c != '_')
+        .filter(|word| word.starts_with("relayd_"))
+        .collect();
+    let unknown: Vec<_> = names.iter().filter(|name| !known.contains(name)).collect();
+    assert!(!names.is_empty() && unknown.is_empty(), "{unknown:?}");
+}

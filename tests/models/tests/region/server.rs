@@ -1,0 +1,121 @@
+//! One server: the real table, senders and queues, joined as a shard joins them but with no socket.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use relayd_common::{Moment, Pool, Reason};
+use relayd_derp::{
+    Command, Counters, Discard, Outbox, Parcel, QueueMemory, SendQueue, Sender, Turn, Watcher,
+};
+use relayd_sessions::{Connection, Route, Table, Traits};
+use relayd_wire::key::NodeKey;
+
+/// So small that the budget is often spent.
+const QUEUE_BUDGET: usize = 100_000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Client,
+    MeshPeer,
+    Uplink,
+}
+
+struct Link {
+    connection: Arc<Connection>,
+    sender: Sender,
+    queue: SendQueue,
+    watcher: Option<Watcher>,
+}
+
+/// Connections are known by their generation. Slots are used again, as on a shard.
+pub struct Server {
+    pub table: Table,
+    pub counters: Counters,
+    links: BTreeMap<u32, Link>,
+    /// Parcels between shards, which may outlast their receiver.
+    inbox: Outbox,
+    memory: QueueMemory,
+    generation: u32,
+}
+
+impl Server {
+    pub fn new() -> Self {
+        let (table, counters, links, inbox, generation) = Default::default();
+        Self {
+            table,
+            counters,
+            links,
+            inbox,
+            memory: QueueMemory::new(Pool::default(), QUEUE_BUDGET),
+            generation,
+        }
+    }
+
+    pub fn connect(&mut self, key: NodeKey, role: Role, now: Moment) -> u32 {
+        self.generation += 1;
+        let is_free = |slot: &usize| self.links.values().all(|link| link.connection.route.slot() != *slot);
+        let route = Route::new(0, (0..Route::SLOTS).find(is_free).unwrap(), self.generation);
+        let route = if role == Role::Uplink { route.as_uplink() } else { route };
+        let traits = Traits { mesh_peer: role == Role::MeshPeer, ..Traits::default() };
+        let connection =
+            Connection::with(traits, self.table.account(key, None), route, ([192, 0, 2, 1], 1).into(), now);
+        if role != Role::Uplink {
+            assert!(connection.account.join(connection.clone()).is_none());
+            self.note_presence(key);
+        }
+        let sender = Sender::new(connection.clone());
+        self.links
+            .insert(self.generation, Link { connection, sender, queue: SendQueue::default(), watcher: None });
+        self.generation
+    }
+
+    pub fn close(&mut self, id: u32) {
+        let mut link = self.links.remove(&id).unwrap();
+        link.sender.leave(&self.table, &mut self.inbox);
+        link.queue.abandon(&mut self.memory, &self.counters.discards);
+        self.note_presence(link.connection.account.key);
+    }
+
+    fn note_presence(&self, key: NodeKey) {
+        for watcher in self.links.values().filter_map(|link| link.watcher.as_ref()) {
+            watcher.mark(key);
+        }
+    }
+
+    pub fn read(&mut self, id: u32, bytes: &[u8], now: Moment) {
+        let link = self.links.get_mut(&id).unwrap();
+        let mut turn = Turn { table: &self.table, counters: &self.counters, outbox: &mut self.inbox, now };
+        link.sender.feed(bytes, &mut turn, &mut self.memory.pool).unwrap();
+        link.sender.end_turn(&self.counters);
+        if self.inbox.commands.drain(..).any(|command| command == Command::Watch) {
+            let watcher = link.watcher.insert(Watcher::default());
+            for (present, _) in self.table.connections() {
+                watcher.mark(present.account.key);
+            }
+        }
+    }
+
+    pub fn empty_inbox(&mut self, now: Moment) {
+        for parcel in self.inbox.parcels.drain(..) {
+            match self.links.get_mut(&parcel.to.generation()) {
+                Some(link) => drop(link.queue.push(parcel, &mut self.memory, &self.counters.discards, now)),
+                None => self.counters.discards.add(Discard::ReceiverGone, parcel.load.packets.into()),
+            }
+        }
+    }
+
+    pub fn write(&mut self, id: u32, now: Moment) -> Vec<u8> {
+        let (link, mut batch) = (self.links.get_mut(&id).unwrap(), Vec::new());
+        if let Some(watcher) = &link.watcher {
+            let news = Parcel::control(link.connection.route, watcher.next_frames(&self.table));
+            link.queue.push(news, &mut self.memory, &self.counters.discards, now);
+        }
+        link.queue.take(&mut batch, &mut self.memory, &self.counters.discards, now);
+        batch.concat()
+    }
+
+    pub fn dropped_packets(&self) -> u64 {
+        let of_packets = Discard::ALL.iter().filter(|&&reason| reason != Discard::ControlLaneFull);
+        of_packets.map(|&reason| self.counters.discards.get(reason)).sum()
+    }
+}
