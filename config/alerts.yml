@@ -36,7 +36,7 @@ groups:
           description: "Clients will refuse DERP within a day and a half. The log says why renewal fails."
 
       - alert: RelaydCertificateNotRenewed
-        expr: relayd_certificate_days_left < 10 and max_over_time(relayd_certificate_days_left[7d]) > 10
+        expr: relayd_certificate_days_left < 10 and max_over_time(relayd_certificate_days_left[14d]) > 10
         for: 1h
         labels: {severity: warning}
         annotations:

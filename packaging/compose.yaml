@@ -18,7 +18,6 @@ services:
     read_only: true
     cap_drop: [ALL]
     cap_add: [NET_BIND_SERVICE]
-    security_opt: ["no-new-privileges:true"]
     ulimits:
       nofile: 262144
 volumes:

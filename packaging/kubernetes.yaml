@@ -89,7 +89,7 @@ spec:
             requests: {cpu: 500m, memory: 128Mi}
             limits: {memory: 1Gi}
           securityContext:
-            allowPrivilegeEscalation: false
+            # With escalation forbidden, some runtimes ignore the binary's capability for port 443.
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL], add: [NET_BIND_SERVICE]}
           volumeMounts:

@@ -47,13 +47,9 @@ impl Admission {
         builder = self.allow_keys_file.iter().fold(builder, Builder::allow_keys_file);
         builder = self.verify_url.iter().fold(builder, Builder::verify_url);
         builder = self.tailscaled_socket.iter().fold(builder, Builder::tailscaled_socket);
-        if self.admit_anyone == Some(true) {
-            builder = builder.admit_anyone();
-        }
-        if self.allocate_for_anyone == Some(true) {
-            builder = builder.allocate_for_anyone();
-        }
         builder
+            .admit_anyone(self.admit_anyone == Some(true))
+            .allocate_for_anyone(self.allocate_for_anyone == Some(true))
             .fail_open(self.fail_open == Some(true))
             .require_all_checks(self.require_all_checks == Some(true))
     }

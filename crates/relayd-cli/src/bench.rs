@@ -4,15 +4,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use relayd_common::limits::load::BENCH_BURST;
+use relayd_common::limits::load::BENCH_WINDOW;
 use relayd_dial::{Dialer, ServerUrl, Trust};
 use relayd_load::{Error, Load, Pace, Report, Workload};
 use serde_json::json;
 
 use crate::{Failure, output};
-
-/// Packets in one write and in flight for each pair, at `--rate max`.
-const BURST: usize = 16;
-const WINDOW: u64 = 256;
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Bench options")]
@@ -57,7 +55,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 fn pace(text: &str) -> Result<Pace, &'static str> {
     match text.parse::<f64>() {
         Ok(megabits) if megabits > 0.0 && megabits.is_finite() => Ok(Pace::Rate((megabits * 1e6) as u64)),
-        _ if text.eq_ignore_ascii_case("max") => Ok(Pace::Window(WINDOW)),
+        _ if text.eq_ignore_ascii_case("max") => Ok(Pace::Window(BENCH_WINDOW)),
         _ => Err("expected Mbit/s above zero, such as 10, or max"),
     }
 }
@@ -68,8 +66,8 @@ impl Bench {
         let (pairs, size, pace, duration) = (self.pairs, self.size, self.rate, self.duration);
         let burst = match pace {
             // Timers tick each millisecond, so what is due in one leaves together.
-            Pace::Rate(bits) => (bits as usize / 8000 / size.max(1) / pairs.max(1)).clamp(1, BURST),
-            _ => BURST,
+            Pace::Rate(bits) => (bits as usize / 8000 / size.max(1) / pairs.max(1)).clamp(1, BENCH_BURST),
+            _ => BENCH_BURST,
         };
         let workload = Workload { pairs, size, burst, pace, duration, probe: false };
         let load = Load::derp(&dialer, workload).map_err(explain)?;

@@ -60,7 +60,7 @@ impl Certificates {
             .map_or(beside_derp.filter(|_| acme), |given| given.0)
             .into_iter()
             .fold(builder, Builder::http);
-        self.derper_key_file.iter().fold(builder, Builder::key_file)
+        self.derper_key_file.iter().fold(builder, Builder::derper_key_file)
     }
 
     /// All but the secret.

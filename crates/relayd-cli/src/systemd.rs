@@ -25,7 +25,7 @@ pub fn notify(state: NotifyState<'_>) {
 pub async fn feed_watchdog(relay: &Relay) {
     let Some(limit) = sd_notify::watchdog_enabled() else { return std::future::pending().await };
     loop {
-        relay.ping().await;
+        relay.responsive().await;
         notify(NotifyState::Watchdog);
         tokio::time::sleep(limit / 3).await;
     }

@@ -18,6 +18,13 @@ pub struct Builder {
     udp: bool,
 }
 
+/// Leaves the secrets out.
+impl std::fmt::Debug for Builder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Builder").field("key", &self.key.public_key()).finish_non_exhaustive()
+    }
+}
+
 impl Builder {
     pub(crate) fn new(url: &str, key: SecretKey) -> Self {
         Self { url: url.to_owned(), key, pin: None, ca_file: None, http_proxy: None, udp: true }

@@ -10,7 +10,7 @@ use relayd_common::limits::client::{
     BACKLOG_AGE, RECEIVE_WAIT, REDIAL, SEND_QUEUE, SERVER_PING, SERVER_SILENCE, WRITE_BYTES,
 };
 use relayd_common::limits::derp::HEALTH_TEXT_BYTES;
-use relayd_dial::{Dialer, FrameReader, Transport, Welcome};
+use relayd_dial::{Backoff, Dialer, FrameReader, Transport, Welcome};
 use relayd_wire::derp::{HEADER_LEN, PING_LEN, kind, put_frame, split_key};
 use relayd_wire::key::{KEY_LEN, SecretKey};
 use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
@@ -39,7 +39,7 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub async fn keep(mut self, dialer: Dialer, key: SecretKey, mut first_login: Option<FirstLogin>) {
-        let (mut backlog, mut pause, mut logged) = (Backlog::new(), REDIAL[0], None);
+        let (mut backlog, mut backoff, mut logged) = (Backlog::new(), Backoff::new(REDIAL), None);
         loop {
             let dialled = self.offline(&mut backlog, dialer.dial(&key)).await;
             if let Ok((_, Welcome { server_key, info, .. })) = &dialled {
@@ -56,9 +56,7 @@ impl Connection {
                     self.shared.with_paths(|paths, _| paths.logged_out());
                     tracing::warn!("lost the relay, and will connect again: {error}");
                     logged = None;
-                    if since.elapsed() > REDIAL[1] {
-                        pause = REDIAL[0];
-                    }
+                    backoff.note_connection(since.elapsed());
                 }
                 Err(error) => {
                     let problem = error.to_string();
@@ -67,9 +65,7 @@ impl Connection {
                     }
                 }
             }
-            let wait = pause.mul_f32(rand::random_range(0.75..1.0));
-            self.offline(&mut backlog, sleep(wait)).await;
-            pause = (pause * 2).min(REDIAL[1]);
+            self.offline(&mut backlog, sleep(backoff.pause())).await;
         }
     }
 

@@ -42,16 +42,9 @@ pub enum Error {
 pub(crate) const TURNED_AWAY: &str = "The server may not admit this key: its log says why.";
 
 impl Error {
-    /// Whether the server said no to the key, or hung up on hearing it.
-    pub fn is_refusal(&self) -> bool {
-        matches!(self, Self::Refused(_) | Self::Failed { fix: TURNED_AWAY, .. })
-    }
-
-    pub fn step(&self) -> Step {
-        match self {
-            Self::Failed { step, .. } => *step,
-            Self::Refused(_) => Step::Login,
-        }
+    /// Whether the server closed the connection on hearing the key, which is how derper refuses one.
+    pub fn is_hang_up(&self) -> bool {
+        matches!(self, Self::Failed { fix: TURNED_AWAY, .. })
     }
 }
 

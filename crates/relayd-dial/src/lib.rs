@@ -3,6 +3,7 @@
 //! [`Dialer::dial`] takes every step. A caller that reports on each, or that brings its own stream, takes
 //! them one by one: [`connect_tcp`], [`Dialer::secure`], [`upgrade`] and [`login`]. Each is bounded in time.
 
+mod backoff;
 mod connect;
 mod error;
 mod frames;
@@ -15,6 +16,7 @@ mod upgrade;
 mod url;
 mod verify;
 
+pub use backoff::Backoff;
 pub use connect::{Dialer, Transport, connect_tcp, explain_tls};
 pub use error::{Error, Step};
 pub use frames::{Frame, FrameReader};

@@ -139,7 +139,11 @@ mod fuzz {
                     .ok()
                     .is_none_or(|pin| pin.to_string().eq_ignore_ascii_case(text.trim()))
             );
-            assert!(text.parse::<crate::HttpProxy>().err().is_none_or(|error| error.step() == Step::Proxy));
+            assert!(
+                text.parse::<crate::HttpProxy>()
+                    .err()
+                    .is_none_or(|error| matches!(error, Error::Failed { step: Step::Proxy, .. }))
+            );
         });
     }
 }

@@ -61,6 +61,9 @@ async fn names_the_step_and_the_cause() {
         (welcome_from(3), Step::Login, "not sealed"),
     ] {
         let error = dial(&script, 0).await.unwrap_err();
-        assert!(error.step() == step && error.to_string().contains(cause), "{cause}: {error}");
+        assert!(
+            error.to_string().starts_with(&step.to_string()) && error.to_string().contains(cause),
+            "{cause}: {error}"
+        );
     }
 }

@@ -53,7 +53,7 @@ async fn handshake(host: &str, trust: &Trust, chain: &[&Certificate], key: &KeyP
 #[track_caller]
 fn assert_fails<T>(outcome: Result<T, Error>, step: Step, words: &str) {
     let error = outcome.err().unwrap();
-    assert!(error.step() == step && error.to_string().contains(words), "{error}");
+    assert!(error.to_string().starts_with(&step.to_string()) && error.to_string().contains(words), "{error}");
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use relayd_common::TlsMode;
+use relayd_common::limits::front_door::HANDSHAKE_READ_BYTES;
 use rustls::{ClientConfig, ServerConfig};
 use socket2::Socket;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
@@ -14,8 +15,6 @@ use tokio::net::{TcpStream, UnixStream};
 use crate::ktls::{KernelTls, Keys};
 use crate::ktls_sys;
 use crate::tls::Tls;
-
-const READ_BYTES: usize = 4096;
 
 /// A connection at the front door, with or without TLS, in a form that a shard can take over.
 /// Reading drives the TLS handshake.
@@ -83,7 +82,7 @@ impl HandshakeStream {
 
     /// Reads once more, which may add to [`Self::buffered`]. The end of the stream is an error.
     pub async fn fill(&mut self) -> io::Result<()> {
-        self.fill_up_to(READ_BYTES).await
+        self.fill_up_to(HANDSHAKE_READ_BYTES).await
     }
 
     async fn fill_up_to(&mut self, bytes: usize) -> io::Result<()> {
@@ -162,8 +161,8 @@ impl HandshakeStream {
         if self.tls.as_ref().is_some_and(|tls| tls.closed) {
             return Poll::Ready(Ok(false));
         }
-        let mut space = [std::mem::MaybeUninit::uninit(); READ_BYTES];
-        let mut received = ReadBuf::uninit(&mut space[..bytes.min(READ_BYTES)]);
+        let mut space = [std::mem::MaybeUninit::uninit(); HANDSHAKE_READ_BYTES];
+        let mut received = ReadBuf::uninit(&mut space[..bytes.min(HANDSHAKE_READ_BYTES)]);
         ready!(Pin::new(&mut self.socket).poll_read(cx, &mut received))?;
         self.digest(received.filled())?;
         Poll::Ready(Ok(!received.filled().is_empty()))
@@ -184,7 +183,7 @@ impl AsyncRead for HandshakeStream {
         cx: &mut Context<'_>,
         out: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        while self.plaintext.is_empty() && ready!(self.poll_fill(READ_BYTES, cx))? {}
+        while self.plaintext.is_empty() && ready!(self.poll_fill(HANDSHAKE_READ_BYTES, cx))? {}
         let length = self.plaintext.len().min(out.remaining());
         out.put_slice(&self.plaintext[..length]);
         self.consume(length);

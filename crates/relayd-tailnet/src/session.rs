@@ -5,6 +5,7 @@ use std::time::{Instant, SystemTime};
 use http::Response;
 use hyper::body::Incoming;
 use relayd_common::limits::tailnet::{BACKOFF_MAX, BACKOFF_MIN, EXPIRY_WARNING, REQUEST, WATCHDOG};
+use relayd_dial::Backoff;
 use relayd_wire::key::SecretKey;
 use serde_json::json;
 use tracing::{debug, info, warn};
@@ -36,17 +37,16 @@ impl<'a> Session<'a> {
     }
 
     pub async fn run(mut self) {
-        let mut backoff = BACKOFF_MIN;
+        let mut backoff = Backoff::new([BACKOFF_MIN, BACKOFF_MAX]);
         loop {
             let started = Instant::now();
             if let Err(fault) = self.attempt().await {
-                if started.elapsed() > BACKOFF_MAX && self.faults.is_empty() {
-                    backoff = BACKOFF_MIN;
+                if self.faults.is_empty() {
+                    backoff.note_connection(started.elapsed());
                 }
                 self.report_fault(&fault);
             }
-            tokio::time::sleep(backoff.mul_f64(rand::random_range(0.5..1.0))).await;
-            backoff = BACKOFF_MAX.min(backoff * 2);
+            tokio::time::sleep(backoff.pause()).await;
         }
     }
 

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::key::NodeKey;
 
-/// The one refusal that means a fault in the relay, and not in the client's standing.
+/// The two refusals that mean a fault in the relay, and not in the client's standing.
+pub const CHECK_FAILED: &str = "the relay's admission check failed";
 pub const VERIFIER_DOWN: &str =
     "this relay cannot check this node now, because its verifier is down or busy. Try again later.";
 
@@ -29,6 +30,8 @@ pub struct Status {
     /// `None` without TLS.
     pub certificate_days_left: Option<f64>,
     pub listeners: Listeners,
+    /// Whether DERP expects the PROXY protocol of its proxies.
+    pub proxy_protocol: bool,
     /// Who may use DERP, in a sentence.
     pub admission: String,
     pub verifiers_down: Vec<String>,

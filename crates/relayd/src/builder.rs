@@ -104,6 +104,13 @@ pub(crate) struct Settings {
 #[must_use]
 pub struct Builder(pub(crate) Settings);
 
+/// Leaves the secrets out.
+impl std::fmt::Debug for Builder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Builder").field("hostname", &self.0.hostname).finish_non_exhaustive()
+    }
+}
+
 impl Builder {
     /// The DNS name or IP address at which clients reach this host.
     pub fn hostname(mut self, hostname: impl Into<String>) -> Self {
@@ -212,8 +219,8 @@ impl Builder {
     }
 
     /// Lets anyone use DERP whom no source of admission knows. The peer relay still needs a grant.
-    pub fn admit_anyone(mut self) -> Self {
-        self.0.admit_anyone = true;
+    pub fn admit_anyone(mut self, admit: bool) -> Self {
+        self.0.admit_anyone = admit;
         self
     }
 

@@ -10,7 +10,10 @@
 //! # }
 //! ```
 //!
-//! A relay runs on threads of its own, so the program around it needs no async runtime and may have any.
+//! A relay runs on threads of its own, so the program around it needs no async runtime and may have any. If one of
+//! those threads panics the process aborts, since the relay would otherwise look healthy and carry nothing.
+//!
+//! States and reasons are the same strings as in the metrics and the log. Later releases may add to them.
 
 #![warn(missing_docs)]
 
@@ -25,6 +28,7 @@ mod error;
 mod event;
 mod front_door;
 mod history;
+mod host_and_port;
 mod identity;
 mod ktls;
 mod mesh;

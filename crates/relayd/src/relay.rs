@@ -89,7 +89,7 @@ impl Relay {
 
     /// Ends once each of the relay's runtimes has taken a turn, so a watchdog can put a time limit on it. Works on
     /// any async runtime.
-    pub async fn ping(&self) {
+    pub async fn responsive(&self) {
         if let Some(front_door) = self.context.front_door.get() {
             let _ = front_door.spawn(async {}).await;
         }

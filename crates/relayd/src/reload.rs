@@ -9,7 +9,7 @@ impl Relay {
     /// blocks while it reads files. On an error nothing has changed.
     ///
     /// Every other setting keeps its value until a restart. Those that `builder` would change are returned, by
-    /// the names of their [`Builder`] methods.
+    /// the names of their [`Builder`] methods, and as `wireguard` for any of the forwarder's or the hub's.
     pub fn reload(&self, builder: Builder) -> Result<Vec<&'static str>, Error> {
         let (context, Builder(mut settings)) = (&self.context, builder);
         Proxies::parse(&settings)?;
@@ -47,7 +47,8 @@ fn keep_fixed(wanted: &mut Settings, running: &Settings) -> Vec<&'static str> {
         };
     }
     keep!(hostname, derp, tls, stun, peer_relay, advertise, admin, admin_token, state_dir, mesh_key);
-    keep!(http, key_file, shards, io, ktls, pin_cpus, tcp_congestion, udp_buffer, proxy_header);
+    keep!(key_file as "derper_key_file");
+    keep!(http, shards, io, ktls, pin_cpus, tcp_congestion, udp_buffer, proxy_header);
     changed.extend(
         wanted.site.changes_from(&running.site).chain(wanted.timeouts.changes_from(running.timeouts)),
     );

@@ -47,7 +47,7 @@ pub struct Stats {
     /// Dropped packets, with an entry for every service and reason.
     pub drops: Vec<DropCount>,
     /// Closed connections of the DERP listener, with an entry for every reason.
-    pub closes: Vec<(&'static str, u64)>,
+    pub closes: BTreeMap<&'static str, u64>,
 }
 
 impl Stats {
@@ -61,7 +61,7 @@ impl Stats {
 
     /// Connections that were closed for `reason`.
     pub fn closed(&self, reason: &str) -> u64 {
-        self.closes.iter().find(|row| row.0 == reason).map_or(0, |row| row.1)
+        self.closes.get(reason).copied().unwrap_or(0)
     }
 
     pub(crate) fn gather(context: &Context) -> Self {

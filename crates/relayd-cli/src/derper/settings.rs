@@ -29,7 +29,7 @@ pub fn builder(flags: &Flags) -> Result<Builder, String> {
     builder = set(builder, Builder::stun, listeners.stun);
     builder = builder.limits(rates::limits(flags, listeners.tls)?);
     if !flags.is_on("dev") {
-        builder = builder.key_file(key_file(flags)?);
+        builder = builder.derper_key_file(key_file(flags)?);
     }
     timeouts(pages(mesh(admission(builder, flags), flags)?, flags)?, flags)
 }

@@ -3,21 +3,27 @@
 use std::net::{IpAddr, SocketAddr};
 
 use relayd_common::limits::dial::STEP;
-use relayd_common::limits::operator::{DOCTOR_ADDRESSES, DOCTOR_WAIT};
+use relayd_common::limits::operator::{CERTIFICATE_OVERDUE, DOCTOR_ADDRESSES, DOCTOR_WAIT};
 use relayd_dial::{Dialer, Error, Leaf, ServerUrl, Transport, Trust, connect_tcp, upgrade};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::{Instant, timeout};
 
 use super::report::{Outcome, Report};
 
-/// Renewal is due with a third of a certificate's life left, so by now it has failed for some time.
-const OVERDUE: f64 = 0.2;
-
 pub struct Target {
     pub url: ServerUrl,
     pub trust: Trust,
-    /// The local relay's own socket, and whether that speaks TLS, for when the URL does not lead there.
+    /// Whether it is the relay on this host.
+    pub is_local: bool,
+    /// That relay's own socket, and whether it speaks TLS, for when the URL does not lead there.
     pub listener: Option<(SocketAddr, bool)>,
+}
+
+impl Target {
+    pub fn route_to_listener(&self) -> Option<Route> {
+        let (address, tls) = self.listener?;
+        Route::new(address, &ServerUrl { tls, ..self.url.clone() }, &self.trust).ok()
+    }
 }
 
 /// A way to the server that has worked.
@@ -46,15 +52,17 @@ impl Route {
 
 pub async fn find_route(report: &mut Report, target: &Target) -> Option<Route> {
     let addresses = resolve(report, &target.url).await;
-    let (address, url) = match (connect(report, &addresses, target.listener.is_some()).await, target.listener)
-    {
+    let (address, url) = match (connect(report, &addresses, target.is_local).await, target.listener) {
         (Some(address), _) => (address, target.url.clone()),
         (None, Some((listener, tls))) => {
             (connect(report, &[listener], false).await?, ServerUrl { tls, ..target.url.clone() })
         }
-        (None, None) => return None,
+        (None, None) => {
+            report.skip("DERP", "the steps above found no way to it");
+            return None;
+        }
     };
-    let (route, mut stream) = check_certificate(report, address, &url, &target.trust).await?;
+    let (route, mut stream) = check_certificate(report, address, &url, target).await?;
     report.unless_failed("upgrade", upgrade(&mut stream, &url).await)?;
     report.pass("upgrade", format!("{url}/derp switches to DERP"));
     Some(route)
@@ -86,14 +94,15 @@ async fn connect(report: &mut Report, addresses: &[SocketAddr], from_inside: boo
         attempts.push((address, attempt.flatten().map(|_| start.elapsed())));
     }
     let working = attempts.iter().find(|(_, attempt)| attempt.is_ok()).map(|&(address, _)| address);
-    let (outcome, doubt) = match (working, from_inside) {
+    let is_elsewhere = |address: &SocketAddr| std::net::UdpSocket::bind((address.ip(), 0)).is_err();
+    let (outcome, doubt) = match (working, from_inside && addresses.iter().all(is_elsewhere)) {
         (None, false) => (Outcome::Fail, ""),
         (Some(_), _) => (Outcome::Warn, " This host may also lack a route to it."),
         (None, true) => {
             (Outcome::Warn, " Behind NAT a host may not reach its own public address: test from another.")
         }
     };
-    let fix = "Check that the server listens on this port and that the firewall lets TCP in.";
+    let fix = "Check that the server, or its proxy, listens on this port and that the firewall lets TCP in.";
     for (address, attempt) in attempts {
         match attempt {
             Ok(time) => report.pass("TCP", format!("{address} answers in {time:.1?}")),
@@ -107,7 +116,7 @@ async fn check_certificate(
     report: &mut Report,
     address: SocketAddr,
     url: &ServerUrl,
-    trust: &Trust,
+    Target { trust, is_local, .. }: &Target,
 ) -> Option<(Route, Transport)> {
     let error = match shake_hands(address, url, trust).await {
         Ok((route, stream)) => {
@@ -116,11 +125,11 @@ async fn check_certificate(
         }
         Err(error) => error,
     };
-    // Without a pin, a sound self-signed certificate is all that a relay can be expected to show.
+    // With nothing said of what a stranger should show, a sound self-signed certificate may well be right.
+    let may_be_pinned = !is_local && *trust == Trust::Roots { ca_file: None };
     let shown =
         shake_hands(address, url, &Trust::Anything).await.ok().and_then(|(_, stream)| Leaf::of(&stream));
-    let pin =
-        shown.filter(|leaf| leaf.is_self_signed && !matches!(trust, Trust::Pin(_))).map(|leaf| leaf.pin);
+    let pin = shown.filter(|leaf| leaf.is_self_signed && may_be_pinned).map(|leaf| leaf.pin);
     let Some(pin) = pin else { return report.unless_failed("certificate", Err(error)) };
     let pinned = report.unless_failed("certificate", shake_hands(address, url, &Trust::Pin(pin)).await)?;
     let fix = "Give the entry's pin as --pin to check that.";
@@ -145,7 +154,7 @@ fn describe(report: &mut Report, leaf: Option<Leaf>, trust: &Trust) {
             .skip("certificate", "plain HTTP; stock clients need a proxy that ends TLS in front of it");
     };
     let how = if matches!(trust, Trust::Pin(_)) { format!("matches {pin}") } else { "trusted".into() };
-    if life_left < OVERDUE {
+    if life_left < CERTIFICATE_OVERDUE {
         let fix = "Renew it; with ACME the relay's log says why that fails.";
         report.warn("certificate", format!("{how}, but only {days_left:.1} days are left. {fix}"));
     } else {

@@ -4,9 +4,9 @@ use std::io;
 
 use relayd_common::limits::operator::DOCTOR_WAIT;
 use relayd_dial::{Error, FrameReader, Transport, login};
-use relayd_wire::derp::{ClientInfo, kind, put_frame, split_key};
+use relayd_wire::derp::{ClientInfo, MAGIC, kind, put_frame, split_key};
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey};
-use relayd_wire::status::{Guests, VERIFIER_DOWN};
+use relayd_wire::status::{CHECK_FAILED, Guests, Status, VERIFIER_DOWN};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
 
@@ -58,6 +58,26 @@ impl Client {
         };
         timeout(DOCTOR_WAIT, next).await?
     }
+}
+
+/// Whether the route ends at the local relay, by the key in the server's greeting.
+pub async fn leads_here(report: &mut Report, route: &Route, status: &Status) -> bool {
+    let greeting = async {
+        let (mut stream, early) = route.open().await.ok()?;
+        let mut frames = FrameReader::new(early);
+        Some(split_key(frames.read(&mut stream).await.ok()?.body.strip_prefix(MAGIC)?)?.0)
+    };
+    // If there is no greeting, the login will say why.
+    let Ok(Some(other)) = timeout(DOCTOR_WAIT, greeting).await else { return true };
+    match (other == status.server_key, status.mesh.iter().any(|link| link.state == "up")) {
+        (true, _) => return true,
+        (false, true) => {
+            report.pass("server key", "the name is shared in the region, so the next steps dial this relay")
+        }
+        (false, false) => report
+            .fail("server key", "the name leads to another DERP server. Check DNS and any port forward."),
+    }
+    false
 }
 
 /// Returns a client that is logged in, if any key gets in.
@@ -113,7 +133,14 @@ async fn check_admission(
                 return report
                     .unless_failed("admission", Err(format!("the relay's verifier is down. {fix}")));
             }
-            Err(error) if error.is_refusal() => "private: a new key is refused".to_owned(),
+            Err(Error::Refused(why)) if why != CHECK_FAILED => "private: a new key is refused".to_owned(),
+            Err(error) if error.is_hang_up() && local.is_none() => {
+                report.warn(
+                    "admission",
+                    "the server hung up on a new key, as a private derper does. Give --client-key.",
+                );
+                return None;
+            }
             Err(error) => return report.unless_failed("admission", Err(error)),
         }
     };
@@ -128,14 +155,6 @@ async fn check_admission(
             "packet",
             "it needs a key that is admitted: give --client-key, or run this on the relay's host",
         );
-    }
-    // Servers of one region may share a name, but then they are meshed.
-    if let Some((client, Local { status, .. })) = client.as_ref().zip(local)
-        && client.server != status.server_key
-        && !status.mesh.iter().any(|link| link.state == "up")
-    {
-        report
-            .fail("server key", "the hostname leads to another DERP server. Check DNS and any port forward.");
     }
     Some((client?, second))
 }

@@ -71,7 +71,13 @@ impl Doctor {
 
         let mut report = Report::new(self.json);
         if let Some(url) = url {
-            self.examine(&mut report, Some(Target { url, trust, listener: None }), keys, None).await;
+            self.examine(
+                &mut report,
+                Some(Target { url, trust, is_local: false, listener: None }),
+                keys,
+                None,
+            )
+            .await;
             report.skip(
                 "relay and host",
                 "mesh, tailnet and host checks need `relayd doctor` on the relay's host",
@@ -107,11 +113,17 @@ impl Doctor {
                 None
             }
         };
+        let server = route.as_ref().map(|route| route.address.ip());
+        let route = match (route, local) {
+            (Some(route), Some(local)) if !derp::leads_here(report, &route, &local.status).await => {
+                target.and_then(|target| target.route_to_listener())
+            }
+            (route, _) => route,
+        };
         let mut client = match &route {
             Some(route) => derp::check(report, route, keys, local).await,
             None => None,
         };
-        let server = route.map(|route| route.address.ip());
         udp::check_stun(report, server, self.stun_port, local);
         udp::check_peer_relay(report, client.as_mut(), local).await;
     }
@@ -125,5 +137,10 @@ fn own_target(status: &Status, trust: Trust) -> Option<Target> {
         (given, _) => given,
     };
     let listener = (from_this_host(status.listeners.derp?), status.certificate_days_left.is_some());
-    Some(Target { url: status.derp_url.as_ref()?.parse().ok()?, trust, listener: Some(listener) })
+    Some(Target {
+        url: status.derp_url.as_ref()?.parse().ok()?,
+        trust,
+        is_local: true,
+        listener: (!status.proxy_protocol).then_some(listener),
+    })
 }

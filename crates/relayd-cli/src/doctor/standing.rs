@@ -17,6 +17,12 @@ pub fn problems(status: &Status) -> Vec<String> {
 }
 
 pub fn check(report: &mut Report, status: &Status) {
+    if status.certificate_days_left.is_some_and(|days| days <= 0.0) {
+        report.fail(
+            "certificate",
+            "there is no valid one, so clients refuse DERP. Renew it; for ACME see the log.",
+        );
+    }
     for verifier in &status.verifiers_down {
         report.fail(
             "verifier",
@@ -67,20 +73,23 @@ fn check_tailnet(report: &mut Report, tailnet: &Tailnet, has_peer_relay: bool) {
     let Tailnet { name, state, peers, home_region, login_url, problem, missing_grant } = tailnet;
     let login = login_url.as_ref().map(|url| format!("Log the relay in at {url}"));
     let advice = problem.clone().or(login).unwrap_or_else(|| "Try again in a moment.".into());
+    // A missing grant has a line of its own.
+    let is_grant = |part: &&str| missing_grant.as_ref().is_some_and(|fix| part.contains(fix));
+    let warnings: Vec<_> =
+        problem.iter().flat_map(|all| all.split("; ")).filter(|part| !is_grant(part)).collect();
     match (state.as_str(), home_region) {
-        ("connected", None) => {
+        ("connected", None) if has_peer_relay => {
             let fix = "Check that the DERP map has a region that this host can reach; the log has the cause.";
             report.fail(
                 "tailnet",
                 format!("{name} has no home region, so nodes cannot ask for endpoints. {fix}"),
             );
         }
-        // A missing grant is reported below.
-        ("connected", Some(_)) if problem.is_some() && missing_grant.is_none() => {
-            report.warn("tailnet", format!("{name}: {advice}"));
+        ("connected", _) if !warnings.is_empty() => {
+            report.warn("tailnet", format!("{name}: {}", warnings.join("; ")))
         }
-        ("connected", Some(region)) => {
-            report.pass("tailnet", format!("{name}: {peers} nodes, home region {region}"))
+        ("connected", _) => {
+            report.pass("tailnet", format!("{name} is connected, and has {peers} other nodes"))
         }
         ("connecting", _) => return report.warn("tailnet", format!("{name} is still connecting. {advice}")),
         _ => return report.fail("tailnet", format!("{name} is {state}: {advice}")),

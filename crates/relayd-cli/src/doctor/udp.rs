@@ -125,9 +125,13 @@ fn bind_everywhere(
         |address| PeerPair::with_keys(keys, Rendezvous { address, server_disco, vni }, DOCTOR_ATTEMPTS);
     let addresses = endpoint.addr_ports.iter().take(DOCTOR_ADDRESSES);
     let attempts: Vec<_> = addresses.map(|&address| (address, bind(address).map(drop))).collect();
-    let (outcome, doubt) = if attempts.iter().any(|(_, attempt)| attempt.is_ok()) {
+    let working: Vec<_> =
+        attempts.iter().filter(|(_, attempt)| attempt.is_ok()).map(|(address, _)| address.ip()).collect();
+    // A host always reaches its own private address, which says nothing of the public one.
+    let tried_public = attempts.iter().any(|(address, _)| !is_private(address.ip()));
+    let (outcome, doubt) = if working.iter().any(|&ip| !is_private(ip) || !tried_public) {
         (Outcome::Skip, "Clients need only one address that works.")
-    } else if listener.is_some_and(|listener| bind(listener).is_ok()) {
+    } else if !working.is_empty() || listener.is_some_and(|listener| bind(listener).is_ok()) {
         (Outcome::Warn, HAIRPIN)
     } else {
         (Outcome::Fail, "Behind NAT, set advertise to the public address and port.")

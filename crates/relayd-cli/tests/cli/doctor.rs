@@ -131,3 +131,18 @@ fn what_is_broken_inside_the_relay_fails_with_its_fix() {
     findings.assert("packet", "fail", "monthly traffic quota");
     findings.assert("quota", "fail", "Raise it");
 }
+
+#[test]
+fn a_name_that_leads_to_a_dead_proxy_or_another_server_fails() {
+    let home = Home::new();
+    let (_relay, summary) = start(home.relayd(LOCAL).args(["--hostname", "127.0.0.80"]));
+    Findings::local(&home, &summary).assert("TCP", "fail", "its proxy");
+
+    let (_other, other) = start(&mut home.relayd(&format!("{LOCAL} --listen 127.0.0.81:0")));
+    let same_port = field(&other, "DERP").replace(".81:", ".82:");
+    let options = format!("{LOCAL} --hostname 127.0.0.81 --listen {same_port} --derper-key-file own.key");
+    let (_relay, summary) = start(&mut home.relayd(&options));
+    let findings = Findings::local(&home, &summary);
+    findings.assert("server key", "fail", "another DERP server");
+    findings.assert("packet", "ok", "between two clients");
+}

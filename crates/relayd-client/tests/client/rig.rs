@@ -16,7 +16,7 @@ pub fn derp_only() -> relayd::Builder {
 }
 
 pub fn with_udp() -> relayd::Builder {
-    derp_only().peer_relay(any_port()).allocate_for_anyone()
+    derp_only().peer_relay(any_port()).allocate_for_anyone(true)
 }
 
 pub fn builder(relay: &Relay, key: SecretKey) -> Builder {

@@ -19,3 +19,7 @@ pub const WEBSOCKET_CHUNK_BYTES: usize = 16 * KIB - 4;
 pub const WEBSOCKET_READ_BYTES: usize = 4 * KIB;
 /// The closing handshake.
 pub const WEBSOCKET_CLOSE: Duration = Duration::from_secs(1);
+/// One read before a login.
+pub const HANDSHAKE_READ_BYTES: usize = 4096;
+/// The first read, which tells TLS from a PROXY header and from plain HTTP.
+pub const FIRST_READ_BYTES: usize = 2048;

@@ -24,3 +24,7 @@ pub const BIND_ATTEMPTS: usize = 20;
 pub const BIND_REPLY: Duration = Duration::from_millis(500);
 /// What each UDP socket asks of the kernel, in each direction.
 pub const SOCKET_BYTES: usize = 4 * MIB;
+/// Packets in flight for each pair of `relayd bench --rate max`.
+pub const BENCH_WINDOW: u64 = 256;
+/// Packets in one write of `relayd bench`.
+pub const BENCH_BURST: usize = 16;

@@ -39,3 +39,9 @@ pub const DOCTOR_WAIT: Duration = Duration::from_secs(3);
 pub const DOCTOR_ATTEMPTS: usize = 3;
 /// Advertised addresses that the doctor tries.
 pub const DOCTOR_ADDRESSES: usize = 8;
+/// The part of a certificate's life below which the doctor warns. Renewal is due at a third.
+pub const CERTIFICATE_OVERDUE: f64 = 0.2;
+/// An open-file limit below this gets a warning.
+pub const FEW_FILES: f64 = 8192.0;
+/// The part of that limit above which its use gets one.
+pub const FILES_NEARLY_USED: f64 = 0.8;

@@ -18,3 +18,5 @@ pub const TXT_ANSWER_BYTES: usize = 4 * KIB;
 pub const QUERIED_NAMES: usize = 500;
 /// The file that holds the key to `/debug/varz`.
 pub const VARZ_KEY_BYTES: u64 = 4 * KIB as u64;
+/// The challenge of a captive-portal check.
+pub const CHALLENGE_BYTES: usize = 64;

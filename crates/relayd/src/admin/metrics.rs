@@ -96,7 +96,7 @@ pub(super) fn render(admin: &Admin) -> Result<String, fmt::Error> {
     let drops =
         stats.drops.iter().map(|row| ([("service", row.service), ("reason", row.reason)], row.packets));
     registry.register("dropped_packets", "Packets dropped", family(drops));
-    let closes = stats.closes.iter().map(|&(reason, count)| ([("reason", reason)], count));
+    let closes = stats.closes.iter().map(|(&reason, &count)| ([("reason", reason)], count));
     registry.register(
         "derp_closed_connections",
         "Connections of the DERP listener that ended",

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use relayd_common::Reason;
 use relayd_sessions::{Grounds, Pass};
-use relayd_wire::status::VERIFIER_DOWN;
+use relayd_wire::status::{CHECK_FAILED, VERIFIER_DOWN};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -52,7 +52,7 @@ impl Finding {
     fn refusal(&self) -> &str {
         match (self.outcome, self.kind) {
             (Outcome::Denied, Kind::Hook) => self.why.as_deref().unwrap_or_default(),
-            (_, Kind::Hook) => "the relay's admission check failed",
+            (_, Kind::Hook) => CHECK_FAILED,
             (_, Kind::Tailnet) => {
                 "this relay is private, and its tailnet does not list this node. The policy must let the relay \
                  see the node: give the node a grant to the relay."
@@ -200,5 +200,5 @@ pub(super) fn conclude(
     let obstacle = if sources.require_all { Outcome::Denied } else { Outcome::Unavailable };
     let refusals = findings.iter().filter(|finding| finding.grounds().is_none());
     let telling = refusals.min_by_key(|finding| (finding.outcome != obstacle, finding.kind != Kind::Hook));
-    Decision::Refuse { why: telling.map_or("the relay's admission check failed", Finding::refusal).into() }
+    Decision::Refuse { why: telling.map_or(CHECK_FAILED, Finding::refusal).into() }
 }

@@ -27,8 +27,8 @@ impl Builder {
     ///
     /// A key that a tailnet admitted still needs that tailnet's grant, and one that got in only because its
     /// verify URL was unreachable gets no endpoint.
-    pub fn allocate_for_anyone(mut self) -> Self {
-        self.0.allocate_for_anyone = true;
+    pub fn allocate_for_anyone(mut self, allocate: bool) -> Self {
+        self.0.allocate_for_anyone = allocate;
         self
     }
 }

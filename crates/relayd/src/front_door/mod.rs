@@ -16,6 +16,7 @@ use relayd_common::Reason;
 use relayd_common::limits::derp::{
     ACCEPT_PAUSE, HTTP_CONNECTION, LARGE_LOGINS, LOGIN, PENDING_GRACE, REFUSALS_HELD,
 };
+use relayd_common::limits::front_door::FIRST_READ_BYTES;
 use relayd_derp::Close;
 use relayd_runtime::HandshakeStream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -31,7 +32,6 @@ use self::request::Request;
 use crate::context::Context;
 
 const TLS_HANDSHAKE_RECORD: u8 = 0x16;
-const FIRST_READ_BYTES: usize = 2048;
 const SPEAK_TLS: &[u8] =
     b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\nThis port speaks TLS: use https://.\n";
 const SPEAK_PLAIN: &[u8] =

@@ -12,6 +12,7 @@ use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use relayd_common::limits::derp::REQUEST_HEAD_BYTES;
+use relayd_common::limits::site::CHALLENGE_BYTES;
 use relayd_runtime::HandshakeStream;
 
 use crate::Home;
@@ -20,7 +21,6 @@ use crate::site::render_varz;
 
 type Page = Response<Full<Bytes>>;
 
-const CHALLENGE_BYTES: usize = 64;
 const HOME: &str = "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\"><title>DERP relay</title>\n\
     <h1>DERP relay</h1>\n<p>This is relayd. It passes end-to-end encrypted packets between machines that \
     cannot reach each other directly.</p></html>\n";

@@ -2,7 +2,6 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use aws_lc_rs::digest::{SHA256, digest};
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
@@ -97,7 +96,7 @@ fn parse_chain(pem: &str) -> Result<Chain, &'static str> {
     }
     let valid = parsed.validity().not_before.timestamp()..parsed.validity().not_after.timestamp();
     let self_signed = parsed.subject().as_raw() == parsed.issuer().as_raw();
-    let pin = self_signed.then(|| format!("sha256-raw:{}", hex::encode(digest(&SHA256, leaf))));
+    let pin = self_signed.then(|| relayd_dial::Pin::of(leaf).to_string());
     if self_signed {
         // A pinning client refuses any further certificate.
         chain.truncate(1);

@@ -15,7 +15,7 @@ const LOSS: &str = "a new server key";
 impl Builder {
     /// Keeps the DERP server's key in the JSON file that derper takes as `-c`, and not in the state
     /// directory. A missing file is made.
-    pub fn key_file(mut self, file: impl Into<PathBuf>) -> Self {
+    pub fn derper_key_file(mut self, file: impl Into<PathBuf>) -> Self {
         self.0.key_file = Some(file.into());
         self
     }

@@ -10,6 +10,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use relayd_common::limits::mesh::{ADDRESSES_PER_PEER, PEERS, RESOLVE};
+use relayd_runtime::vital;
 use relayd_wire::derp::MeshKey;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -19,7 +20,8 @@ use self::peer::Peer;
 use self::uplink::Uplink;
 use crate::builder::Settings;
 use crate::context::Context;
-use crate::{Builder, Error, ErrorKind, NodeKey, Traffic};
+use crate::error::invalid;
+use crate::{Builder, Error, NodeKey, Traffic};
 
 /// One link to another server of the region.
 #[derive(Clone, Debug)]
@@ -69,17 +71,13 @@ impl Peers {
         }
         if !settings.mesh_with.is_empty() && settings.mesh_key.is_none() {
             return Err(invalid(
-                "a mesh needs a key: make one with `openssl rand -hex 32` and give it to every server".into(),
+                "a mesh needs a key: make one with `openssl rand -hex 32` and give it to every server",
             ));
         }
         let parse =
             |text: &String| text.parse().map_err(|cause| invalid(format!("the mesh peer {text:?}: {cause}")));
         settings.mesh_with.iter().map(parse).collect::<Result<_, _>>().map(Self)
     }
-}
-
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::Invalid, message)
 }
 
 pub(crate) struct Mesh {
@@ -130,7 +128,7 @@ pub(crate) async fn maintain(context: Arc<Context>) {
             if !followed.iter().any(|(known, _)| *known == peer) {
                 followed.push((
                     peer.clone(),
-                    AbortOnDropHandle::new(tokio::spawn(follow(context.clone(), peer))),
+                    AbortOnDropHandle::new(tokio::spawn(vital(follow(context.clone(), peer)))),
                 ));
             }
         }
@@ -159,7 +157,9 @@ async fn follow(context: Arc<Context>, peer: Peer) {
                         let uplink = context.mesh.add_uplink(&peer, Some(address));
                         (
                             uplink.clone(),
-                            AbortOnDropHandle::new(tokio::spawn(uplink.keep(context.clone(), address))),
+                            AbortOnDropHandle::new(tokio::spawn(vital(
+                                uplink.keep(context.clone(), address),
+                            ))),
                         )
                     });
                 }

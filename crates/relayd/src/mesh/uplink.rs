@@ -8,7 +8,7 @@ use relayd_common::Reason;
 use relayd_common::limits::derp::LOGIN;
 use relayd_common::limits::mesh::{PROBE, RETRY, SELF_CHECK, SILENCE};
 use relayd_derp::Close;
-use relayd_dial::{connect_tcp, explain_tls, login, upgrade};
+use relayd_dial::{Backoff, connect_tcp, explain_tls, login, upgrade};
 use relayd_runtime::{Handover, HandshakeStream};
 use relayd_sessions::{Connection, Traits};
 use relayd_wire::derp::{ClientInfo, kind, put_frame};
@@ -85,14 +85,14 @@ impl Uplink {
     }
 
     pub async fn keep(self: Arc<Self>, context: Arc<Context>, address: SocketAddr) {
-        let mut pause = RETRY[0];
+        let mut backoff = Backoff::new(RETRY);
         loop {
             let started = Instant::now();
             if let Err(problem) = self.serve(&context, address).await {
                 self.report_down(problem);
             }
-            pause = if started.elapsed() > RETRY[1] { RETRY[0] } else { (pause * 2).min(RETRY[1]) };
-            sleep(pause.mul_f32(rand::random_range(0.75..1.0))).await;
+            backoff.note_connection(started.elapsed());
+            sleep(backoff.pause()).await;
         }
     }
 

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use relayd_common::limits::metering::{SAVE_USAGE, TICK};
 use relayd_common::{Counter, Moment};
-use relayd_runtime::Clock;
+use relayd_runtime::{Clock, vital};
 use relayd_sessions::Connection;
 use relayd_sessions::metering::{Limiter, Month, Terms, Tokens};
 use time::UtcDateTime;
@@ -102,8 +102,8 @@ fn notice(terms: &Terms, connection: &Connection) -> Option<&'static str> {
 
 /// Starts the tasks on the front door's runtime. A slow disk holds up only the one that saves.
 pub(crate) fn spawn(context: &Arc<Context>) {
-    tokio::spawn(keep_ticking(context.clone(), context.metering.limiter.terms()));
-    tokio::spawn(keep_saving(context.clone()));
+    tokio::spawn(vital(keep_ticking(context.clone(), context.metering.limiter.terms())));
+    tokio::spawn(vital(keep_saving(context.clone())));
 }
 
 async fn keep_ticking(context: Arc<Context>, mut told: Arc<Terms>) {

@@ -1,9 +1,10 @@
 use relayd_sessions::metering::{Flow, Rules, TenantRules, Usage};
 
 use super::{TenantLimits, store};
+use crate::Error;
 use crate::builder::Settings;
+use crate::error::invalid;
 use crate::identity::StateDir;
-use crate::{Error, ErrorKind};
 
 /// Limits that have been checked, so that putting them in force cannot fail.
 pub(crate) struct Policy {
@@ -67,8 +68,4 @@ fn amount(bytes: Option<u64>, what: &str) -> Result<Option<u64>, Error> {
         Some(0) => Err(invalid(format!("{what} is 0; give at least one byte, or leave it out for no limit"))),
         _ => Ok(bytes.filter(|&bytes| bytes != u64::MAX)),
     }
-}
-
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::Invalid, message)
 }

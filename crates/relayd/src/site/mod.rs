@@ -16,7 +16,8 @@ use self::access::Access;
 use self::bootstrap::Bootstrap;
 pub(crate) use self::bootstrap::keep_fresh;
 pub(crate) use self::varz::render as render_varz;
-use crate::{Builder, Error, ErrorKind};
+use crate::error::invalid;
+use crate::{Builder, Error};
 
 /// What the DERP listener serves at `/`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -142,10 +143,6 @@ fn location(url: &str) -> Result<HeaderValue, Error> {
     HeaderValue::from_str(url).ok().filter(|_| is_web).ok_or_else(|| {
         invalid(format!("the home page cannot redirect to {url:?}; give an http:// or https:// URL"))
     })
-}
-
-fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Invalid, message)
 }
 
 /// The first value of a query parameter, decoded.

@@ -3,14 +3,11 @@
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
 
+use relayd_common::limits::operator::{FEW_FILES, FILES_NEARLY_USED};
 use relayd_wire::status::{Client, Condition};
 
 use crate::context::Context;
 use crate::{Stats, process};
-
-/// An open-file limit below this runs out before anything else does.
-const FEW_FILES: f64 = 8192.0;
-const NEARLY_FULL: f64 = 0.8;
 
 pub(super) fn conditions(context: &Context, stats: &Stats, clients: &[Client]) -> Vec<Condition> {
     let mut conditions = context.conditions.clone();
@@ -33,7 +30,7 @@ fn open_files(open: Option<f64>, limit: Option<f64>) -> Condition {
     let fix = "Each client needs one. Raise LimitNOFILE in the unit, or the container's nofile ulimit.";
     match open.zip(limit) {
         Some((open, limit)) => {
-            let is_short = limit < FEW_FILES || open > NEARLY_FULL * limit;
+            let is_short = limit < FEW_FILES || open > FILES_NEARLY_USED * limit;
             Condition::new("open files", format!("{open} of {limit}"), is_short.then(|| fix.into()))
         }
         None => {

@@ -50,6 +50,7 @@ impl Observer {
             pin: context.identity.pin(),
             certificate_days_left: stats.certificate_days_left,
             listeners: Listeners { derp, stun, peer_relay, wireguard_hub },
+            proxy_protocol: context.settings.proxy_header == Some(crate::ProxyHeader::ProxyProtocol),
             admission: admission::describe(context),
             verifiers_down: context.admission.verifiers_down(),
             history: self.timeline.lock().samples(now),

@@ -74,6 +74,7 @@ impl Tailnets {
         for node in &self.nodes {
             let (context, node) = (context.clone(), node.clone());
             tokio::spawn(async move {
+                let _guard = relayd_runtime::Vital;
                 tokio::join!(
                     node.control.run(),
                     node.follow_netmap(&context),

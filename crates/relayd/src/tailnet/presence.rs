@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::atomic::Ordering::Relaxed;
 
 use relayd_common::limits::node::{HOME_RETRY, HOME_SILENCE};
-use relayd_dial::login;
+use relayd_dial::{Backoff, login};
 use relayd_sessions::Traits;
 use relayd_tailnet::Netmap;
 use relayd_wire::derp::{ClientInfo, kind, put_frame};
@@ -19,8 +19,8 @@ use crate::allocator::answer_packets;
 use crate::context::Context;
 
 pub(super) async fn keep(context: &Context, node: &Node) {
-    let (mut updates, mut previous, mut pause, mut warned) =
-        (node.netmap.clone(), None, HOME_RETRY[0], false);
+    let (mut updates, mut previous, mut backoff, mut warned) =
+        (node.netmap.clone(), None, Backoff::new(HOME_RETRY), false);
     loop {
         let Ok(netmap) =
             updates.wait_for(|netmap| !netmap.regions().is_empty()).await.map(|netmap| netmap.clone())
@@ -40,15 +40,14 @@ pub(super) async fn keep(context: &Context, node: &Node) {
             Err(problem) = connected => Some(problem),
             _ = async { updates.wait_for(is_outdated).await.is_ok() } => None,
         };
-        if node.home_region.swap(0, Relaxed) != 0 && started.elapsed() > HOME_RETRY[1] {
-            (pause, warned) = (HOME_RETRY[0], false);
+        if node.home_region.swap(0, Relaxed) != 0 && backoff.note_connection(started.elapsed()) {
+            warned = false;
         }
         if let Some(problem) = problem {
             if !context.stopping.is_cancelled() && !std::mem::replace(&mut warned, true) {
                 tracing::warn!(tailnet = %node.name, "no home region, so clients cannot ask for endpoints: {problem}");
             }
-            sleep(pause.mul_f32(rand::random_range(0.75..1.0))).await;
-            pause = (pause * 2).min(HOME_RETRY[1]);
+            sleep(backoff.pause()).await;
         }
     }
 }

@@ -24,8 +24,9 @@ pub(crate) use self::settings::WireGuardSettings;
 use self::target::Target;
 use crate::builder::Settings;
 use crate::context::Context;
+use crate::error::invalid;
 use crate::start::bind_error;
-use crate::{Error, ErrorKind, NodeKey, Stats};
+use crate::{Error, NodeKey, Stats};
 
 pub(crate) struct WireGuard {
     forwards: Vec<Arc<Forward>>,
@@ -68,7 +69,7 @@ impl WireGuard {
     pub fn spawn(&self, context: &Context) {
         for forward in self.forwards.iter().cloned() {
             let clock = context.clock;
-            tokio::spawn(async move { forward.target.follow(clock).await });
+            tokio::spawn(relayd_runtime::vital(async move { forward.target.follow(clock).await }));
         }
     }
 
@@ -98,7 +99,7 @@ pub(crate) fn check(settings: &Settings) -> Result<(), Error> {
     }
     if hub.is_some() == members.is_empty() {
         return Err(invalid(
-            "a WireGuard hub needs both an address (wireguard-hub) and members (wireguard-peer)".into(),
+            "a WireGuard hub needs both an address (wireguard-hub) and members (wireguard-peer)",
         ));
     }
     forwards.iter().try_for_each(|forward| Target::new(&forward.target).map(drop))?;
@@ -117,10 +118,6 @@ pub(crate) fn serve_shard(context: &Arc<Context>, shard: usize, sockets: ShardSo
         .iter()
         .zip(sockets)
         .try_for_each(|(hub, socket)| hub::serve(context, hub, shard, socket))
-}
-
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::Invalid, message)
 }
 
 relayd_common::reasons! {

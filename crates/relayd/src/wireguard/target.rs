@@ -23,16 +23,10 @@ pub(super) struct Target {
 impl Target {
     pub fn new(name: &str) -> Result<Self, Error> {
         let (name, literal) = (name.trim(), name.trim().parse::<SocketAddr>().ok());
-        let (host, port) = name.rsplit_once(':').unwrap_or_default();
-        let is_host = literal.map_or_else(
-            || !host.is_empty() && !host.contains([':', '/', ' ']),
-            |address| !address.ip().is_unspecified(),
-        );
-        if !is_host || !matches!(port.parse::<u16>(), Ok(1..)) {
-            return Err(invalid(format!(
-                "cannot forward to {name:?}: write HOST:PORT, such as home.example.com:51820 or [2001:db8::7]:51820"
-            )));
-        }
+        crate::host_and_port::split(name).map_err(|cause| {
+            let fix = "write HOST:PORT, such as home.example.com:51820 or [2001:db8::7]:51820";
+            invalid(format!("cannot forward to {name:?}: {cause}; {fix}"))
+        })?;
         let (doubted, last_answer_micros) = Default::default();
         Ok(Self {
             name: name.into(),

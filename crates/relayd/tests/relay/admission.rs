@@ -107,7 +107,7 @@ fn any_source_admits_and_names_the_tenant() {
     assert!(apply(&relay, &stranger).contains("verifier is down"));
     down.reply(NO);
     assert!(apply(&relay, &stranger).contains("not on its list"));
-    assert_eq!(apply(&sources.admit_anyone().start().unwrap(), &stranger), "open -");
+    assert_eq!(apply(&sources.admit_anyone(true).start().unwrap(), &stranger), "open -");
 }
 
 #[test]

@@ -110,7 +110,7 @@ fn both_sides_hear_of_the_endpoint_and_disconnecting_either_ends_it() {
 fn an_open_relay_allocates_only_when_its_operator_says_so() {
     let relay = with_peer_relay().start().unwrap();
     assert_denied(&relay, "not_vouched");
-    assert!(relay.reload(with_peer_relay().allocate_for_anyone()).unwrap().is_empty());
+    assert!(relay.reload(with_peer_relay().allocate_for_anyone(true)).unwrap().is_empty());
     let mut asker = Asker::new(&relay);
     // As a stock client words it, with no peer named.
     let request = Request { clients: [asker.disco, SecretKey::generate().disco_key()], generation: 3 };
@@ -124,7 +124,7 @@ fn fail_open_never_suffices() {
     let verifier = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}/verify", verifier.local_addr().unwrap());
     std::thread::spawn(move || verifier.incoming().for_each(drop));
-    let relay = with_peer_relay().verify_url(url).fail_open(true).allocate_for_anyone().start().unwrap();
+    let relay = with_peer_relay().verify_url(url).fail_open(true).allocate_for_anyone(true).start().unwrap();
     assert_denied(&relay, "fail_open");
 }
 

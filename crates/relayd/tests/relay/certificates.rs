@@ -34,7 +34,7 @@ fn ask(relay: &Relay, request: &str) -> String {
 fn derpers_files_are_made_once_and_nothing_else_is_stored() {
     let parent = tempdir().unwrap();
     let directory = parent.path().join("derper");
-    let start = || manual(&directory).key_file(directory.join("derper.key")).start().unwrap();
+    let start = || manual(&directory).derper_key_file(directory.join("derper.key")).start().unwrap();
     let [first, second] = [start(), start()].map(|relay| (relay.key(), pin(&relay).unwrap()));
     assert_eq!(first, second);
     let mode = |name| fs::metadata(directory.join(name)).unwrap().mode() & 0o777;
@@ -48,10 +48,12 @@ fn a_key_file_is_read_as_go_reads_it_and_a_damaged_one_is_left_alone() {
     let directory = tempdir().unwrap();
     let file = directory.path().join("derper.key");
     fs::write(&file, format!(r#"{{"Other": 1, "privatekey": "privkey:{SECRET}"}}"#)).unwrap();
-    assert!(builder().key_file(&file).start().unwrap().key().to_string().starts_with("nodekey:8520f009"));
+    assert!(
+        builder().derper_key_file(&file).start().unwrap().key().to_string().starts_with("nodekey:8520f009")
+    );
     for damaged in ["", "{}", &format!(r#"{{"PrivateKey": "{SECRET}"}}"#)] {
         fs::write(&file, damaged).unwrap();
-        let message = builder().key_file(&file).start().unwrap_err().to_string();
+        let message = builder().derper_key_file(&file).start().unwrap_err().to_string();
         assert!(message.contains("derper.key is damaged") && !message.contains(SECRET), "{message}");
         assert_eq!(fs::read_to_string(&file).unwrap(), damaged);
     }

@@ -34,7 +34,7 @@ fn one_wrong_setting_keeps_all_the_others_out() {
     assert_eq!(answer(), kind::HEALTH);
     assert!(relay.reload(builder()).unwrap_err().to_string().contains("admit-anyone"));
     assert_eq!(answer(), kind::HEALTH);
-    relay.reload(builder().admit_anyone()).unwrap();
+    relay.reload(builder().admit_anyone(true)).unwrap();
     assert_eq!(answer(), kind::SERVER_INFO);
 }
 
@@ -48,5 +48,5 @@ fn a_reload_links_mesh_peers_and_limits_connections() {
     wait_until("the link", || relay.sessions().mesh.iter().any(|link| link.state == "up"));
     let _within_the_burst = Client::log_in(&relay);
     Client::dial(&relay, relay.key()).assert_closed();
-    assert!(relay.stats().closes.contains(&("over_connection_rate", 1)));
+    assert!(relay.stats().closed("over_connection_rate") == 1);
 }

@@ -59,7 +59,7 @@ impl Rig {
     }
 
     pub fn await_closes(&self, reason: &'static str, count: u64) {
-        wait_until(reason, || self.relay.stats().closes.contains(&(reason, count)));
+        wait_until(reason, || self.relay.stats().closed(reason) == count);
     }
 }
 

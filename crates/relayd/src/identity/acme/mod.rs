@@ -26,7 +26,8 @@ use self::transport::Transport;
 use super::certificate::{Certificate, unix_now};
 use super::tls::Resolver;
 use super::{Host, StateDir, self_signed};
-use crate::{Addresses, Error, ErrorKind, NodeKey};
+use crate::error::invalid;
+use crate::{Addresses, Error, NodeKey};
 
 pub(super) struct Issuer {
     pub resolver: Arc<Resolver>,
@@ -56,7 +57,7 @@ impl Issuer {
         let binding = acme.external_account.as_ref().map(binding).transpose()?;
         let cache = Cache::open(acme, state, &host)?;
         let trust = Trust::Roots { ca_file: acme.directory_ca.clone() }.client_config();
-        let trust = trust.map_err(|cause| invalid(&format!("cannot trust the ACME directory: {cause}")))?;
+        let trust = trust.map_err(|cause| invalid(format!("cannot trust the ACME directory: {cause}")))?;
         let certificate = match cache.certificate(&host)? {
             Some(certificate) => certificate,
             None => {
@@ -149,8 +150,4 @@ fn binding(account: &ExternalAccount) -> Result<ExternalAccountKey, Error> {
             Err(invalid("the external account's HMAC key is not base64; give it as the authority issued it"))
         }
     }
-}
-
-fn invalid(message: &str) -> Error {
-    Error::new(ErrorKind::Invalid, message.to_owned())
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, host_and_port};
 
 #[derive(Clone)]
 pub(in crate::udp) struct Name {
@@ -25,17 +25,7 @@ impl Name {
                 "give the HOST:PORT that clients send to, such as 203.0.113.7:7777 or [2001:db8::7]:7777";
             Error::new(ErrorKind::Invalid, format!("cannot advertise {entry:?}: {cause}; {fix}"))
         };
-        let (host, port) = entry.trim().rsplit_once(':').ok_or_else(|| invalid("it has no port"))?;
-        let port = port.parse().ok().filter(|&port| port != 0);
-        let port = port.ok_or_else(|| invalid("it has no port from 1 to 65535"))?;
-        match entry.trim().parse::<SocketAddr>() {
-            Ok(address) if address.ip().to_canonical().is_unspecified() => {
-                Err(invalid("nothing can be sent there"))
-            }
-            Ok(address) => Ok(Self::new(&address.ip().to_string(), port)),
-            Err(_) if is_dns_name(host) => Ok(Self::new(host, port)),
-            Err(_) => Err(invalid("its host is neither a DNS name nor an IP address")),
-        }
+        host_and_port::split(entry).map(|(host, port)| Self::new(&host, port)).map_err(invalid)
     }
 
     pub fn is_address(&self) -> bool {
@@ -74,15 +64,4 @@ impl Name {
             ),
         }
     }
-}
-
-/// A last label of digits is a mistyped IPv4 address.
-fn is_dns_name(host: &str) -> bool {
-    let host = host.strip_suffix('.').unwrap_or(host);
-    let is_label = |label: &str| {
-        (1..=63).contains(&label.len())
-            && label.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_".contains(&c))
-    };
-    let is_number = |label: &str| label.bytes().all(|c| c.is_ascii_digit());
-    host.len() <= 253 && host.split('.').all(is_label) && !host.rsplit('.').next().is_some_and(is_number)
 }
