@@ -43,6 +43,13 @@ fn build() -> Result<Vec<(String, String)>> {
         "--target=host-tuple",
         "--message-format=json",
     ]);
+    // A crate with no target would lack libFuzzer, and so fail to link.
+    for entry in fs::read_dir(workspace::root().join("crates")).into_iter().flatten().flatten() {
+        if fs::read_to_string(entry.path().join("Cargo.toml")).is_ok_and(|text| text.contains("relayd-fuzz"))
+        {
+            cargo.arg("--package").arg(entry.file_name());
+        }
+    }
     let messages = workspace::output(cargo.env("RUSTFLAGS", RUSTFLAGS))?;
     let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
     let program = |message: Value| {
