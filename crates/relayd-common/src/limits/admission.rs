@@ -6,8 +6,8 @@ use super::{KIB, MIB};
 
 /// Keys files, verify URLs and tailscaled sockets together.
 pub const SOURCES: usize = 256;
-/// A file of keys.
-pub const KEYS_FILE_BYTES: usize = 64 * MIB;
+/// A file of keys: room for 200,000, and little enough to refuse a wrong path in a small container.
+pub const KEYS_FILE_BYTES: usize = 16 * MIB;
 /// The name of a tenant.
 pub const TENANT_BYTES: usize = 64;
 
