@@ -41,7 +41,7 @@ fn build() -> Result<Vec<(String, String)>> {
         "--bins",
         "--profile=fuzz",
         "--target=host-tuple",
-        "--message-format=json",
+        "--message-format=json-render-diagnostics",
     ]);
     // A crate with no target would lack libFuzzer, and so fail to link.
     for entry in fs::read_dir(workspace::root().join("crates")).into_iter().flatten().flatten() {

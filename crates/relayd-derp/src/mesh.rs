@@ -57,7 +57,7 @@ impl MeshState {
         if (*noted != pair || now.since(*since) > NOTED_FOR)
             && let Some(account) = table.find(source)
         {
-            account.note_recipient(*destination);
+            account.note_recipient(*destination, table);
             (*noted, *since) = (pair, now);
         }
     }

@@ -9,7 +9,7 @@ use relayd_wire::key::NodeKey;
 
 use crate::metering::{Meter, Payer};
 use crate::table::Stripe;
-use crate::{Connection, Pass, Route};
+use crate::{Connection, Pass, Route, Table};
 
 /// Everything that the relay holds for one key, on every protocol. It lasts while anything refers to it.
 pub struct Account {
@@ -34,6 +34,8 @@ struct State {
     /// The links to other servers that have this key, for when no connection here does.
     uplinks: Vec<Route>,
     recipients: HashSet<NodeKey>,
+    /// Recipients since those were last weeded.
+    newcomers: usize,
 }
 
 impl Account {
@@ -133,8 +135,17 @@ impl Account {
         if self.route().is_none() { std::mem::take(&mut state.recipients) } else { HashSet::new() }
     }
 
-    pub fn note_recipient(&self, recipient: NodeKey) {
+    /// Now and then it forgets the keys that `table` no longer holds, or a lasting client would fill up with them.
+    pub fn note_recipient(&self, recipient: NodeKey, table: &Table) {
         let mut state = self.state.lock();
+        if state.recipients.contains(&recipient) {
+            return;
+        }
+        state.newcomers += 1;
+        if state.newcomers * 2 > state.recipients.len() {
+            state.newcomers = 0;
+            state.recipients.retain(|key| table.holds(key));
+        }
         if state.recipients.len() < PEERS_TOLD_OF_LEAVING {
             state.recipients.insert(recipient);
         }

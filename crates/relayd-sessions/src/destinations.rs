@@ -49,7 +49,13 @@ impl Destinations {
         let account = table.find(key)?;
         let route = account.route()?;
         if let Some(sender) = sender {
-            sender.note_recipient(*key);
+            sender.note_recipient(*key, table);
+        }
+        // A peer that has left gives way before the cache grows.
+        let place = self.place(key);
+        if let Some(set) = self.sets.get_mut(place) {
+            set.iter_mut().for_each(|entry| drop(entry.take_if(|account| account.route().is_none())));
+            set.sort_by_key(Option::is_none);
         }
         while self.sets.get(self.place(key)).is_none_or(|set| set[1].is_some())
             && self.sets.len() * 2 < CACHED_DESTINATIONS
@@ -68,5 +74,27 @@ impl Destinations {
     fn insert(&mut self, account: Arc<Account>) {
         let place = self.place(&account.key);
         self.sets[place][1] = self.sets[place][0].replace(account);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use relayd_common::limits::derp::PEERS_TOLD_OF_LEAVING;
+
+    use super::*;
+
+    #[test]
+    fn peers_that_have_left_take_no_room_from_those_that_come() {
+        let (table, mut cache, route) = (Table::default(), Destinations::default(), Route::new(0, 0, 0));
+        let (sender, mut last) = (table.account(NodeKey::from_bytes([0xff; 32]), None), None::<Arc<Account>>);
+        for number in 0..2 * PEERS_TOLD_OF_LEAVING as u16 {
+            let peer = table
+                .account(NodeKey::from_bytes(std::array::from_fn(|at| number.to_be_bytes()[at % 2])), None);
+            peer.set_resident(route);
+            assert_eq!(cache.route(&peer.key, &table, &sender), Some(route));
+            last.replace(peer).map(|gone| gone.leave(route));
+        }
+        let told = sender.leave(route);
+        assert!(told.contains(&last.unwrap().key) && told.len() < 8 && cache.sets.len() == 1);
     }
 }

@@ -33,6 +33,10 @@ impl Table {
         self.stripe(key).read().get(key)?.upgrade()
     }
 
+    pub(crate) fn holds(&self, key: &NodeKey) -> bool {
+        self.stripe(key).read().contains_key(key)
+    }
+
     /// The account of `key`, made if need be. A tenant given here replaces the one it had.
     pub fn account(&self, key: NodeKey, tenant: Option<Arc<str>>) -> Arc<Account> {
         let stripe = self.stripe(&key);

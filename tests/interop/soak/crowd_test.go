@@ -92,8 +92,12 @@ func (c *crowd) read(client *member) {
 	}
 }
 
+// sendOne sends to one of the sender's peers. The relay keeps a little for each pair, so memory can level
+// off only once the pairs do.
 func (c *crowd) sendOne() {
-	from, to := c.members[rand.N(len(c.members))].Load(), c.members[rand.N(len(c.members))].Load()
+	const peers = 8
+	place := rand.N(len(c.members))
+	from, to := c.members[place].Load(), c.members[(place+1+rand.N(peers))%len(c.members)].Load()
 	if from.Send(to.key, seal(from.key, to.key, rig.RandomBytes(rand.N(1400)))) == nil {
 		c.sent.Add(1)
 	}
