@@ -1,6 +1,12 @@
+use std::cell::Cell;
 use std::io;
 
-use relayd_common::limits::shard::{RING_COMPLETIONS, RING_SUBMISSIONS};
+use relayd_common::limits::shard::{RING_COMPLETIONS, RING_SUBMISSIONS, TURNS_PER_SUBMISSION};
+
+thread_local! {
+    /// Turns on this shard since its ring was last seen to be submitted.
+    static TURNS: Cell<u32> = const { Cell::new(0) };
+}
 
 /// How a shard waits for its sockets. Both are single-thread tokio runtimes, so the same tasks run on either.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,11 +46,23 @@ impl Driver {
         Ok(())
     }
 
+    /// Counts a turn of a task that waits by readiness, and says whether it must call [`Self::end_turn`].
+    ///
+    /// Many such tasks keep the thread from parking, though each of them waits. Once this says so it does
+    /// to them all, until they have all stopped and the ring is submitted.
+    #[inline]
+    pub fn is_ring_due(self) -> bool {
+        self == Self::Uring && TURNS.replace(TURNS.get().saturating_add(1)) >= TURNS_PER_SUBMISSION
+    }
+
     /// Lets the shard's other work run. A loop that is always ready must call this after a bounded amount.
     pub async fn end_turn(self) {
         match self {
-            // The ring is submitted only when the thread parks, which a mere yield would prevent.
-            Self::Uring => drop(tokio_uring::no_op().await),
+            Self::Uring => {
+                // The ring is submitted only when the thread parks, which a mere yield would prevent.
+                let _ = tokio_uring::no_op().await;
+                TURNS.set(0);
+            }
             Self::Epoll => tokio::task::yield_now().await,
         }
     }

@@ -136,7 +136,7 @@ impl<'a> Reader<'a> {
         if self.stream.tls.as_ref().is_some_and(|tls| tls.borrow().closed) {
             return Err(ReadError::Closed);
         }
-        if self.filled_scratch {
+        if self.filled_scratch || buffers.driver.is_ring_due() {
             buffers.driver.end_turn().await;
         }
         let read = self.socket.read(&buffers.scratch, TLS_PARTIAL_BYTES);
@@ -177,5 +177,51 @@ impl Received<'_> {
         pool.grow(&mut tls.partial, input.len() - done);
         tls.partial.extend_from_slice(&input[done..]);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::io::Write;
+    use std::os::unix::net::UnixStream;
+    use std::rc::Rc;
+
+    use super::*;
+
+    fn pair(buffers: &Buffers) -> (Stream, UnixStream) {
+        let (handover, far_end) = Handover::pair().unwrap();
+        (Stream::adopt(handover, buffers).unwrap(), far_end.into_std().unwrap())
+    }
+
+    #[test]
+    fn a_small_write_leaves_a_shard_whose_readers_never_rest() {
+        const READERS: u32 = 200;
+        const WARM: u32 = 10 * READERS;
+        let driver = if Driver::probe_uring().is_ok() { Driver::Uring } else { Driver::Epoll };
+        let check = async {
+            let (buffers, reads) = (Rc::new(Buffers::new(driver)), Rc::new(Cell::new(0)));
+            let warm = Rc::new(tokio::sync::Notify::new());
+            for _ in 0..READERS {
+                let (buffers, reads, warm) = (buffers.clone(), reads.clone(), warm.clone());
+                tokio::task::spawn_local(async move {
+                    let (stream, mut far_end) = pair(&buffers);
+                    let mut reader = stream.reader();
+                    while reads.get() < 10 * WARM {
+                        far_end.write_all(&[0; 4000]).unwrap();
+                        drop(reader.read(&buffers).await.unwrap());
+                        if reads.replace(reads.get() + 1) == WARM {
+                            warm.notify_one();
+                        }
+                    }
+                });
+            }
+            warm.notified().await;
+            let ((stream, _far_end), before) = (pair(&buffers), reads.get());
+            assert_eq!(stream.write(&mut vec![vec![0; 64]]).await.unwrap(), 64);
+            let waited = reads.get() - before;
+            assert!(waited < 5 * READERS, "the write waited for {waited} reads");
+        };
+        driver.run(check).unwrap();
     }
 }

@@ -12,6 +12,8 @@ pub const MAX_FRONT_DOOR_THREADS: usize = 16;
 pub const RING_SUBMISSIONS: u32 = 256;
 /// Completions that a ring holds. The kernel keeps any more on a slower list.
 pub const RING_COMPLETIONS: u32 = 8192;
+/// Reads on a shard that never rests, after which its tasks stop so that the ring is submitted.
+pub const TURNS_PER_SUBMISSION: u32 = 128;
 /// Messages waiting for one shard. A sender that finds it full stops reading its client.
 pub const INBOX_MESSAGES: usize = 128;
 /// Holds, releases and closes waiting for one shard. Each also takes effect by a timer if it is lost.

@@ -61,7 +61,7 @@ impl Receiver {
     /// Waits for the next batch, and gives the rest of the shard its turns when there is no wait. Fails
     /// only when the runtime is shutting down.
     pub async fn receive(&mut self, socket: &BatchSocket, drops: &Tally<IoDrop>) -> io::Result<()> {
-        if self.full_batches >= RECEIVES_PER_TURN {
+        if self.full_batches >= RECEIVES_PER_TURN || self.driver.is_ring_due() {
             self.full_batches = 0;
             self.driver.end_turn().await;
         }

@@ -213,7 +213,7 @@ impl Port {
                     () = &mut ended => return,
                     Ok(()) = session.upstream.readable() => {}
                 }
-                if port.pass_answers(&session) {
+                if port.pass_answers(&session) || port.context.driver.is_ring_due() {
                     port.context.driver.end_turn().await;
                 }
             }
