@@ -112,7 +112,13 @@ impl Client {
     }
 
     pub fn assert_closed(&mut self) {
-        let error = self.next().unwrap_err();
+        let error = loop {
+            match self.next() {
+                // A peer that is closed at the same time may be the first to go.
+                Ok((kind, _)) => assert_eq!(kind, kind::PEER_GONE),
+                Err(error) => break error,
+            }
+        };
         assert!(
             matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset),
             "{error}"
