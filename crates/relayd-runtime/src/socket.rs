@@ -1,7 +1,8 @@
 //! The seam between the two drivers: one stream socket on a shard.
 //!
-//! The ring pays by joining many connections' small operations into one system call. A large read or write
-//! is a batch already, and the ring would only add a round trip, so those go straight to the socket.
+//! The ring joins many connections' small writes into one system call, and waits for full sockets. For a large
+//! write, or only a few, it would just add a round trip. Reads go by readiness on both drivers: a ring's read
+//! must be armed anew each time, and holds a buffer while it waits.
 
 use std::cell::{RefCell, RefMut};
 use std::future::poll_fn;
@@ -10,7 +11,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::task::{Context, Poll, ready};
 
-use relayd_common::limits::shard::{BUSY_READS, IDLE_READ_BYTES, READ_BYTES, WRITE_BUFFERS};
+use relayd_common::limits::shard::{READ_BYTES, RING_WRITE_BYTES, RING_WRITERS, WRITE_BUFFERS};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -18,7 +19,11 @@ use crate::Driver;
 use crate::ktls_socket::KernelSocket;
 
 pub(crate) enum Socket {
-    Uring(tokio_uring::net::TcpStream),
+    Uring {
+        /// First, so that it is dropped while the descriptor is open.
+        readable: AsyncFd<RawFd>,
+        socket: tokio_uring::net::TcpStream,
+    },
     Epoll(AsyncFd<socket2::Socket>),
     /// With kernel TLS, on either driver.
     Kernel(Box<KernelSocket>),
@@ -30,18 +35,37 @@ impl Socket {
             Driver::Uring => {
                 // On a non-blocking socket older kernels fail an operation instead of waiting.
                 socket.set_nonblocking(false)?;
-                Self::Uring(tokio_uring::net::TcpStream::from_std(socket.into()))
+                let socket = tokio_uring::net::TcpStream::from_std(socket.into());
+                // SAFETY: the socket owns the descriptor, and outlives the AsyncFd beside it.
+                let readable =
+                    unsafe { AsyncFd::register_with_interest(socket.as_raw_fd(), Interest::READABLE) }?;
+                Self::Uring { readable, socket }
             }
             // SAFETY: the socket owns its descriptor, and nothing replaces it while the AsyncFd lives.
             Driver::Epoll => Self::Epoll(unsafe { AsyncFd::register(socket) }?),
         })
     }
 
+    /// Puts up to [`READ_BYTES`] in `scratch`, from `at` on.
+    #[inline]
+    pub fn poll_read<'a>(
+        &self,
+        scratch: &'a RefCell<Box<[u8]>>,
+        at: usize,
+        cx: &mut Context<'_>,
+    ) -> Poll<io::Result<Filled<'a>>> {
+        match self {
+            Self::Uring { readable, .. } => poll_read(readable, scratch, at, cx),
+            Self::Epoll(socket) => poll_read(socket, scratch, at, cx),
+            Self::Kernel(socket) => socket.poll_read(scratch, at, cx),
+        }
+    }
+
     /// Writes some of `buffers`, and returns how many bytes.
     #[inline]
-    pub async fn write(&self, buffers: &mut Vec<Vec<u8>>) -> io::Result<usize> {
-        if let Self::Uring(socket) = self
-            && buffers.iter().map(Vec::len).sum::<usize>() > IDLE_READ_BYTES
+    pub async fn write(&self, buffers: &mut Vec<Vec<u8>>, others: usize) -> io::Result<usize> {
+        if let Self::Uring { socket, .. } = self
+            && (others < RING_WRITERS || buffers.iter().map(Vec::len).sum::<usize>() > RING_WRITE_BYTES)
         {
             match send_now(socket.as_raw_fd(), buffers) {
                 Err(error) if would_block(&error) => {}
@@ -49,12 +73,12 @@ impl Socket {
             }
         }
         match self {
-            Self::Uring(socket) if buffers.len() == 1 => {
+            Self::Uring { socket, .. } if buffers.len() == 1 => {
                 let (outcome, buffer) = socket.write(buffers.swap_remove(0)).submit().await;
                 buffers.push(buffer);
                 outcome
             }
-            Self::Uring(socket) => {
+            Self::Uring { socket, .. } => {
                 let (outcome, returned) = socket.writev(std::mem::take(buffers)).await;
                 *buffers = returned;
                 outcome
@@ -78,7 +102,7 @@ impl Socket {
     pub fn shutdown(&self, how: Shutdown) {
         // It fails only if the peer is gone already.
         let _ = match self {
-            Self::Uring(socket) => socket.shutdown(how),
+            Self::Uring { socket, .. } => socket.shutdown(how),
             Self::Epoll(socket) => socket.get_ref().shutdown(how),
             Self::Kernel(kernel) => kernel.socket.get_ref().shutdown(how),
         };
@@ -94,54 +118,6 @@ impl Drop for Socket {
 
 /// Bytes that were read into the shard's scratch, and how many: none at the end of the stream.
 pub(crate) type Filled<'a> = (RefMut<'a, Box<[u8]>>, usize);
-
-/// The reading half of a [`Socket`].
-pub(crate) struct SocketReader<'a> {
-    socket: &'a Socket,
-    /// The small buffer that the ring keeps while it waits. No connection ever holds a large one.
-    lent: Vec<u8>,
-    /// Watches a ring's socket while its reads outgrow `lent`, with how many in a row have not.
-    busy: Option<(AsyncFd<RawFd>, u8)>,
-}
-
-impl<'a> SocketReader<'a> {
-    pub fn new(socket: &'a Socket) -> Self {
-        Self { socket, lent: Vec::new(), busy: None }
-    }
-
-    /// Waits for bytes and puts up to [`READ_BYTES`] of them in `scratch`, from `at` on.
-    #[inline]
-    pub async fn read(&mut self, scratch: &'a RefCell<Box<[u8]>>, at: usize) -> io::Result<Filled<'a>> {
-        let socket = match self.socket {
-            Socket::Epoll(socket) => return poll_fn(|cx| poll_read(socket, scratch, at, cx)).await,
-            Socket::Kernel(socket) => return poll_fn(|cx| socket.poll_read(scratch, at, cx)).await,
-            Socket::Uring(socket) => socket,
-        };
-        if let Some((watch, small_reads)) = &mut self.busy {
-            let (scratch, length) = poll_fn(|cx| poll_read(watch, scratch, at, cx)).await?;
-            *small_reads = if length < IDLE_READ_BYTES { *small_reads + 1 } else { 0 };
-            if *small_reads == BUSY_READS {
-                self.busy = None;
-            }
-            return Ok((scratch, length));
-        }
-        self.lent.clear();
-        self.lent.reserve_exact(IDLE_READ_BYTES);
-        let (outcome, lent) = socket.read(std::mem::take(&mut self.lent)).await;
-        self.lent = lent;
-        let (mut length, mut scratch) = (outcome?, scratch.borrow_mut());
-        let space = &mut scratch[at..at + READ_BYTES];
-        space[..length].copy_from_slice(&self.lent);
-        if length == self.lent.capacity() {
-            // A failure leaves the socket closed, which the next read sees.
-            length += receive_now(socket.as_raw_fd(), &mut space[length..]).unwrap_or(0);
-            // SAFETY: the watch ends with this reader, which borrows the socket that owns the descriptor.
-            let watch = unsafe { AsyncFd::register_with_interest(socket.as_raw_fd(), Interest::READABLE) };
-            self.busy = watch.ok().map(|watch| (watch, 0));
-        }
-        Ok((scratch, length))
-    }
-}
 
 #[inline]
 fn poll_read<'a>(

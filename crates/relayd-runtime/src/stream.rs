@@ -1,4 +1,5 @@
 use std::cell::{RefCell, RefMut};
+use std::future::poll_fn;
 use std::io;
 use std::net::Shutdown;
 
@@ -7,7 +8,7 @@ use relayd_common::limits::derp::TLS_PARTIAL_BYTES;
 use relayd_common::limits::shard::READ_BYTES;
 
 use crate::ktls_socket::KernelSocket;
-use crate::socket::{Socket, SocketReader};
+use crate::socket::Socket;
 use crate::tls::Tls;
 use crate::{Driver, Handover};
 
@@ -63,7 +64,7 @@ impl Stream {
     }
 
     pub fn reader(&self) -> Reader<'_> {
-        Reader { stream: self, socket: SocketReader::new(&self.socket), filled_scratch: false }
+        Reader { stream: self, filled_scratch: false }
     }
 
     /// Turns a batch of plaintext into what [`Self::write`] takes. Used plaintext goes to `pool`.
@@ -79,10 +80,11 @@ impl Stream {
     }
 
     /// Writes some of a sealed batch, and returns how many bytes. Pass that to [`Self::advance`].
+    /// `others` is how many more streams on this shard are about to write.
     /// The error kind `Unsupported` means what [`ReadError::Rekey`] does.
     #[inline]
-    pub fn write(&self, batch: &mut Vec<Vec<u8>>) -> impl Future<Output = io::Result<usize>> {
-        self.socket.write(batch)
+    pub fn write(&self, batch: &mut Vec<Vec<u8>>, others: usize) -> impl Future<Output = io::Result<usize>> {
+        self.socket.write(batch, others)
     }
 
     /// Takes `written` bytes off the front of a sealed batch.
@@ -104,12 +106,12 @@ impl Stream {
     pub async fn finish(&self) -> io::Result<()> {
         if let Socket::Kernel(socket) = &self.socket {
             // No FIN: it could overtake a record that the kernel has sealed and not yet passed to TCP.
-            return std::future::poll_fn(|cx| socket.poll_close_notify(cx)).await;
+            return poll_fn(|cx| socket.poll_close_notify(cx)).await;
         }
         if let Some(tls) = &self.tls {
             let mut farewell = Vec::new();
             tls.borrow_mut().close(&mut farewell)?;
-            self.socket.write(&mut vec![farewell]).await?;
+            self.socket.write(&mut vec![farewell], 0).await?;
         }
         self.socket.shutdown(Shutdown::Write);
         Ok(())
@@ -119,7 +121,6 @@ impl Stream {
 /// The reading half of a [`Stream`].
 pub struct Reader<'a> {
     stream: &'a Stream,
-    socket: SocketReader<'a>,
     filled_scratch: bool,
 }
 
@@ -139,7 +140,7 @@ impl<'a> Reader<'a> {
         if self.filled_scratch || buffers.driver.is_ring_due() {
             buffers.driver.end_turn().await;
         }
-        let read = self.socket.read(&buffers.scratch, TLS_PARTIAL_BYTES);
+        let read = poll_fn(|cx| self.stream.socket.poll_read(&buffers.scratch, TLS_PARTIAL_BYTES, cx));
         let (scratch, length) = read.await?;
         self.filled_scratch = length == READ_BYTES;
         match length {
@@ -218,7 +219,7 @@ mod tests {
             }
             warm.notified().await;
             let ((stream, _far_end), before) = (pair(&buffers), reads.get());
-            assert_eq!(stream.write(&mut vec![vec![0; 64]]).await.unwrap(), 64);
+            assert_eq!(stream.write(&mut vec![vec![0; 64]], usize::MAX).await.unwrap(), 64);
             let waited = reads.get() - before;
             assert!(waited < 5 * READERS, "the write waited for {waited} reads");
         };

@@ -19,10 +19,10 @@ pub const INBOX_MESSAGES: usize = 128;
 /// Holds, releases and closes waiting for one shard. Each also takes effect by a timer if it is lost.
 pub const SIGNALS: usize = 16 * KIB;
 
-/// What an idle connection lends the ring: one full-size packet.
-pub const IDLE_READ_BYTES: usize = 1600;
-/// Reads in a row that fit that, after which a busy connection goes back to the ring.
-pub const BUSY_READS: u8 = 16;
+/// The largest write that goes by the ring: one full-size packet.
+pub const RING_WRITE_BYTES: usize = 1600;
+/// Other connections that must be about to write, for a write to go by the ring.
+pub const RING_WRITERS: usize = 32;
 /// What one connection may read in a turn.
 pub const READ_BYTES: usize = 64 * KIB;
 /// Plaintext in one write.

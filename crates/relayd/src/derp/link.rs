@@ -27,6 +27,8 @@ pub(super) struct Link {
     holds: RefCell<Holds>,
     /// The packets in the write under way, and when it last made progress.
     writing: Cell<Option<(Load, Moment)>>,
+    /// Whether it counts among [`Shard::woken_writers`].
+    woken: Cell<bool>,
     held_until: Cell<Option<Moment>>,
     overflowing: Cell<bool>,
     /// Set once a mesh peer has asked who is connected.
@@ -36,13 +38,14 @@ pub(super) struct Link {
 
 impl Link {
     pub fn new(connection: Arc<Connection>, stream: Stream) -> Self {
-        let (queue, holds, writing, held_until, overflowing, watcher) = Default::default();
+        let (queue, holds, writing, woken, held_until, overflowing, watcher) = Default::default();
         Self {
             connection,
             stream,
             queue,
             holds,
             writing,
+            woken,
             held_until,
             overflowing,
             watcher,
@@ -53,6 +56,12 @@ impl Link {
     #[inline]
     pub fn wake(&self) {
         self.waker.borrow().wake_by_ref();
+    }
+
+    #[inline]
+    fn set_woken(&self, woken: bool, shard: &Shard) {
+        let was_woken = self.woken.replace(woken);
+        shard.woken_writers.update(|count| count + usize::from(woken) - usize::from(was_woken));
     }
 
     pub fn close(&self, reason: Close) {
@@ -74,6 +83,7 @@ impl Link {
     pub fn enqueue(&self, parcel: Parcel, shard: &Shard, now: Moment) -> Option<Signal> {
         let (mut queue, from) = (self.queue.borrow_mut(), parcel.from);
         if queue.is_empty() && self.writing.get().is_none() {
+            self.set_woken(true, shard);
             self.wake();
         }
         let Backlog { its_bytes, overflowed } =
@@ -98,6 +108,7 @@ impl Link {
 
     /// Counts what will never be written, and lets held senders go.
     pub fn abandon(&self, shard: &Shard) {
+        self.set_woken(false, shard);
         let discards = &shard.counters().discards;
         discards.add(Discard::ReceiverGone, self.writing.take().map_or(0, |(load, _)| load.packets.into()));
         self.queue.borrow_mut().abandon(&mut shard.memory.borrow_mut(), discards);
@@ -222,9 +233,11 @@ impl Link {
                     .map_err(|_| Close::TlsFailed)?;
                 load
             };
+            self.set_woken(false, shard);
             self.release_senders(shard);
             while !batch.is_empty() {
-                let written = self.stream.write(&mut batch).await.map_err(write_failure)?;
+                let written =
+                    self.stream.write(&mut batch, shard.woken_writers.get()).await.map_err(write_failure)?;
                 self.stream.advance(&mut batch, written, &mut shard.memory.borrow_mut().pool, &shard.buffers);
                 let now = clock.now();
                 self.holds.borrow_mut().note_written(written, now);

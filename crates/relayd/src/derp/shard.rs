@@ -29,6 +29,8 @@ pub(super) struct Shard {
     pub memory: RefCell<QueueMemory>,
     pub outbox: RefCell<Outbox>,
     pub buffers: Buffers,
+    /// Links that have been given something to write, and have not had their turn.
+    pub woken_writers: Cell<usize>,
     /// Set at shutdown: each link writes what it has and then ends.
     pub draining: Cell<bool>,
 }
@@ -44,6 +46,7 @@ pub(crate) async fn serve_shard(context: Arc<Context>, index: usize, mailbox: Ma
         links_changed: Notify::new(),
         memory: RefCell::new(memory),
         outbox: RefCell::default(),
+        woken_writers: Cell::new(0),
         draining: Cell::new(false),
     });
     let (receiver, listener, sweeper) = (shard.clone(), shard.clone(), shard.clone());

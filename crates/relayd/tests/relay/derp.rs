@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use relayd::{Io, Relay, Stats};
+use relayd_common::limits::shard::RING_WRITERS;
 use relayd_wire::derp::{MAX_PACKET_LEN, kind};
 use relayd_wire::key::SecretKey;
 
@@ -39,6 +40,25 @@ fn every_client_reaches_every_other_in_order() {
         }
         wait_until("the counts", || relay.stats().derp_sent.packets == 16 * sizes.len() as u64);
         assert_eq!(relay.stats().derp_received.bytes, 16 * sizes.iter().sum::<usize>() as u64);
+    }
+}
+
+#[test]
+fn small_writes_to_many_at_once_keep_their_order() {
+    for relay in every_kind_of_relay() {
+        let mut sender = Client::log_in(&relay);
+        // Enough on each of the two shards for the ring to take the writes.
+        let mut receivers: Vec<_> = (0..3 * RING_WRITERS).map(|_| Client::log_in(&relay)).collect();
+        for number in 0..10 {
+            let payload = numbered(number, 40);
+            let frames =
+                receivers.iter().flat_map(|to| frame(kind::SEND_PACKET, [to.key.as_bytes(), &payload]));
+            sender.write_all(&frames.collect::<Vec<_>>()).unwrap();
+            assert_eq!(receivers[0].receive(), (sender.key, payload));
+        }
+        for receiver in &mut receivers[1..] {
+            (0..10).for_each(|number| assert_eq!(receiver.receive(), (sender.key, numbered(number, 40))));
+        }
     }
 }
 
