@@ -48,18 +48,11 @@ impl Destinations {
     fn look_up(&mut self, key: &NodeKey, table: &Table, sender: Option<&Account>) -> Option<Route> {
         let account = table.find(key)?;
         let route = account.route()?;
+        self.forget_departed(key);
         if let Some(sender) = sender {
             sender.note_recipient(*key, table);
         }
-        // A peer that has left gives way before the cache grows.
-        let place = self.place(key);
-        if let Some(set) = self.sets.get_mut(place) {
-            set.iter_mut().for_each(|entry| drop(entry.take_if(|account| account.route().is_none())));
-            set.sort_by_key(Option::is_none);
-        }
-        while self.sets.get(self.place(key)).is_none_or(|set| set[1].is_some())
-            && self.sets.len() * 2 < CACHED_DESTINATIONS
-        {
+        while self.can_grow() && self.sets.get(self.place(key)).is_none_or(|set| set[1].is_some()) {
             let larger = vec![Set::default(); (self.sets.len() * 2).max(1)];
             std::mem::replace(&mut self.sets, larger)
                 .into_iter()
@@ -69,6 +62,21 @@ impl Destinations {
         }
         self.insert(account);
         Some(route)
+    }
+
+    fn can_grow(&self) -> bool {
+        self.sets.len() * 2 < CACHED_DESTINATIONS
+    }
+
+    /// An entry keeps its account alive. A cache that can grow misses only for a new peer, so it can afford
+    /// to look everywhere. A full one may miss for every packet, and looks only where `newcomer` goes.
+    fn forget_departed(&mut self, newcomer: &NodeKey) {
+        let place = self.place(newcomer);
+        let sets = if self.can_grow() { 0..self.sets.len() } else { place..place + 1 };
+        for set in &mut self.sets[sets] {
+            set.iter_mut().for_each(|entry| drop(entry.take_if(|account| account.route().is_none())));
+            set.sort_by_key(Option::is_none);
+        }
     }
 
     fn insert(&mut self, account: Arc<Account>) {
@@ -96,5 +104,20 @@ mod tests {
         }
         let told = sender.leave(route);
         assert!(told.contains(&last.unwrap().key) && told.len() < 8 && cache.sets.len() == 1);
+    }
+
+    #[test]
+    fn a_new_peer_frees_the_accounts_of_all_that_have_left() {
+        let (table, mut cache, route) = (Table::default(), Destinations::default(), Route::new(0, 0, 0));
+        let mut meet = |number| {
+            let peer = table.account(NodeKey::from_bytes([number; 32]), None);
+            peer.set_resident(route);
+            assert_eq!(cache.route_forwarded(&peer.key, &table), Some(route));
+            peer
+        };
+        let peers: Vec<_> = (0..8).map(&mut meet).collect();
+        peers.into_iter().for_each(|peer| drop(peer.leave(route)));
+        let newcomer = meet(8);
+        assert_eq!(table.accounts().iter().map(|account| account.key).collect::<Vec<_>>(), [newcomer.key]);
     }
 }
