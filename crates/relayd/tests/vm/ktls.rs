@@ -193,7 +193,7 @@ fn the_record_limit_rekeys_or_closes_cleanly() {
             for write in 0..WRITES {
                 let mut batch = vec![pattern(10, 1 + write * 10)];
                 while !batch.is_empty() {
-                    match stream.write(&mut batch).await {
+                    match stream.write(&mut batch, 0).await {
                         Ok(written) => stream.advance(&mut batch, written, &mut pool, &buffers),
                         Err(error) => return assert_eq!(error.kind(), ErrorKind::Unsupported),
                     }
