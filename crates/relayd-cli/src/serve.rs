@@ -2,6 +2,8 @@ use std::net::TcpListener;
 use std::{io, thread};
 
 use relayd::{Builder, Relay};
+use relayd_common::limits::admission::RELOAD_RETRY;
+use relayd_common::shortage;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -27,9 +29,7 @@ pub fn run(
         systemd::notify(NotifyState::Ready);
         let reloads = async {
             while hang_up.recv().await.is_some() {
-                if let Err(cause) = read_again().and_then(|(builder, level)| reload(&relay, builder, level)) {
-                    tracing::error!("reload failed, and nothing changed: {cause}");
-                }
+                insist(|| read_again().and_then(|(builder, level)| reload(&relay, builder, level))).await;
             }
         };
         let name = tokio::select! {
@@ -50,6 +50,23 @@ fn print_aside(summary: String) {
         tracing::warn!("cannot print the DERP map entry: {cause}; relayd derp-map prints it again");
     };
     thread::Builder::new().spawn(move || print(&summary).unwrap_or_else(warn)).map_or_else(warn, drop);
+}
+
+/// A reload may carry a revocation, so one that fails for a shortage on this host is tried until that is over.
+async fn insist(reload: impl Fn() -> Result<(), String>) {
+    let mut has_warned = false;
+    while let Err((cause, is_shortage)) = shortage::watch(&reload) {
+        if !is_shortage {
+            tracing::error!("reload failed, and nothing changed: {cause}");
+            return tracing::error!("no key is revoked until that is corrected and SIGHUP is sent again");
+        }
+        if !std::mem::replace(&mut has_warned, true) {
+            tracing::error!(
+                "reload failed for lack of descriptors or memory, and is tried until it works: {cause}"
+            );
+        }
+        tokio::time::sleep(RELOAD_RETRY).await;
+    }
 }
 
 fn reload(relay: &Relay, builder: Builder, level: LogLevel) -> Result<(), String> {

@@ -6,6 +6,7 @@ pub mod limits;
 mod moment;
 mod path;
 mod pool;
+pub mod shortage;
 pub mod sync;
 pub mod tenant;
 pub mod text;

@@ -34,6 +34,9 @@ impl Display for Step {
 pub enum Error {
     #[error("{step} failed: {cause}. {fix}")]
     Failed { step: Step, cause: String, fix: &'static str },
+    /// It says nothing about the server.
+    #[error("{step} failed: {cause}. This host is short of descriptors, memory or local ports.")]
+    Shortage { step: Step, cause: String },
     /// The server's own words, which are printed escaped.
     #[error("the server refused the login: {0:?}. Ask its operator to admit this key.")]
     Refused(String),
@@ -51,6 +54,10 @@ impl Error {
 impl Step {
     pub(crate) fn failed(self, cause: impl Display, fix: &'static str) -> Error {
         Error::Failed { step: self, cause: cause.to_string(), fix }
+    }
+
+    pub(crate) fn fell_short(self, cause: impl Display) -> Error {
+        Error::Shortage { step: self, cause: cause.to_string() }
     }
 
     pub(crate) async fn bounded<T>(self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {

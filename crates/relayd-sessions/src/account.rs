@@ -2,11 +2,12 @@ use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use relayd_common::Volume;
 use relayd_common::limits::derp::{CONNECTIONS_PER_KEY, PEERS_TOLD_OF_LEAVING};
 use relayd_common::sync::{AtomicU64, Mutex};
+use relayd_common::{Reason, Volume};
 use relayd_wire::key::NodeKey;
 
+use crate::logins::Logins;
 use crate::metering::{Meter, Payer};
 use crate::table::Stripe;
 use crate::{Connection, Pass, Route, Table};
@@ -25,8 +26,7 @@ pub struct Account {
 
 #[derive(Default)]
 struct State {
-    tenant: Option<Arc<str>>,
-    pass: Option<Pass>,
+    logins: Logins,
     /// It receives ahead of any connection, and is not one of them.
     resident: Option<Route>,
     /// The last one receives.
@@ -36,6 +36,14 @@ struct State {
     recipients: HashSet<NodeKey>,
     /// Recipients since those were last weeded.
     newcomers: usize,
+}
+
+impl State {
+    fn close(&mut self, reason: impl Reason) -> Vec<Arc<Connection>> {
+        self.logins.end_all(reason);
+        self.connections.iter().for_each(|connection| connection.request_close(reason));
+        self.connections.clone()
+    }
 }
 
 impl Account {
@@ -64,20 +72,46 @@ impl Account {
     }
 
     pub fn tenant(&self) -> Option<Arc<str>> {
-        self.state.lock().tenant.clone()
+        self.state.lock().logins.tenant.clone()
     }
 
     pub(crate) fn set_tenant(&self, tenant: Arc<str>) {
-        self.state.lock().tenant = Some(tenant);
+        self.state.lock().logins.tenant = Some(tenant);
     }
 
-    /// How it got in. None if admission never saw it, as with a mesh peer, or has revoked it.
+    /// The tenant that it has whenever admission names none.
+    pub fn set_default_tenant(&self, tenant: Arc<str>) {
+        let logins = &mut self.state.lock().logins;
+        logins.tenant.get_or_insert_with(|| tenant.clone());
+        logins.default_tenant = Some(tenant);
+    }
+
+    /// How its latest login got in. None if admission never saw it, as with a mesh peer, or has revoked it.
     pub fn pass(&self) -> Option<Pass> {
-        self.state.lock().pass
+        self.state.lock().logins.pass().cloned()
     }
 
-    pub fn set_pass(&self, pass: Option<Pass>) {
-        self.state.lock().pass = pass;
+    pub(crate) fn with_logins<T>(&self, act: impl FnOnce(&mut Logins) -> T) -> T {
+        act(&mut self.state.lock().logins)
+    }
+
+    /// Ends its logins, those under way too. Returns the connections, whose shards must be woken.
+    pub fn close(&self, reason: impl Reason) -> Vec<Arc<Connection>> {
+        self.state.lock().close(reason)
+    }
+
+    /// The same, and it may ask for no endpoint until it has logged in again.
+    pub fn expel(&self, reason: impl Reason) -> Vec<Arc<Connection>> {
+        let mut state = self.state.lock();
+        state.logins.drop_passes();
+        state.close(reason)
+    }
+
+    /// Whether it has a route that is not about to be closed.
+    pub fn is_present(&self) -> bool {
+        let state = self.state.lock();
+        let is_connected = state.connections.iter().any(|connection| !connection.is_closing());
+        is_connected || state.resident.is_some() || !state.uplinks.is_empty()
     }
 
     pub fn connections(&self) -> Vec<Arc<Connection>> {
@@ -128,6 +162,7 @@ impl Account {
     /// from the region, returns the keys that had received from it.
     pub fn leave(&self, route: Route) -> HashSet<NodeKey> {
         let mut state = self.state.lock();
+        state.logins.leave(route);
         state.connections.retain(|connection| connection.route != route);
         state.uplinks.retain(|&uplink| uplink != route);
         state.resident.take_if(|resident| *resident == route);

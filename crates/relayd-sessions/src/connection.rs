@@ -88,6 +88,10 @@ impl Connection {
         let _ = self.close_request.compare_exchange(Self::OPEN, reason.index(), Relaxed, Relaxed);
     }
 
+    pub(crate) fn is_closing(&self) -> bool {
+        self.close_request.load(Relaxed) != Self::OPEN
+    }
+
     #[inline]
     pub fn close_request<R: Reason>(&self) -> Option<R> {
         R::ALL.get(self.close_request.load(Relaxed)).copied()

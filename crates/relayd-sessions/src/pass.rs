@@ -1,4 +1,4 @@
-use std::net::SocketAddr;
+use std::sync::Arc;
 
 /// How a key got in, from the weakest way to the strongest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,12 +24,11 @@ impl Grounds {
     }
 }
 
-/// What admission last decided for a key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What admission last decided for a key at one address.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pass {
     pub grounds: Grounds,
     /// Stands for the source that let it in.
     pub source: u64,
-    /// Where it logged in from.
-    pub address: SocketAddr,
+    pub tenant: Option<Arc<str>>,
 }

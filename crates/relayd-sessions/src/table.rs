@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 use relayd_common::sync::RwLock;
 use relayd_wire::key::NodeKey;
 
+use crate::logins::Logins;
 use crate::{Account, Connection, Endpoints};
 
 const STRIPES: usize = 64;
@@ -37,7 +38,7 @@ impl Table {
         self.stripe(key).read().contains_key(key)
     }
 
-    /// The account of `key`, made if need be. A tenant given here replaces the one it had.
+    /// The account of `key`, made if need be. A tenant given here stands until admission next decides.
     pub fn account(&self, key: NodeKey, tenant: Option<Arc<str>>) -> Arc<Account> {
         let stripe = self.stripe(&key);
         let account = {
@@ -61,6 +62,12 @@ impl Table {
             accounts.extend(stripe.read().values().filter_map(Weak::upgrade));
         }
         accounts
+    }
+
+    /// Voids every answer of admission that is under way. Call it after the sources have changed, and then review
+    /// every key that has a pass.
+    pub fn void_answers(&self) {
+        self.accounts().iter().for_each(|account| account.with_logins(Logins::void_answers));
     }
 
     /// Every DERP connection, and whether it is the one that receives for its key.

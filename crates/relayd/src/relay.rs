@@ -79,12 +79,14 @@ impl Relay {
 
     /// Ends a key's traffic on every protocol, and says whether it had any.
     ///
-    /// The client may log in again unless admission refuses it.
+    /// A login that is under way ends too. The client may log in again unless admission refuses it.
     pub fn disconnect(&self, key: NodeKey) -> bool {
-        let connected = crate::derp::close_key(&self.context, &key, Close::Disconnected);
+        let account = self.context.table.find(&key);
+        let connections = account.map(|account| account.expel(Close::Disconnected)).unwrap_or_default();
+        connections.iter().for_each(|connection| self.context.derp.close(connection, Close::Disconnected));
         crate::udp::end_endpoints_of(&self.context, &key)
             | self.context.wireguard.disconnect(&key)
-            | connected
+            | !connections.is_empty()
     }
 
     /// Ends once each of the relay's runtimes has taken a turn, so a watchdog can put a time limit on it. Works on

@@ -6,7 +6,7 @@ use crate::{Builder, Error, Relay, admission, mesh, metering};
 
 impl Relay {
     /// Applies the admission, limits and mesh peers of `builder`, and reads the certificate files again. It
-    /// blocks while it reads files. On an error nothing has changed.
+    /// blocks while it reads files. On an error nothing has changed, and so no key is revoked: call it again.
     ///
     /// Every other setting keeps its value until a restart. Those that `builder` would change are returned, by
     /// the names of their [`Builder`] methods, and as `wireguard` for any of the forwarder's or the hub's.

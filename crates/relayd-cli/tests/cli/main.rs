@@ -12,6 +12,7 @@ mod logs;
 mod rates;
 mod rig;
 mod serve;
+mod shortage;
 mod status;
 mod systemd;
 #[cfg(feature = "tailnet")]

@@ -41,3 +41,7 @@ pub const DENIED_KEYS: usize = 4 * KIB;
 pub const RECHECK_ROUND: Duration = Duration::from_secs(5 * 60);
 /// Rechecks at once. They leave most of [`RUNNING_CHECKS`] to logins.
 pub const RUNNING_RECHECKS: usize = 8;
+/// Addresses of one key that one recheck asks about: those of all its connections, and as many that join meanwhile.
+pub const RECHECKED_ADDRESSES: usize = 128;
+/// The pause before a reload is tried again, after this host was short of descriptors or memory for it.
+pub const RELOAD_RETRY: Duration = Duration::from_secs(1);

@@ -8,10 +8,12 @@ use relayd_wire::status::{CHECK_FAILED, VERIFIER_DOWN};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::ledger::{Answer, Occasion, Question};
+use super::ledger::{Answer, Occasion};
 use super::sources::{Method, Source, Sources};
 use super::{Applicant, Decision, Kind, Outcome, Verdict};
 use crate::context::Context;
+
+const TOO_BUSY: &str = "this relay is too busy to check this node just now. Try again in a moment.";
 
 /// What one source made of one key.
 pub(super) struct Finding {
@@ -21,11 +23,20 @@ pub(super) struct Finding {
     tenant: Option<Arc<str>>,
     /// The hook's own words.
     why: Option<String>,
+    /// The relay itself could not ask.
+    is_busy: bool,
 }
 
 impl Finding {
     fn new(source: &Source, outcome: Outcome) -> Self {
-        Self { source: source.id, outcome, kind: source.kind, tenant: source.tenant.clone(), why: None }
+        Self {
+            source: source.id,
+            outcome,
+            kind: source.kind,
+            tenant: source.tenant.clone(),
+            why: None,
+            is_busy: false,
+        }
     }
 
     /// `listed` is the source's entry for the key, which may name a tenant.
@@ -52,6 +63,7 @@ impl Finding {
     fn refusal(&self) -> &str {
         match (self.outcome, self.kind) {
             (Outcome::Denied, Kind::Hook) => self.why.as_deref().unwrap_or_default(),
+            _ if self.is_busy => TOO_BUSY,
             (_, Kind::Hook) => CHECK_FAILED,
             (_, Kind::Tailnet) => {
                 "this relay is private, and its tailnet does not list this node. The policy must let the relay \
@@ -72,20 +84,13 @@ impl Finding {
     }
 }
 
-pub(crate) async fn decide(context: &Arc<Context>, applicant: Applicant) -> Decision {
-    if context.admission.guests.admits(&applicant.key) {
-        return Decision::Admit { tenant: None, pass: None };
-    }
-    let sources = context.admission.sources();
-    conclude(context, &sources, &applicant, &gather(context, &sources, &applicant, Occasion::Login).await)
-}
-
 /// Asks until the matter is settled: first what is in memory, in order, and then all the rest at once.
 pub(super) async fn gather(
     context: &Arc<Context>,
     sources: &Sources,
     applicant: &Applicant,
     occasion: Occasion,
+    awaits_netmap: bool,
 ) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut note = |place: usize, finding: Finding| {
@@ -94,10 +99,7 @@ pub(super) async fn gather(
         findings.push((place, finding));
         settled
     };
-    // Waiting for the netmap suits a newcomer, and a node that it dropped a moment ago. Nobody else.
-    let grounds = || Some(context.table.find(&applicant.key)?.pass()?.grounds);
-    let has_grace =
-        !sources.admit_anyone && (occasion == Occasion::Login || grounds() == Some(Grounds::Netmap));
+    let has_grace = awaits_netmap && !sources.admit_anyone;
     'asking: {
         let mut slow = Vec::new();
         for (place, source) in sources.all(context).enumerate() {
@@ -149,13 +151,16 @@ async fn ask(
             Finding::of_entry(source, context.tailnets.await_tenant_of(&applicant.key).await.map(Some))
         }
         Method::Verifier(verifier) => {
-            let question = Question { key: applicant.key, ip: applicant.address.ip().to_canonical() };
-            let outcome = match verifier.ask(question, occasion, context.clock).await {
+            let ip = applicant.address.ip().to_canonical();
+            let outcome = match verifier.ask(applicant.key, ip, occasion, context.clock).await {
                 Answer::Allowed => Outcome::Allowed,
                 Answer::Denied => Outcome::Denied,
                 Answer::Remembered => Outcome::Remembered,
                 Answer::Unreachable if fail_open && source.kind == Kind::VerifyUrl => Outcome::FailOpen,
                 Answer::Unreachable | Answer::Unavailable => Outcome::Unavailable,
+                Answer::Busy => {
+                    return Finding { is_busy: true, ..Finding::new(source, Outcome::Unavailable) };
+                }
             };
             Finding::new(source, outcome)
         }
@@ -170,16 +175,8 @@ async fn ask(
     }
 }
 
-pub(super) fn conclude(
-    context: &Context,
-    sources: &Sources,
-    applicant: &Applicant,
-    findings: &[Finding],
-) -> Decision {
-    let admit = |tenant, grounds, source| Decision::Admit {
-        tenant,
-        pass: Some(Pass { grounds, source, address: applicant.address }),
-    };
+pub(super) fn conclude(context: &Context, sources: &Sources, findings: &[Finding]) -> Decision {
+    let admit = |tenant, grounds, source| Decision::Admit(Pass { grounds, source, tenant });
     // Where all must agree the weakest answer counts, and elsewhere the strongest.
     let deciding = if sources.require_all {
         findings.iter().min_by_key(|finding| finding.grounds())

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use relayd_common::limits::derp::LOGIN;
 use relayd_common::limits::operator::{GUEST_LIFETIME, GUESTS};
 use relayd_derp::Close;
 use relayd_wire::key::SecretKey;
@@ -39,11 +38,7 @@ pub(crate) fn invite(context: &Arc<Context>) -> Option<[SecretKey; 2]> {
 async fn see_out(context: Arc<Context>, keys: [NodeKey; 2]) {
     sleep(GUEST_LIFETIME).await;
     context.admission.guests.0.lock().retain(|key| !keys.contains(key));
-    // The second round catches a login that was under way at the first.
-    for _ in 0..2 {
-        for key in &keys {
-            crate::derp::close_key(&context, key, Close::Revoked);
-        }
-        sleep(LOGIN).await;
+    for key in &keys {
+        crate::derp::close_key(&context, key, Close::Revoked);
     }
 }

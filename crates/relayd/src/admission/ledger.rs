@@ -17,6 +17,8 @@ use crate::NodeKey;
 pub(super) struct Question {
     pub key: NodeKey,
     pub ip: IpAddr,
+    /// The reloads before it was asked. A reload may announce a revocation, so no answer is shared across one.
+    pub edition: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +35,8 @@ pub(super) enum Fault {
     Transport(String),
     /// One came that is no answer, such as a proxy's 502.
     Reply(String),
+    /// This host lacked the means to ask, which says nothing about the verifier.
+    Shortage(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,8 +47,10 @@ pub(super) enum Answer {
     Remembered,
     /// A stranger, and a transport error.
     Unreachable,
-    /// A stranger, and a verifier that is broken or busy.
+    /// A stranger, and a verifier that is broken.
     Unavailable,
+    /// A stranger, about whom the relay could not ask.
+    Busy,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -63,8 +69,9 @@ pub(super) struct Ledger<W> {
     /// Questions that are running or queued.
     open: HashMap<Question, Vec<W>>,
     queue: VecDeque<(Question, Moment)>,
-    /// That of the latest reply.
-    fault: Option<Fault>,
+    /// Whether the latest reply was no answer.
+    is_down: bool,
+    edition: u32,
 }
 
 impl<W> Ledger<W> {
@@ -74,18 +81,25 @@ impl<W> Ledger<W> {
             denied: Recent::new(DENIED_FOR, DENIED_KEYS),
             open: HashMap::new(),
             queue: VecDeque::new(),
-            fault: None,
+            is_down: false,
+            edition: 0,
         }
     }
 
     pub fn is_down(&self) -> bool {
-        self.fault.is_some()
+        self.is_down
+    }
+
+    /// Returns the edition for questions from now on. Earlier answers then serve only in an outage.
+    pub fn next_edition(&mut self) -> u32 {
+        self.edition = self.edition.wrapping_add(1);
+        self.edition
     }
 
     pub fn ask(&mut self, question: Question, occasion: Occasion, waiter: W, now: Moment) -> Step {
         let cached = |recent: &Recent| {
-            let entry = recent.get(&question.key, now);
-            entry.filter(|&(_, ip)| ip == question.ip && occasion == Occasion::Login).map(|(age, _)| age)
+            let entry = recent.get(&question.key, now).filter(|_| occasion == Occasion::Login);
+            entry.filter(|&(_, asked)| asked == (question.ip, question.edition)).map(|(age, _)| age)
         };
         if cached(&self.allowed).is_some_and(|age| age < ALLOWED_FOR) {
             return Step::Done(Answer::Allowed);
@@ -107,7 +121,7 @@ impl<W> Ledger<W> {
                 self.queue.push_back((question, now));
                 Step::Wait
             }
-            _ => Step::Done(self.without_reply(&question, now)),
+            _ => Step::Done(self.unasked(&question, now)),
         }
     }
 
@@ -119,19 +133,26 @@ impl<W> Ledger<W> {
         now: Moment,
         mut tell: impl FnMut(W, Answer),
     ) -> Option<Question> {
-        self.fault = reply.clone().err();
+        if !matches!(reply, Err(Fault::Shortage(_))) {
+            self.is_down = reply.is_err();
+        }
+        let asked = (question.ip, question.edition);
         let answer = match reply {
+            // It must not undo a no that was asked for later.
+            Ok(true) if question.edition != self.edition => Answer::Allowed,
             Ok(true) => {
                 self.denied.remove(&question.key);
-                self.allowed.insert(question.key, question.ip, now);
+                self.allowed.insert(question.key, asked, now);
                 Answer::Allowed
             }
             Ok(false) => {
                 self.allowed.remove(&question.key);
-                self.denied.insert(question.key, question.ip, now);
+                self.denied.insert(question.key, asked, now);
                 Answer::Denied
             }
-            Err(_) => self.without_reply(&question, now),
+            Err(Fault::Transport(_)) => self.remembered_or(Answer::Unreachable, &question, now),
+            Err(Fault::Reply(_)) => self.remembered_or(Answer::Unavailable, &question, now),
+            Err(Fault::Shortage(_)) => self.remembered_or(Answer::Busy, &question, now),
         };
         let mut due = (question, answer);
         loop {
@@ -140,17 +161,17 @@ impl<W> Ledger<W> {
             if now.since(since) <= QUEUE_WAIT {
                 return Some(next);
             }
-            due = (next, self.without_reply(&next, now));
+            due = (next, self.unasked(&next, now));
         }
     }
 
-    /// A full queue alone is no transport error, or a flood of strangers could open the door to itself.
-    fn without_reply(&self, question: &Question, now: Moment) -> Answer {
-        match self.fault {
-            _ if self.allowed.get(&question.key, now).is_some() => Answer::Remembered,
-            Some(Fault::Transport(_)) => Answer::Unreachable,
-            _ => Answer::Unavailable,
-        }
+    /// A full queue is never a transport error, or a flood of strangers could open the door to itself.
+    fn unasked(&self, question: &Question, now: Moment) -> Answer {
+        self.remembered_or(if self.is_down { Answer::Unavailable } else { Answer::Busy }, question, now)
+    }
+
+    fn remembered_or(&self, stranger: Answer, question: &Question, now: Moment) -> Answer {
+        if self.allowed.get(&question.key, now).is_some() { Answer::Remembered } else { stranger }
     }
 }
 

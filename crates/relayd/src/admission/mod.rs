@@ -1,5 +1,6 @@
 //! Who may use DERP: the sources that are asked, and how their answers add up.
 
+mod admit;
 mod decide;
 mod guests;
 mod http;
@@ -22,7 +23,7 @@ use relayd_common::{Reason, Tally, reasons};
 use relayd_sessions::Pass;
 use tokio::sync::Notify;
 
-pub(crate) use self::decide::decide;
+pub(crate) use self::admit::admit;
 use self::guests::Guests;
 pub(crate) use self::guests::invite;
 pub(crate) use self::recheck::keep_checking;
@@ -70,15 +71,9 @@ impl Verdict {
 pub(crate) type Hook = Arc<dyn Fn(Applicant) -> Pin<Box<dyn Future<Output = Verdict> + Send>> + Send + Sync>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Decision {
-    /// `pass` belongs on the key's account. A key without one is never rechecked.
-    Admit {
-        tenant: Option<Arc<str>>,
-        pass: Option<Pass>,
-    },
-    Refuse {
-        why: String,
-    },
+enum Decision {
+    Admit(Pass),
+    Refuse { why: String },
 }
 
 reasons! {
@@ -161,6 +156,7 @@ pub(crate) fn replace(context: &Arc<Context>, mut sources: Sources) {
     sources.inherit(&before);
     let opened = sources.is_open(&context.tailnets) && !before.is_open(&context.tailnets);
     *context.admission.sources.write() = Arc::new(sources);
+    context.table.void_answers();
     context.admission.replaced.notify_one();
     if opened {
         tracing::warn!("the relay is no longer private: {}", describe(context));

@@ -6,15 +6,16 @@ use std::time::Duration;
 use relayd_common::limits::admission::{RECHECK_ROUND, RUNNING_RECHECKS};
 use relayd_common::limits::derp::LOGIN;
 use relayd_derp::Close;
-use relayd_sessions::Account;
+use relayd_sessions::{Account, Grounds, Pass, Review, Revocation};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::decide::{conclude, gather};
+use super::decide::{Finding, conclude, gather};
 use super::ledger::Occasion;
 use super::{Applicant, Decision, Outcome};
 use crate::NodeKey;
 use crate::context::Context;
+use crate::metering::follow_tenant;
 
 /// Runs one round after another. New sources end a round, and get one with no pauses.
 pub(crate) async fn keep_checking(context: Arc<Context>) {
@@ -59,30 +60,42 @@ fn turn(key: &NodeKey, round: Duration) -> Duration {
     Duration::from_secs((round.as_secs() * u64::from(u16::from_be_bytes([high, low]))) >> u16::BITS)
 }
 
-/// Mesh peers and the relay's own nodes have no pass, and are left alone.
+/// Asks about each address that the key is connected from. Mesh peers and the relay's own nodes have no pass, and
+/// are left alone.
 pub(crate) async fn recheck(context: Arc<Context>, account: Arc<Account>) {
-    let Some(pass) = account.pass() else { return };
+    let mut review = Review::begin(account.clone());
     let (sources, key) = (context.admission.sources(), account.key);
-    let applicant = Applicant { key, address: pass.address };
-    let asked = gather(&context, &sources, &applicant, Occasion::Recheck);
-    let Ok(findings) = timeout(LOGIN, asked).await else { return };
-    // New sources or a new login have overtaken this answer.
-    if !Arc::ptr_eq(&sources, &context.admission.sources()) || account.pass() != Some(pass) {
-        return;
-    }
-    match conclude(&context, &sources, &applicant, &findings) {
-        Decision::Admit { tenant, pass } => context.table.account(key, tenant).set_pass(pass),
-        Decision::Refuse { why } => {
-            // An outage revokes nobody, but neither does it shield a key from the source that it relied on.
-            let mut denials = findings.iter().filter(|finding| finding.outcome == Outcome::Denied);
-            let unanimous = !findings.is_empty() && denials.clone().count() == findings.len();
-            if unanimous || denials.any(|denial| sources.require_all || denial.source == pass.source) {
-                tracing::info!(%key, ?why, "client revoked");
-                account.set_pass(None);
-                crate::derp::close_key(&context, &key, Close::Revoked);
-                crate::udp::end_endpoints_of(&context, &key);
+    while let Some((address, pass)) = review.next_address() {
+        let applicant = Applicant { key, address };
+        // Waiting for the netmap suits a newcomer, and a node that it dropped a moment ago. Nobody else.
+        let asked =
+            gather(&context, &sources, &applicant, Occasion::Recheck, pass.grounds == Grounds::Netmap);
+        let Ok(findings) = timeout(LOGIN, asked).await else { continue };
+        follow_tenant(&context, &account, || match conclude(&context, &sources, &findings) {
+            Decision::Admit(renewed) => review.renew(address, &renewed),
+            Decision::Refuse { why } => {
+                if revokes(&findings, &pass, sources.require_all)
+                    && let Some(revocation) = review.revoke(address, Close::Revoked)
+                {
+                    tracing::info!(%key, %address, ?why, "client revoked");
+                    carry_out(&context, &key, &revocation);
+                }
             }
-        }
+        });
+    }
+}
+
+/// An outage revokes nobody, but neither does it shield a key from the source that it relied on.
+fn revokes(findings: &[Finding], pass: &Pass, require_all: bool) -> bool {
+    let mut denials = findings.iter().filter(|finding| finding.outcome == Outcome::Denied);
+    let unanimous = !findings.is_empty() && denials.clone().count() == findings.len();
+    unanimous || denials.any(|denial| require_all || denial.source == pass.source)
+}
+
+fn carry_out(context: &Context, key: &NodeKey, revocation: &Revocation) {
+    revocation.connections.iter().for_each(|connection| context.derp.close(connection, Close::Revoked));
+    if revocation.is_total {
+        crate::udp::end_endpoints_of(context, key);
     }
 }
 

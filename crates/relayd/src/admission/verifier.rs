@@ -1,6 +1,7 @@
 //! Drives a [`Ledger`] with a real service and the real clock.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -12,6 +13,7 @@ use tokio::time::timeout;
 use super::ledger::{Answer, Fault, Ledger, Occasion, Question, Step};
 use super::tailscaled::Tailscaled;
 use super::verify_url::VerifyUrl;
+use crate::NodeKey;
 
 pub(super) enum Service {
     Url(VerifyUrl),
@@ -40,22 +42,25 @@ impl fmt::Display for Service {
 pub(super) struct Verifier {
     pub service: Service,
     ledger: Arc<Mutex<Ledger<oneshot::Sender<Answer>>>>,
+    edition: u32,
 }
 
 impl Verifier {
     pub fn new(service: Service) -> Self {
-        Self { service, ledger: Arc::new(Mutex::new(Ledger::new())) }
+        Self { service, ledger: Arc::new(Mutex::new(Ledger::new())), edition: 0 }
     }
 
     pub fn inherit(&mut self, before: &Self) {
         self.ledger = before.ledger.clone();
+        self.edition = self.ledger.lock().next_edition();
     }
 
     pub fn is_down(&self) -> bool {
         self.ledger.lock().is_down()
     }
 
-    pub async fn ask(self: Arc<Self>, question: Question, occasion: Occasion, clock: Clock) -> Answer {
+    pub async fn ask(self: Arc<Self>, key: NodeKey, ip: IpAddr, occasion: Occasion, clock: Clock) -> Answer {
+        let question = Question { key, ip, edition: self.edition };
         let (waiter, answer) = oneshot::channel();
         let step = self.ledger.lock().ask(question, occasion, waiter, clock.now());
         match step {
@@ -84,6 +89,13 @@ impl Verifier {
                     tracing::warn!(
                         ?cause,
                         "{} is down; keys that it allowed lately still get in",
+                        self.service
+                    );
+                }
+                Err(Fault::Shortage(cause)) => {
+                    tracing::warn!(
+                        ?cause,
+                        "this host lacks the descriptors, memory or ports to ask {}",
                         self.service
                     );
                 }

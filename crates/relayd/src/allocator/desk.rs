@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use relayd_common::limits::allocator::{KEY_BUCKETS, REQUESTS, REQUESTS_PER_KEY};
 use relayd_common::limits::node::DENIALS_OPENED;
 use relayd_common::{Bucket, Reason, reasons};
-use relayd_sessions::{Account, Grounds};
+use relayd_sessions::{Account, EndpointEnd, Grounds};
 use relayd_wire::key::SecretKey;
 
 use super::Petition;
@@ -85,7 +85,7 @@ impl<'a> Desk<'a> {
         let other_side = (petition.other_side())
             .ok_or_else(|| denial(Refusal::NotInPair, "A client may ask only for itself and a peer."))?;
         // This is what keeps a revoked peer off a new endpoint. It is also common, so it is no news.
-        let connected = |key| context.table.find(&key).filter(|peer| peer.route().is_some());
+        let connected = |key| context.table.find(&key).filter(|peer| peer.is_present());
         let peer =
             petition.peer.map(|key| connected(key).ok_or((Refusal::PeerNotConnected, None))).transpose()?;
 
@@ -98,6 +98,17 @@ impl<'a> Desk<'a> {
         );
         if grounds == Grounds::Netmap {
             context.tailnets.lease(from, endpoint.vni);
+        }
+        // A removal first takes the key's standing and then ends its endpoints. One that ran since the checks above
+        // has missed this endpoint, and shows now.
+        let peer_has_left = peer.as_ref().is_some_and(|peer| !peer.is_present());
+        let lapse = match self.standing(account) {
+            Err((why, fix)) => Some(denial(why, fix)),
+            Ok(_) => peer_has_left.then_some((Refusal::PeerNotConnected, None)),
+        };
+        if let Some(lapse) = lapse {
+            udp::end_endpoint(context, endpoint.vni, EndpointEnd::Revoked);
+            return Err(lapse);
         }
         // A client that has not chosen its peer takes an endpoint only from its own server.
         let neighbour = peer.filter(|peer| !peer.connections().is_empty());

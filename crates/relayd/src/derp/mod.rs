@@ -16,7 +16,7 @@ use relayd_common::limits::shard::{INBOX_MESSAGES, SIGNALS};
 use relayd_common::{Counter, Moment, Reason, Reserve, Tally, TlsMode};
 use relayd_derp::{Close, Counters, Parcel};
 use relayd_runtime::Handover;
-use relayd_sessions::{Account, Connection, Route, Traits};
+use relayd_sessions::{Account, Connection, Route, Ticket, Traits};
 use tokio::sync::{mpsc, oneshot};
 
 pub(crate) use self::shard::serve_shard;
@@ -27,6 +27,8 @@ use crate::{Event, NodeKey, Stats};
 pub(crate) struct Arrival {
     pub handover: Handover,
     pub account: Arc<Account>,
+    /// None for the relay's own connections.
+    pub ticket: Option<Ticket>,
     pub address: SocketAddr,
     /// The first frame to write, once the key is routable.
     pub welcome: Vec<u8>,
@@ -193,9 +195,9 @@ impl Derp {
     }
 }
 
-/// Closes every connection of `key`, and says whether it had one.
+/// Closes every connection of `key` and ends its logins under way. Says whether it had a connection.
 pub(crate) fn close_key(context: &Context, key: &NodeKey, reason: Close) -> bool {
-    let connections = context.table.find(key).map(|account| account.connections()).unwrap_or_default();
+    let connections = context.table.find(key).map(|account| account.close(reason)).unwrap_or_default();
     connections.iter().for_each(|connection| context.derp.close(connection, reason));
     !connections.is_empty()
 }
@@ -214,6 +216,7 @@ pub(crate) async fn attach(
         .place(Arrival {
             handover,
             account,
+            ticket: None,
             address,
             welcome: Vec::new(),
             traits,

@@ -159,7 +159,7 @@ impl Shard {
     }
 
     fn adopt(self: &Rc<Self>, arrival: Arrival, now: Moment) {
-        let Arrival { mut handover, account, address, welcome, traits, uplink, bridged } = arrival;
+        let Arrival { mut handover, account, ticket, address, welcome, traits, uplink, bridged } = arrival;
         let (context, early_data) = (&self.context, std::mem::take(&mut handover.early_data));
         let tls = bridged.as_ref().map_or(handover.tls_mode(), |bridged| bridged.tls);
         let traits = Traits { tls, ..traits };
@@ -177,6 +177,9 @@ impl Shard {
         let route = Route::new(self.index as u8, slot, context.derp.next_generation.fetch_add(1, Relaxed));
         let route = if uplink.is_some() { route.as_uplink() } else { route };
         let connection = Connection::with(traits, account, route, address, now);
+        if let Some(Err(reason)) = ticket.map(|ticket| ticket.redeem(&connection)) {
+            return self.count_close(traits, reason);
+        }
         let link = Rc::new(Link::new(connection.clone(), stream));
         self.links.borrow_mut().insert(link.clone());
         self.links_changed.notify_waiters();

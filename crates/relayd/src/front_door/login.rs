@@ -13,7 +13,7 @@ use super::channel::Channel;
 use super::request::Upgrade;
 use super::{FrontDoor, within};
 use crate::Applicant;
-use crate::admission::{self, Decision};
+use crate::admission;
 use crate::derp::Arrival;
 
 pub(super) async fn run(
@@ -28,22 +28,17 @@ pub(super) async fn run(
     let applicant = Applicant { key: login.key, address };
     let mesh_peer = context.mesh.accepts(login.info.mesh_key.as_ref());
     let traits = Traits { mesh_peer, prober: login.info.is_prober, ..Traits::default() };
-    let decision = match mesh_peer {
-        true => Decision::Admit { tenant: None, pass: None },
-        false => within(deadline, async { Ok(admission::decide(context, applicant).await) }).await?,
-    };
-    match decision {
-        Decision::Admit { tenant, pass } => {
+    match within(deadline, async { Ok(admission::admit(context, applicant, mesh_peer).await) }).await? {
+        Ok(ticket) => {
             let mut welcome = login.welcome(context.allocator.key());
             let (handover, bridged) = within(deadline, channel.hand_over(door, &mut welcome)).await?;
-            let account = context.table.account(login.key, tenant);
-            account.set_pass(pass);
+            let (account, ticket) = (ticket.account().clone(), Some(ticket));
             context
                 .derp
-                .place(Arrival { handover, account, address, welcome, traits, uplink: None, bridged })
+                .place(Arrival { handover, account, ticket, address, welcome, traits, uplink: None, bridged })
                 .await
         }
-        Decision::Refuse { why } => {
+        Err(why) => {
             tracing::info!(key = %login.key, %address, ?why, "client refused");
             // Any frame resets a stock client's back-off, so an explanation must come with a wait.
             if let Ok(_held) = door.refusals.try_acquire() {

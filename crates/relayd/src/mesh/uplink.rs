@@ -123,7 +123,16 @@ impl Uplink {
             (context.table.account(server, None), Traits::default(), Some(Tether { adopted, ended }));
         let placed = context
             .derp
-            .place(Arrival { handover, bridged: None, account, address, traits, uplink, welcome })
+            .place(Arrival {
+                handover,
+                bridged: None,
+                account,
+                ticket: None,
+                address,
+                traits,
+                uplink,
+                welcome,
+            })
             .await;
         placed.map_err(|reason| reason.label())?;
         *self.connection.lock() = connection.await.ok();

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use relayd_common::limits::metering::{SAVE_USAGE, TICK};
 use relayd_common::{Counter, Moment};
 use relayd_runtime::{Clock, vital};
-use relayd_sessions::Connection;
 use relayd_sessions::metering::{Limiter, Month, Terms, Tokens};
+use relayd_sessions::{Account, Connection};
 use time::UtcDateTime;
 use tokio::sync::watch;
 
@@ -98,6 +98,21 @@ impl Metering {
 fn notice(terms: &Terms, connection: &Connection) -> Option<&'static str> {
     let is_over = !connection.is_mesh() && terms.is_over_quota(connection.account.tenant().as_deref());
     is_over.then(|| if terms.is_over_quota(None) { RELAY_OVER_QUOTA } else { TENANT_OVER_QUOTA })
+}
+
+/// Runs `change`, which may give the key another tenant, and tells its clients if that changes their quota.
+pub(crate) fn follow_tenant<T>(context: &Context, account: &Account, change: impl FnOnce() -> T) -> T {
+    let Some(limiter) = context.metering.limiter.if_on() else { return change() };
+    let terms = limiter.terms();
+    let is_over = || terms.is_over_quota(account.tenant().as_deref());
+    let was_over = is_over();
+    let outcome = change();
+    if is_over() != was_over {
+        for connection in account.connections() {
+            context.derp.tell(&connection, notice(&terms, &connection).unwrap_or_default());
+        }
+    }
+    outcome
 }
 
 /// Starts the tasks on the front door's runtime. A slow disk holds up only the one that saves.

@@ -19,9 +19,7 @@ use tokio::sync::Notify;
 pub(crate) use self::advertise::discover;
 use self::advertise::{Local, ProbeDrop, Probes};
 pub use self::endpoint::{Endpoint, EndpointSession, EndpointSide};
-#[cfg(feature = "tailnet")]
-pub(crate) use self::lifecycle::end_endpoint;
-pub(crate) use self::lifecycle::{allocate, end_endpoints_of, maintain};
+pub(crate) use self::lifecycle::{allocate, end_endpoint, end_endpoints_of, maintain};
 pub(crate) use self::serve::serve_shard;
 pub(crate) use self::sockets::{ShardSockets, bind, check};
 use crate::builder::Settings;

@@ -36,8 +36,11 @@ impl HubService {
         table: &Table,
     ) -> Result<Arc<Self>, Error> {
         let parsed = parse_members(configured)?;
-        let account =
-            |member: &Member| table.account(NodeKey::from_bytes(member.key), Some(member.group.into()));
+        let account = |member: &Member| {
+            let account = table.account(NodeKey::from_bytes(member.key), None);
+            account.set_default_tenant(member.group.into());
+            account
+        };
         Ok(Arc::new(Self {
             address,
             logic: Hub::new(parsed.iter().map(|member| (member.key, member.group_number))),

@@ -185,14 +185,22 @@ fn an_outage_neither_revokes_a_key_nor_shields_one_that_another_source_revokes()
     verified.pass(&mut unchecked, b"still here");
 
     server.reply(NO);
-    // One reload's checks may still share a 502 that is on its way.
-    wait_until("the revocations", || {
-        relay.reload(sources.clone()).unwrap();
-        std::thread::sleep(std::time::Duration::from_millis(100));
-        relay.stats().closed("revoked") == 3
-    });
+    relay.reload(sources).unwrap();
+    wait_until("the revocations", || relay.stats().closed("revoked") == 3);
     verified.assert_closed();
     unchecked.assert_closed();
+}
+
+#[test]
+fn a_key_that_was_away_during_a_reload_cannot_come_back_on_a_cached_yes() {
+    let (secret, server) = (SecretKey::generate(), VerifyServer::start(YES));
+    let sources = builder().verify_url(&server.url);
+    let relay = sources.clone().start().unwrap();
+    assert_eq!(apply(&relay, &secret), "vouched -");
+    wait_until("it to leave", || relay.stats().derp_clients == 0);
+    server.reply(NO);
+    relay.reload(sources).unwrap();
+    assert!(apply(&relay, &secret).contains("does not allow"));
 }
 
 #[test]

@@ -107,6 +107,21 @@ fn both_sides_hear_of_the_endpoint_and_disconnecting_either_ends_it() {
 }
 
 #[test]
+fn an_endpoint_follows_its_owner_out_of_a_tenant_and_ends_with_it_even_after_it_has_left() {
+    let relay = vouching().start().unwrap();
+    let (mut asker, peer) = (Asker::new(&relay), Asker::new(&relay));
+    asker.ask([asker.disco, peer.disco], peer.client.key);
+    asker.response();
+    drop((asker, peer));
+    wait_until("both to leave", || relay.stats().derp_clients == 0);
+    relay.reload(with_peer_relay().admission(|_| async { Verdict::admit() })).unwrap();
+    wait_until("the tenant to go", || relay.sessions().endpoints[0].tenant.is_none());
+    relay.reload(with_peer_relay().admission(|_| async { Verdict::refuse("no") })).unwrap();
+    wait_until("the endpoint to end", || relay.stats().peer_relay_endpoints == 0);
+    assert_ne!(relay.sessions().endpoint_history[0].reason, "never_bound");
+}
+
+#[test]
 fn an_open_relay_allocates_only_when_its_operator_says_so() {
     let relay = with_peer_relay().start().unwrap();
     assert_denied(&relay, "not_vouched");

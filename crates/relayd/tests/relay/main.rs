@@ -13,6 +13,7 @@ mod mesh;
 mod proxy;
 mod rates;
 mod reload;
+mod removal;
 mod site;
 mod udp;
 mod websocket;

@@ -1,6 +1,8 @@
-//! A seeded simulation of two meshed servers: logins, duplicates, lost links, slow readers and expiry.
+//! A seeded simulation of two meshed servers: logins, reloads, revocations, duplicates, lost links, slow readers
+//! and expiry.
 #![cfg(test)]
 
+mod door;
 mod server;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,10 +12,11 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use relayd_common::Moment;
 use relayd_common::limits::udp::{BIND_LIFETIME, STEADY_STATE_LIFETIME};
-use relayd_derp::Discard;
+use relayd_derp::{Close, Discard};
 use relayd_wire::derp::{HEADER_LEN, Header, kind, put_frame, split_key};
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey};
 
+use self::door::Door;
 use self::server::{Role, Server};
 
 const KEYS: u8 = 6;
@@ -32,6 +35,7 @@ struct Client {
 
 struct Region {
     servers: [Server; 2],
+    doors: [Door; 2],
     /// For each server that has dialled the other, the connection at its end and at the other's.
     links: [Option<[u32; 2]>; 2],
     clients: Vec<Client>,
@@ -51,6 +55,7 @@ impl Region {
         let (servers, relay_key) = ([Server::new(), Server::new()], SecretKey::from_bytes([9; 32]));
         Self {
             servers,
+            doors: Default::default(),
             links,
             clients,
             deadlines,
@@ -67,8 +72,7 @@ impl Region {
         let place = self.random.random_range(0..MOST_CLIENTS);
         match (self.random.random_range(0..100), self.clients.get(place).copied()) {
             (0..10, None) => {
-                let id = self.servers[server].connect(key(number), Role::Client, self.now);
-                self.clients.push(Client { server, id, key: number });
+                self.doors[server].knock(&self.servers[server].table, key(number), &mut self.random)
             }
             (0..3, Some(client)) => self.servers[client.server].close(self.clients.swap_remove(place).id),
             (10..45, Some(client)) => self.send(client, number),
@@ -80,7 +84,54 @@ impl Region {
             (91, Some(client)) => self.allocate(client, number),
             (92, _) if number == 0 => self.wait(Duration::from_secs(40)),
             (93, _) => self.check_routes(),
-            _ => self.wait(Duration::from_millis(5)),
+            (94..97, _) => {
+                self.doors[server].change(&self.servers[server].table, key(number), &mut self.random)
+            }
+            (97, _) => self.check_admission(),
+            _ => self.wait(Duration::from_millis(10)),
+        }
+        self.step_door(server);
+        if number == 0 {
+            self.close_marked();
+        }
+    }
+
+    fn step_door(&mut self, server: usize) {
+        let (door, shard) = (&mut self.doors[server], &mut self.servers[server]);
+        let Some((ticket, address)) = door.step(&shard.table, &mut self.random) else { return };
+        let key = ticket.account().key.as_bytes()[0];
+        match shard.arrive(ticket, address, self.now) {
+            Ok(id) => self.clients.push(Client { server, id, key }),
+            Err(Close::Revoked) => drop(door.met.insert("a login was revoked on its way")),
+            Err(_) => drop(door.met.insert("a login was disconnected on its way")),
+        }
+    }
+
+    /// A shard takes a while to close what is marked. Meanwhile the key must get no new endpoint.
+    fn close_marked(&mut self) {
+        let is_marked = |client: &Client| {
+            self.servers[client.server].connection(client.id).close_request::<Close>().is_some()
+        };
+        let (marked, open): (Vec<Client>, _) = self.clients.iter().copied().partition(is_marked);
+        self.clients = open;
+        for Client { server, id, key } in marked {
+            let account = &self.servers[server].connection(id).account;
+            let has_another = self.clients.iter().any(|client| (client.server, client.key) == (server, key));
+            assert!(self.links[server].is_some() || account.is_present() == has_another);
+            self.servers[server].close(id);
+        }
+    }
+
+    /// Once nothing is under way, whoever is connected is admitted from that address, and has the right tenant.
+    fn check_admission(&mut self) {
+        for server in 0..2 {
+            while !self.doors[server].is_quiet() {
+                self.step_door(server);
+            }
+        }
+        self.close_marked();
+        for client in &self.clients {
+            self.doors[client.server].check(self.servers[client.server].connection(client.id));
         }
     }
 
@@ -185,6 +236,7 @@ impl Region {
     }
 
     fn end(&mut self) {
+        self.check_admission();
         for Client { server, id, .. } in std::mem::take(&mut self.clients) {
             self.servers[server].close(id);
         }
@@ -195,14 +247,16 @@ impl Region {
 }
 
 #[test]
-fn the_tables_agree_and_every_packet_is_delivered_or_counted() {
+fn the_tables_agree_the_removed_stay_out_and_every_packet_is_delivered_or_counted() {
     let reasons = [Discard::UnknownDestination, Discard::ReceiverGone, Discard::Stale, Discard::MemoryBudget];
     let mut met = BTreeSet::new();
+    let mut races = BTreeSet::<&str>::new();
     for seed in 0..40 {
         println!("seed {seed}");
         let mut region = Region::new(seed);
         (0..3000).for_each(|_| region.step());
         region.end();
+        races.extend(region.doors.iter().flat_map(|door| &door.met));
         let dropped: u64 = region.servers.iter().map(Server::dropped_packets).sum();
         assert_eq!(region.sent.len() as u64, region.delivered.len() as u64 + dropped);
         for Server { table, counters, .. } in &region.servers {
@@ -211,4 +265,5 @@ fn the_tables_agree_and_every_packet_is_delivered_or_counted() {
         }
     }
     assert_eq!(met.len(), reasons.len(), "the simulation no longer provokes every kind of drop");
+    assert_eq!(races.len(), 6, "the simulation no longer provokes every race, only {races:?}");
 }

@@ -1,13 +1,14 @@
 //! One server: the real table, senders and queues, joined as a shard joins them but with no socket.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use relayd_common::{Moment, Pool, Reason};
 use relayd_derp::{
-    Command, Counters, Discard, Outbox, Parcel, QueueMemory, SendQueue, Sender, Turn, Watcher,
+    Close, Command, Counters, Discard, Outbox, Parcel, QueueMemory, SendQueue, Sender, Turn, Watcher,
 };
-use relayd_sessions::{Connection, Route, Table, Traits};
+use relayd_sessions::{Connection, Route, Table, Ticket, Traits};
 use relayd_wire::key::NodeKey;
 
 /// So small that the budget is often spent.
@@ -51,17 +52,40 @@ impl Server {
         }
     }
 
+    /// Connects another server.
     pub fn connect(&mut self, key: NodeKey, role: Role, now: Moment) -> u32 {
+        let connection = self.new_connection(key, role, ([192, 0, 2, 1], 1).into(), now);
+        self.adopt(connection)
+    }
+
+    pub fn arrive(&mut self, ticket: Ticket, address: SocketAddr, now: Moment) -> Result<u32, Close> {
+        let connection = self.new_connection(ticket.account().key, Role::Client, address, now);
+        ticket.redeem(&connection).map(|()| self.adopt(connection))
+    }
+
+    pub fn connection(&self, id: u32) -> &Connection {
+        &self.links[&id].connection
+    }
+
+    fn new_connection(
+        &mut self,
+        key: NodeKey,
+        role: Role,
+        address: SocketAddr,
+        now: Moment,
+    ) -> Arc<Connection> {
         self.generation += 1;
         let is_free = |slot: &usize| self.links.values().all(|link| link.connection.route.slot() != *slot);
         let route = Route::new(0, (0..Route::SLOTS).find(is_free).unwrap(), self.generation);
         let route = if role == Role::Uplink { route.as_uplink() } else { route };
         let traits = Traits { mesh_peer: role == Role::MeshPeer, ..Traits::default() };
-        let connection =
-            Connection::with(traits, self.table.account(key, None), route, ([192, 0, 2, 1], 1).into(), now);
-        if role != Role::Uplink {
+        Connection::with(traits, self.table.account(key, None), route, address, now)
+    }
+
+    fn adopt(&mut self, connection: Arc<Connection>) -> u32 {
+        if !connection.route.is_uplink() {
             assert!(connection.account.join(connection.clone()).is_none());
-            self.note_presence(key);
+            self.note_presence(connection.account.key);
         }
         let sender = Sender::new(connection.clone());
         self.links

@@ -14,7 +14,7 @@ const BAD_GATEWAY: Result<bool, Fault> = Err(Fault::Reply(String::new()));
 fn question(number: usize) -> Question {
     let mut key = [0; 32];
     key[..8].copy_from_slice(&(number as u64).to_be_bytes());
-    Question { key: NodeKey::from_bytes(key), ip: [192, 0, 2, 1].into() }
+    Question { key: NodeKey::from_bytes(key), ip: [192, 0, 2, 1].into(), edition: 0 }
 }
 
 /// A check that must reach the verifier.
@@ -44,7 +44,7 @@ fn logins_of_one_key_share_one_check() {
     let (mut ledger, mut told) = (Ledger::new(), Vec::new());
     assert_eq!(ledger.ask(question(1), Login, 0, START), Step::Start);
     assert!((1..MERGED_CHECKS).all(|waiter| ledger.ask(question(1), Login, waiter, START) == Step::Wait));
-    assert_eq!(ledger.ask(question(1), Login, 0, START), Step::Done(Answer::Unavailable));
+    assert_eq!(ledger.ask(question(1), Login, 0, START), Step::Done(Answer::Busy));
     ledger.finish(question(1), Ok(true), START, |waiter, answer| told.push((waiter, answer)));
     assert_eq!(told, (0..MERGED_CHECKS).map(|waiter| (waiter, Answer::Allowed)).collect::<Vec<_>>());
 }
@@ -73,7 +73,7 @@ fn a_flood_neither_opens_the_door_nor_locks_a_member_out() {
         let step = if number < RUNNING_CHECKS { Step::Start } else { Step::Wait };
         assert_eq!(ledger.ask(question(number), Login, number, now), step);
     }
-    assert_eq!(ledger.ask(question(member - 1), Login, 0, now), Step::Done(Answer::Unavailable));
+    assert_eq!(ledger.ask(question(member - 1), Login, 0, now), Step::Done(Answer::Busy));
     assert_eq!(ledger.ask(question(member), Login, 0, now), Step::Done(Answer::Remembered));
 
     let next = ledger.finish(question(0), Ok(false), now + QUEUE_WAIT, |_, _| {});
@@ -83,7 +83,45 @@ fn a_flood_neither_opens_the_door_nor_locks_a_member_out() {
         ledger.finish(question(1), Ok(false), now + QUEUE_WAIT + TICK, |_, answer| told.push(answer)),
         None
     );
-    assert_eq!(told, [vec![Answer::Denied], vec![Answer::Unavailable; QUEUED_CHECKS - 1]].concat());
+    assert_eq!(told, [vec![Answer::Denied], vec![Answer::Busy; QUEUED_CHECKS - 1]].concat());
+}
+
+#[test]
+fn a_shortage_is_no_outage_even_during_one() {
+    let (mut ledger, shortage) = (Ledger::new(), || Err(Fault::Shortage(String::new())));
+    check(&mut ledger, 1, Ok(true), START);
+    assert_eq!(check(&mut ledger, 1, shortage(), START), Answer::Remembered);
+    assert_eq!(check(&mut ledger, 2, shortage(), START), Answer::Busy);
+    assert!(!ledger.is_down());
+    assert_eq!(check(&mut ledger, 2, REFUSED, START), Answer::Unreachable);
+    assert_eq!(check(&mut ledger, 2, shortage(), START), Answer::Busy);
+}
+
+#[test]
+fn a_question_that_found_no_room_never_counts_as_unreachable() {
+    let (mut ledger, mut told) = (Ledger::new(), Vec::new());
+    check(&mut ledger, 0, REFUSED, START);
+    for number in 0..RUNNING_CHECKS + QUEUED_CHECKS {
+        ledger.ask(question(number), Login, number, START);
+    }
+    assert_eq!(ledger.ask(question(usize::MAX), Login, 0, START), Step::Done(Answer::Unavailable));
+    ledger.finish(question(0), REFUSED, START + QUEUE_WAIT + TICK, |_, answer| told.push(answer));
+    assert_eq!(told, [vec![Answer::Unreachable], vec![Answer::Unavailable; QUEUED_CHECKS]].concat());
+}
+
+#[test]
+fn no_yes_from_before_a_reload_is_reused_after_it() {
+    let mut ledger = Ledger::new();
+    check(&mut ledger, 1, Ok(true), START);
+    assert_eq!(ledger.ask(question(2), Login, 0, START), Step::Start);
+    let edition = ledger.next_edition();
+    let [cached, running] = [1, 2].map(|number| Question { edition, ..question(number) });
+    assert_eq!([cached, running].map(|anew| ledger.ask(anew, Login, 0, START)), [Step::Start, Step::Start]);
+
+    ledger.finish(running, Ok(false), START, |_, _| {});
+    ledger.finish(question(2), Ok(true), START, |_, _| {});
+    assert_eq!(ledger.ask(running, Login, 0, START), Step::Done(Answer::Denied));
+    ledger.finish(cached, REFUSED, START, |_, answer| assert_eq!(answer, Answer::Remembered));
 }
 
 proptest! {

@@ -50,7 +50,10 @@ pub struct Client {
 impl Client {
     /// Opens a connection and sends nothing.
     pub fn dial(relay: &Relay, key: NodeKey) -> Self {
-        let socket = TcpStream::connect(relay.addresses().derp.unwrap()).unwrap();
+        Self::over(TcpStream::connect(relay.addresses().derp.unwrap()).unwrap(), relay, key)
+    }
+
+    pub fn over(socket: TcpStream, relay: &Relay, key: NodeKey) -> Self {
         socket.set_nodelay(true).unwrap();
         socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
         let name = ServerName::try_from("localhost").unwrap();
