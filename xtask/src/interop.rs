@@ -28,9 +28,11 @@ pub fn bench_link(benchmark: &str) -> Result<()> {
     workspace::run(go_test("links", Profile::Release)?.args(["-bench", benchmark, "-benchtime=1x"]))
 }
 
-pub fn soak(minutes: u32) -> Result<()> {
-    let flags = ["-v", "-bench=Soak", "-benchtime=1x", "-timeout=0", &format!("-minutes={minutes}")];
-    workspace::run(go_test("soak", Profile::Release)?.args(flags))
+pub fn soak(hostile: bool, seconds: u64, io: &str) -> Result<()> {
+    let benchmark = if hostile { "-bench=Hostile" } else { "-bench=Soak" };
+    let mut command = go_test("soak", Profile::Release)?;
+    command.args(["-v", benchmark, "-benchtime=1x", "-timeout=0"]);
+    workspace::run(command.arg(format!("-duration={seconds}s")).arg(format!("-io={io}")))
 }
 
 /// Builds the servers, and returns the command that tests one package in a new network namespace.

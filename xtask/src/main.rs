@@ -35,6 +35,15 @@ enum Task {
     Soak {
         #[arg(long, default_value = "10")]
         minutes: u32,
+        /// In place of the minutes
+        #[arg(long, conflicts_with = "minutes")]
+        seconds: Option<u64>,
+        /// Instead, bring every known fault on two relays at once, each in a cgroup of 128 MiB
+        #[arg(long)]
+        hostile: bool,
+        /// The relay's driver
+        #[arg(long, default_value = "auto", value_parser = ["auto", "uring", "epoll"])]
+        io: String,
     },
     /// Rewrite the tables of docs/limits.md
     Limits,
@@ -70,7 +79,9 @@ fn main() -> ExitCode {
         Task::Dist => build_relayd(Profile::Release).and_then(|binary| script("deb/build", &binary)),
         Task::InstallTest => build_relayd(Profile::Debug).and_then(|binary| script("install-test", &binary)),
         Task::Fuzz { filter, seconds } => fuzz::run(seconds, &filter),
-        Task::Soak { minutes } => interop::soak(minutes),
+        Task::Soak { minutes, seconds, hostile, io } => {
+            interop::soak(hostile, seconds.unwrap_or(60 * u64::from(minutes)), &io)
+        }
         Task::Limits => limits::write_page(),
         Task::VmTest { kernel, test_args } => vm::test(&kernel, &test_args),
         Task::Interop { go_test_args } => interop::test(&go_test_args),

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -76,19 +77,24 @@ func (r *Relay) AwaitMetric(want float64, name string, labels ...string) {
 	Eventually(r.t, what, func() bool { return r.Metric(name, labels...) == want })
 }
 
-func (r *Relay) logMetrics() {
+// Series returns the lines of the metrics that are not zero and whose names begin with one of the prefixes.
+func (r *Relay) Series(prefixes ...string) string {
 	page, err := r.ask("GET", "/metrics", nil)
 	if err != nil {
-		r.t.Log(err)
-		return
+		return err.Error()
 	}
 	var shown strings.Builder
 	for line := range strings.Lines(string(page)) {
-		if !strings.HasPrefix(line, "#") && !strings.HasSuffix(line, " 0\n") {
+		wanted := slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(line, prefix) })
+		if wanted && !strings.HasPrefix(line, "#") && !strings.HasSuffix(line, " 0\n") {
 			shown.WriteString(line)
 		}
 	}
-	r.t.Logf("metrics that are not zero:\n%s", &shown)
+	return shown.String()
+}
+
+func (r *Relay) logMetrics() {
+	r.t.Logf("metrics that are not zero:\n%s", r.Series(""))
 }
 
 // Allocate asks for a peer-relay endpoint between two disco keys.

@@ -99,7 +99,7 @@ func StartProcess(t testing.TB, command *exec.Cmd, ready func() bool) *Process {
 	}()
 	t.Cleanup(p.Stop)
 	Eventually(t, p.name+" to start", func() bool {
-		if p.hasExited() {
+		if p.HasExited() {
 			t.FailNow() // Stop says how it ended.
 		}
 		return ready()
@@ -114,7 +114,7 @@ func (p *Process) Stop() {
 		return
 	}
 	p.stopped = true
-	if p.hasExited() {
+	if p.HasExited() {
 		p.t.Errorf("%s ended by itself: %v", p.name, p.command.ProcessState)
 		return
 	}
@@ -141,7 +141,21 @@ func (p *Process) CPUTime() time.Duration {
 	return (user + system) * tick
 }
 
-func (p *Process) hasExited() bool {
+// Resident is the process's resident memory in bytes, or 0 once it has ended.
+func (p *Process) Resident() int64 {
+	statm, _ := os.ReadFile(fmt.Sprintf("/proc/%d/statm", p.command.Process.Pid))
+	var size, pages int64
+	fmt.Sscan(string(statm), &size, &pages)
+	return pages * int64(os.Getpagesize())
+}
+
+// Signal does nothing to a process that has ended.
+func (p *Process) Signal(signal syscall.Signal) {
+	p.command.Process.Signal(signal)
+}
+
+// HasExited says whether the process has ended.
+func (p *Process) HasExited() bool {
 	select {
 	case <-p.exited:
 		return true

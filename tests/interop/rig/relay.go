@@ -43,6 +43,8 @@ type Options struct {
 	Flags Flags
 	// Env holds variables, as NAME=value.
 	Env []string
+	// Prelude is shell commands that run in its process before it does, such as `ulimit`.
+	Prelude string
 }
 
 // Relay is a relayd process.
@@ -52,10 +54,11 @@ type Relay struct {
 	// Env applies from the next start.
 	Env []string
 
-	t     testing.TB
-	host  *Host
-	admin netip.AddrPort
-	args  []string
+	t       testing.TB
+	host    *Host
+	admin   netip.AddrPort
+	args    []string
+	prelude string
 }
 
 // StartRelay starts the binary under test.
@@ -75,6 +78,7 @@ func NewRelay(t testing.TB, driver Driver, options Options) *Relay {
 		PeerRelayPort: FreePort(),
 		t:             t,
 		host:          options.Host,
+		prelude:       options.Prelude,
 		admin:         netip.AddrPortFrom(Loopback, FreePort()),
 	}
 	flags := Flags{
@@ -108,11 +112,14 @@ func (r *Relay) Restart() {
 func (r *Relay) Start() {
 	r.t.Helper()
 	command := r.host.Command(binary(), r.args...)
+	if r.prelude != "" {
+		command = r.host.Command("sh", append([]string{"-ec", r.prelude + `; exec "$0" "$@"`, binary()}, r.args...)...)
+	}
 	command.Env = append(command.Env, r.Env...)
 	r.Process = StartProcess(r.t, command, r.healthy)
 	process := r.Process
 	r.t.Cleanup(func() {
-		if r.t.Failed() && !process.hasExited() {
+		if r.t.Failed() && !process.HasExited() {
 			r.logMetrics()
 			r.logSessions()
 		}

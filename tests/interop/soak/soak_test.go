@@ -24,18 +24,21 @@ const (
 	memory, files = "relayd_resident_memory_bytes", "relayd_open_files"
 )
 
-var minutes = flag.Int("minutes", 10, "how long the soak lasts")
+var (
+	duration = flag.Duration("duration", 10*time.Minute, "how long the load lasts")
+	driver   = flag.String("io", "auto", "the relay's driver")
+)
 
 func TestMain(m *testing.M) {
 	rig.Main(m)
 }
 
 func BenchmarkSoak(b *testing.B) {
-	relay := rig.StartRelay(b, "auto", rig.Options{Flags: rig.Flags{"log-level": {"warn"}}})
+	relay := rig.StartRelay(b, rig.Driver(*driver), rig.Options{Flags: rig.Flags{"log-level": {"warn"}}})
 	clients := &crowd{b: b, region: relay.Region(), members: make([]atomic.Pointer[member], allClients)}
 	checkGrowth(b, relay, clients)
 
-	ctx, cancel := context.WithTimeout(b.Context(), time.Duration(*minutes)*time.Minute)
+	ctx, cancel := context.WithTimeout(b.Context(), *duration)
 	defer cancel()
 	var actors sync.WaitGroup
 	repeat := func(count int, interval time.Duration, act func()) {
