@@ -118,6 +118,7 @@ func (r *Relay) Start() {
 	command.Env = append(command.Env, r.Env...)
 	r.Process = StartProcess(r.t, command, r.healthy)
 	process := r.Process
+	process.name = "relayd" // And not that of a shell in front of it.
 	r.t.Cleanup(func() {
 		if r.t.Failed() && !process.HasExited() {
 			r.logMetrics()

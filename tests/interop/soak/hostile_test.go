@@ -51,6 +51,7 @@ func BenchmarkHostile(b *testing.B) {
 		flows[t] = t.connectFlows(b.Context())
 	}
 
+	start, cpuBefore := time.Now(), ownCPUTime()
 	for _, t := range targets {
 		load, stop := context.WithTimeout(b.Context(), *duration)
 		defer stop()
@@ -65,12 +66,19 @@ func BenchmarkHostile(b *testing.B) {
 	for _, t := range targets {
 		t.actors.Wait()
 	}
+	b.Logf("the load used %.0f%% of a core", 100*(ownCPUTime()-cpuBefore).Seconds()/time.Since(start).Seconds())
 	time.Sleep(calm)
 	stopWatching()
 	watchers.Wait()
 	for _, t := range targets {
 		t.report()
 	}
+}
+
+func ownCPUTime() time.Duration {
+	var usage syscall.Rusage
+	syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }
 
 func startTarget(b *testing.B, name, tls string) *target {
