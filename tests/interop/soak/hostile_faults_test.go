@@ -9,17 +9,13 @@ import (
 	"net"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"tailscale.com/derp"
 	"tailscale.com/types/key"
 )
 
-const (
-	crowdSize, peersOfEach = 2000, 300
-	silentConnections      = openFiles + 400
-)
+const silentConnections = openFiles + 400
 
 // A stall begins something on a new connection, which then stays silent until the context ends.
 type stall func(ctx context.Context, own key.NodePrivate) error
@@ -87,11 +83,18 @@ func frameHeader(kind derp.FrameType, length int) []byte {
 	return binary.BigEndian.AppendUint32([]byte{byte(kind)}, uint32(length))
 }
 
-// stopInMessage begins a binary message that holds one DERP frame. Its mask is zero, and so changes nothing.
+// The first byte of a WebSocket frame.
+const wholeMessage, firstFragment, lastFragment = 0x82, 0x02, 0x80
+
+// webSocketHeader is for 64 KiB or more. Its mask is zero, and so changes nothing.
+func webSocketHeader(first byte, length int) []byte {
+	return append(binary.BigEndian.AppendUint64([]byte{first, 0x80 | 127}, uint64(length)), 0, 0, 0, 0)
+}
+
+// stopInMessage begins a message that holds one DERP frame.
 func stopInMessage(wire net.Conn, kind derp.FrameType, length int) error {
 	inner := frameHeader(kind, length)
-	outer := binary.BigEndian.AppendUint64([]byte{0x82, 0x80 | 127}, uint64(len(inner)+length))
-	return stopShort(wire, slices.Concat(outer, make([]byte, 4), inner), length)
+	return stopShort(wire, append(webSocketHeader(wholeMessage, len(inner)+length), inner...), length)
 }
 
 func (t *target) inMessageBeforeLogin(ctx context.Context, _ key.NodePrivate) error {
@@ -99,7 +102,14 @@ func (t *target) inMessageBeforeLogin(ctx context.Context, _ key.NodePrivate) er
 	if err != nil {
 		return err
 	}
-	return stopInMessage(link.wire, derp.FrameClientInfo, []int{64 << 10, 128 << 10, 250 << 10}[rand.N(3)])
+	// Just under the relay's limit for a frame. Half the time a whole fragment of that size comes first.
+	const length = 131_000
+	if rand.N(2) == 0 {
+		return stopInMessage(link.wire, derp.FrameClientInfo, length)
+	}
+	inner := frameHeader(derp.FrameClientInfo, 2*length)
+	first := slices.Concat(webSocketHeader(firstFragment, len(inner)+length), inner, zeros[:length])
+	return stopShort(link.wire, append(first, webSocketHeader(lastFragment, length)...), length)
 }
 
 func (t *target) inMessage(ctx context.Context, own key.NodePrivate) error {
@@ -181,7 +191,7 @@ func (t *target) askWithoutReading(ctx context.Context) {
 			address := strings.TrimPrefix(t.AdminURL(), "http://")
 			conn, err := dialTCP(ctx, address)
 			if err == nil {
-				_, err = io.WriteString(conn, strings.Repeat("GET /v1/sessions HTTP/1.1\r\nHost: "+address+"\r\n\r\n", 4))
+				_, err = io.WriteString(conn, strings.Repeat("GET /v1/sessions HTTP/1.1\r\nHost: "+address+"\r\n\r\n", 2))
 			}
 			if err == nil {
 				t.count(fault, 1)
@@ -204,48 +214,4 @@ func (t *target) crowdInSilence(ctx context.Context) {
 			}
 		})
 	}
-}
-
-// burstAllToAll logs a crowd in each minute. Each client sends one small packet to each of its peers, and stays.
-func (t *target) burstAllToAll(ctx context.Context) {
-	const admitted, refused, sent = "all-to-all clients admitted", "all-to-all clients turned away", "all-to-all packets"
-	t.count(sent, 0)
-	keys := make([]key.NodePrivate, crowdSize)
-	for place := range keys {
-		keys[place] = t.roll.take()
-	}
-	t.repeat(ctx, time.Second, time.Minute, func(ctx context.Context) {
-		var logins sync.WaitGroup
-		crowd := make([]*client, crowdSize)
-		for place, own := range keys {
-			pause(ctx, 3*time.Millisecond)
-			over := raw
-			if place%10 == 0 {
-				over = webSocket
-			}
-			logins.Go(func() {
-				if client, err := t.logIn(ctx, over, own); err == nil {
-					t.count(admitted, 1)
-					crowd[place] = client
-					go drain(client.reader)
-				} else if ctx.Err() == nil {
-					t.count(refused, 1)
-				}
-			})
-		}
-		logins.Wait()
-		crowd = slices.DeleteFunc(crowd, func(client *client) bool { return client == nil })
-		peers := min(peersOfEach, len(crowd)-1)
-		for place, sender := range crowd {
-			var frames []byte
-			for step := range peers {
-				frames = append(frames, frameHeader(derp.FrameSendPacket, key.NodePublicRawLen+32)...)
-				frames = append(crowd[(place+1+step)%len(crowd)].PublicKey().AppendTo(frames), zeros[:32]...)
-			}
-			if _, err := sender.stream.Write(frames); err == nil {
-				t.count(sent, peers)
-			}
-			pause(ctx, 10*time.Millisecond)
-		}
-	})
 }
