@@ -157,6 +157,10 @@ pub struct Options {
     #[arg(long, value_name = "SIZE", value_parser = crate::amount::parse_size)]
     pub udp_buffer: Option<usize>,
 
+    /// The memory to keep within [default: what the machine and the cgroup allow]
+    #[arg(long, value_name = "SIZE", value_parser = crate::amount::parse_size)]
+    pub memory_limit: Option<usize>,
+
     /// The I/O driver
     #[arg(long, value_name = "DRIVER", ignore_case = true, default_value = "auto")]
     pub io: Driver,

@@ -32,6 +32,7 @@ pub fn builder(options: &Options) -> Result<Builder, String> {
     builder = builder.pin_cpus(options.pin_cpus.clone());
     builder = set(builder, Builder::tcp_congestion, options.tcp_congestion.as_deref().map(str::to_lowercase));
     builder = set(builder, Builder::udp_buffer, options.udp_buffer);
+    builder = set(builder, Builder::memory_limit, options.memory_limit);
     Ok(set(builder, Builder::shards, options.shards.map(usize::from)))
 }
 

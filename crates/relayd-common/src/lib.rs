@@ -1,11 +1,13 @@
 //! What every part of relayd shares: limits, time, counters and buffers. Not a public API.
 
 mod bucket;
+mod budget;
 mod counter;
 pub mod limits;
 mod moment;
 mod path;
 mod pool;
+mod share;
 pub mod shortage;
 pub mod sync;
 pub mod tenant;
@@ -13,8 +15,10 @@ pub mod text;
 mod tls_mode;
 
 pub use bucket::{Bucket, Rate};
+pub use budget::{Budget, Resources};
 pub use counter::{Counter, Reason, Tally, Volume};
 pub use moment::Moment;
-pub use path::UdpPath;
+pub use path::{UdpPath, network};
 pub use pool::{Pool, Reserve};
+pub use share::{Charge, Share};
 pub use tls_mode::TlsMode;

@@ -14,3 +14,11 @@ impl From<SocketAddr> for UdpPath {
         Self { remote, local: None }
     }
 }
+
+/// What one subscriber has: an IPv4 address, or an IPv6 /64.
+pub fn network(address: &SocketAddr) -> u64 {
+    match address.ip() {
+        IpAddr::V4(ip) => u64::from(ip.to_bits()) | 1 << 32,
+        IpAddr::V6(ip) => (ip.to_bits() >> 64) as u64,
+    }
+}

@@ -2,16 +2,27 @@ use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
 
-use crate::limits::shard::{BUFFER_SIZES, POOL_BYTES, RESERVE_BYTES};
+use crate::limits::shard::{BUFFER_SIZES, POOL_BYTES};
 
 /// Free buffers that shards pass to each other. One-way traffic between two shards would otherwise
 /// make one allocate and the other free without end.
 #[derive(Clone, Debug)]
-pub struct Reserve(Arc<[ArrayQueue<Vec<u8>>; BUFFER_SIZES.len()]>);
+pub struct Reserve {
+    free: Arc<[ArrayQueue<Vec<u8>>; BUFFER_SIZES.len()]>,
+    pool_bytes: usize,
+}
+
+impl Reserve {
+    /// Each pool keeps `pool_bytes` of each size, and the reserve twice that.
+    pub fn new(pool_bytes: usize) -> Self {
+        let free = BUFFER_SIZES.map(|size| ArrayQueue::new((2 * pool_bytes / size).max(1)));
+        Self { free: Arc::new(free), pool_bytes }
+    }
+}
 
 impl Default for Reserve {
     fn default() -> Self {
-        Self(Arc::new(BUFFER_SIZES.map(|size| ArrayQueue::new(RESERVE_BYTES / size))))
+        Self::new(POOL_BYTES)
     }
 }
 
@@ -41,19 +52,25 @@ impl Pool {
         let Some(class) = BUFFER_SIZES.iter().position(|&size| size >= bytes) else {
             return Vec::with_capacity(bytes);
         };
-        let recycled = self.free[class].pop().or_else(|| self.reserve.0[class].pop());
+        let recycled = self.free[class].pop().or_else(|| self.reserve.free[class].pop());
         recycled.unwrap_or_else(|| Vec::with_capacity(BUFFER_SIZES[class]))
     }
 
     #[inline]
     pub fn give(&mut self, buffer: Vec<u8>) {
         let Some(class) = BUFFER_SIZES.iter().position(|&size| size == buffer.capacity()) else { return };
-        if self.free[class].len() * buffer.capacity() < POOL_BYTES {
+        if self.free[class].len() * buffer.capacity() < self.reserve.pool_bytes {
             self.free[class].push(buffer);
         } else {
             // A full reserve hands the buffer back, which frees it.
-            let _ = self.reserve.0[class].push(buffer);
+            let _ = self.reserve.free[class].push(buffer);
         }
+    }
+
+    /// Frees every buffer, the reserve's too.
+    pub fn release(&mut self) {
+        self.free = Default::default();
+        self.reserve.free.iter().for_each(|class| while class.pop().is_some() {});
     }
 
     /// Makes room for `more` bytes in `buffer`, trading it for a larger one if need be.

@@ -34,6 +34,10 @@ mod modelled {
     pub struct RwLock<T>(sync::RwLock<T>);
 
     impl<T> RwLock<T> {
+        pub fn new(value: T) -> Self {
+            Self(sync::RwLock::new(value))
+        }
+
         pub fn read(&self) -> RwLockReadGuard<'_, T> {
             self.0.read().unwrap_or_else(PoisonError::into_inner)
         }

@@ -30,6 +30,12 @@ impl Decoder {
         Self { role, ..Self::default() }
     }
 
+    /// The heap that a half-read frame takes.
+    #[inline]
+    pub fn buffered(&self) -> usize {
+        self.partial.capacity()
+    }
+
     /// Calls `on_frame` with the kind and body of each whole frame of a known kind.
     #[inline]
     pub fn feed(

@@ -34,12 +34,16 @@ impl Holds {
             return None;
         }
         if !self.held.contains(&sender) {
-            if self.held.len() >= QUEUE_FLOWS as usize {
+            if self.held.len() >= QUEUE_FLOWS {
                 return None;
             }
             self.held.push(sender);
         }
         Some(self.fast_until)
+    }
+
+    pub fn shrink(&mut self) {
+        self.held.shrink_to_fit();
     }
 
     /// The next sender that may read again.

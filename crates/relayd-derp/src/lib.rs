@@ -14,11 +14,13 @@ mod presence;
 mod queue;
 mod reasons;
 mod sender;
+mod websocket;
 
 pub use decoder::Decoder;
 pub use hold::Holds;
 pub use parcel::{Command, Lane, Load, Outbox, Parcel};
 pub use presence::{Marked, Watcher};
-pub use queue::{Backlog, QueueMemory, SendQueue};
+pub use queue::{Backlog, Burst, QueueMemory, SendQueue};
 pub use reasons::{Close, Counters, Discard};
 pub use sender::{Sender, Turn};
+pub use websocket::WebSocket;

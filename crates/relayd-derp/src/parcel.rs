@@ -4,11 +4,16 @@ use relayd_sessions::{Account, Route, Table};
 use relayd_wire::derp::{Gone, frame_len, kind, put_frame};
 use relayd_wire::key::NodeKey;
 
+use crate::queue::ALLOCATION_OVERHEAD;
+
 /// Frames are gathered up to one TLS record's worth.
 pub(crate) const PARCEL_BYTES: usize = BUFFER_SIZES[1];
 
 /// How far back a frame looks for a parcel to its receiver.
 const OPEN_PARCELS: usize = 16;
+
+/// Parcels of one turn that get a pooled buffer. A read of tiny packets for many receivers would take megabytes.
+const POOLED_PARCELS: usize = 64;
 
 /// Which part of a send queue frames wait in. The earlier overtakes the later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +66,17 @@ impl Parcel {
         self
     }
 
+    /// The heap that it takes while it waits in a list.
+    pub fn bytes(&self) -> usize {
+        self.frames.capacity() + ALLOCATION_OVERHEAD + 2 * size_of::<Self>()
+    }
+
+    /// Whether it holds more than one TLS record's worth, as only a single large packet makes it.
+    #[inline]
+    pub fn is_large(&self) -> bool {
+        self.frames.capacity() > PARCEL_BYTES
+    }
+
     /// Frames from the relay itself.
     pub fn control(to: Route, frames: Vec<u8>) -> Self {
         Self { from: to, to, lane: Lane::Control, load: Load::default(), frames }
@@ -102,8 +118,12 @@ impl Outbox {
                 place
             }
             filled => {
-                // After one full parcel, more is likely to follow.
-                let frames = pool.take(if filled.is_some() { length.max(PARCEL_BYTES) } else { length });
+                let frames = match filled {
+                    // After one full parcel, more is likely to follow.
+                    Some(_) => pool.take(length.max(PARCEL_BYTES)),
+                    None if self.parcels.len() < POOLED_PARCELS => pool.take(length),
+                    None => Vec::with_capacity(length),
+                };
                 self.parcels.push(Parcel { from, to, lane, load: Load::default(), frames });
                 self.parcels.len() - 1
             }

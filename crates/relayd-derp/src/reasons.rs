@@ -9,7 +9,7 @@ reasons! {
         ReceiverGone = "receiver_gone",
         /// The receiver's queue was full, and this sender had the most in it.
         QueueFull = "queue_full",
-        /// The queues together had spent the memory budget, and this receiver was behind.
+        /// The queues together had spent their memory, and this one was among the longest.
         MemoryBudget = "memory_budget",
         /// It waited too long to be of use.
         Stale = "stale",
@@ -52,6 +52,8 @@ reasons! {
         ClosedByMeshPeer = "closed_by_mesh_peer",
         OverConnectionRate = "over_connection_rate",
         OutOfResources = "out_of_resources",
+        MemoryBudget = "memory_budget",
+        OpenFileLimit = "open_file_limit",
         Shutdown = "shutdown",
     }
 }

@@ -80,14 +80,32 @@ impl Sender {
         })
     }
 
-    /// Counts the turn's packets, once for all of them.
+    /// The heap that a half-read frame takes.
     #[inline]
-    pub fn end_turn(&mut self, counters: &Counters) {
+    pub fn buffered(&self) -> usize {
+        self.decoder.buffered()
+    }
+
+    /// Frees a half-read frame, for a connection that has ended.
+    pub fn abandon(&mut self) {
+        self.decoder = Decoder::default();
+    }
+
+    /// Gives back what a busy sender keeps about its peers.
+    pub fn shrink(&mut self, table: &Table) {
+        self.router.destinations.clear();
+        self.router.connection.account.forget_departed(table);
+    }
+
+    /// Counts the turn's packets, once for all of them, and returns how many they were.
+    #[inline]
+    pub fn end_turn(&mut self, counters: &Counters) -> u32 {
         let Load { packets, bytes } = std::mem::take(&mut self.router.received);
         self.router.connection.received.add(packets.into(), bytes.into());
         let total =
             if self.router.connection.is_mesh() { &counters.received_in_mesh } else { &counters.received };
         total.add(packets.into(), bytes.into());
+        packets
     }
 
     /// Takes the connection, and every route through it, out of the table.

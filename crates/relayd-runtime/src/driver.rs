@@ -34,16 +34,17 @@ impl Driver {
         }
     }
 
+    /// A runtime for the calling thread. A ring counts against the limit on locked memory.
+    pub fn runtime(self) -> io::Result<Runtime> {
+        Ok(Runtime(match self {
+            Self::Uring => Kind::Uring(uring_runtime(true).or_else(|_| uring_runtime(false))?),
+            Self::Epoll => Kind::Epoll(tokio::runtime::Builder::new_current_thread().enable_all().build()?),
+        }))
+    }
+
     /// Runs `main`, and the tasks that it spawns, on the calling thread.
     pub fn run(self, main: impl Future<Output = ()>) -> io::Result<()> {
-        match self {
-            Self::Uring => uring_runtime(true).or_else(|_| uring_runtime(false))?.block_on(main),
-            Self::Epoll => {
-                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-                tokio::task::LocalSet::new().block_on(&runtime, main);
-            }
-        }
-        Ok(())
+        self.runtime().map(|runtime| runtime.run(main))
     }
 
     /// Counts a turn of a task that waits by readiness, and says whether it must call [`Self::end_turn`].
@@ -64,6 +65,23 @@ impl Driver {
                 TURNS.set(0);
             }
             Self::Epoll => tokio::task::yield_now().await,
+        }
+    }
+}
+
+/// One shard's single-thread runtime.
+pub struct Runtime(Kind);
+
+enum Kind {
+    Uring(tokio_uring::Runtime),
+    Epoll(tokio::runtime::Runtime),
+}
+
+impl Runtime {
+    pub fn run(self, main: impl Future<Output = ()>) {
+        match self.0 {
+            Kind::Uring(runtime) => runtime.block_on(main),
+            Kind::Epoll(runtime) => tokio::task::LocalSet::new().block_on(&runtime, main),
         }
     }
 }

@@ -5,10 +5,11 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use relayd_common::TlsMode;
 use relayd_common::limits::front_door::HANDSHAKE_READ_BYTES;
+use relayd_common::limits::memory::PENDING_BUFFER_BYTES;
+use relayd_common::{Charge, Share, TlsMode};
 use rustls::{ClientConfig, ServerConfig};
-use socket2::Socket;
+use socket2::{SockRef, Socket};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 
@@ -23,6 +24,9 @@ pub struct HandshakeStream {
     tls: Option<Box<Tls>>,
     plaintext: Vec<u8>,
     unwritten: Vec<u8>,
+    /// For the buffers of a stranger's connection, beyond those that its place includes.
+    charge: Option<Charge>,
+    at_floor: bool,
 }
 
 /// A connection on its way to a shard.
@@ -33,13 +37,19 @@ pub struct Handover {
     pub(crate) keys: Option<Keys>,
     /// What the client sent beyond its login.
     pub early_data: Vec<u8>,
+    pub(crate) at_floor: bool,
+    _charge: Option<Charge>,
 }
 
 impl Handover {
     /// A connection within this process: one end for a shard, and the other for the caller.
     pub fn pair() -> io::Result<(Self, UnixStream)> {
         let (theirs, ours) = UnixStream::pair()?;
-        Ok((Self { socket: theirs.into_std()?.into(), tls: None, keys: None, early_data: Vec::new() }, ours))
+        let socket = theirs.into_std()?.into();
+        Ok((
+            Self { socket, tls: None, keys: None, early_data: Vec::new(), at_floor: false, _charge: None },
+            ours,
+        ))
     }
 
     pub fn tls_mode(&self) -> TlsMode {
@@ -52,18 +62,46 @@ impl Handover {
 }
 
 impl HandshakeStream {
+    fn new(socket: TcpStream, tls: Option<Box<Tls>>) -> Self {
+        Self { socket, tls, plaintext: Vec::new(), unwritten: Vec::new(), charge: None, at_floor: false }
+    }
+
     /// `received` is what has been read from `socket` already.
     pub fn accept(socket: TcpStream, tls: Option<Arc<ServerConfig>>, received: &[u8]) -> io::Result<Self> {
-        let tls = tls.map(Tls::server).transpose()?;
-        let mut stream = Self { socket, tls, plaintext: Vec::new(), unwritten: Vec::new() };
+        let mut stream = Self::new(socket, tls.map(Tls::server).transpose()?);
         stream.digest(received)?;
         Ok(stream)
     }
 
+    /// From now on large buffers draw on `memory`, and a read fails with the kind `OutOfMemory` when that is spent.
+    pub fn draw_on(&mut self, memory: &Share) {
+        self.charge = Some(memory.force(0));
+    }
+
+    /// Says that its socket was given to [`crate::hold_at_floor`].
+    pub fn note_at_floor(&mut self) {
+        self.at_floor = true;
+    }
+
+    fn allow_lingering(&self) -> io::Result<()> {
+        if self.at_floor { SockRef::from(&self.socket).set_linger(None) } else { Ok(()) }
+    }
+
+    /// Pays for its buffers, and for `more` that the caller holds for it.
+    pub fn charge_buffers(&mut self, more: usize) -> io::Result<()> {
+        let tls = self.tls.as_ref().map_or(0, |tls| tls.buffered());
+        let bytes = more + tls + self.plaintext.capacity() + self.unwritten.capacity();
+        let beyond = bytes.saturating_sub(PENDING_BUFFER_BYTES);
+        // It never shrinks, so that what the caller holds stays paid for.
+        match self.charge.as_mut().is_none_or(|charge| charge.try_resize(beyond.max(charge.amount()))) {
+            true => Ok(()),
+            false => Err(io::ErrorKind::OutOfMemory.into()),
+        }
+    }
+
     /// The client's side, with its handshake done.
     pub async fn connect(socket: TcpStream, tls: Option<Arc<ClientConfig>>, host: &str) -> io::Result<Self> {
-        let tls = tls.map(|config| Tls::client(config, host)).transpose()?;
-        let mut stream = Self { socket, tls, plaintext: Vec::new(), unwritten: Vec::new() };
+        let mut stream = Self::new(socket, tls.map(|config| Tls::client(config, host)).transpose()?);
         stream.digest(&[])?;
         while stream.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
             stream.fill().await?;
@@ -95,8 +133,16 @@ impl HandshakeStream {
         if let Some(tls) = &mut self.tls {
             tls.partial.shrink_to_fit();
         }
-        let socket = self.socket.into_std()?.into();
-        Ok(Handover { socket, tls: self.tls, keys: None, early_data: self.plaintext })
+        self.allow_lingering()?;
+        let Self { socket, tls, plaintext: early_data, charge, at_floor, .. } = self;
+        Ok(Handover {
+            socket: socket.into_std()?.into(),
+            tls,
+            keys: None,
+            early_data,
+            at_floor,
+            _charge: charge,
+        })
     }
 
     /// As [`Self::hand_over`], and the kernel takes over TLS if it can. `next` is what the shard will write
@@ -165,6 +211,7 @@ impl HandshakeStream {
         let mut received = ReadBuf::uninit(&mut space[..bytes.min(HANDSHAKE_READ_BYTES)]);
         ready!(Pin::new(&mut self.socket).poll_read(cx, &mut received))?;
         self.digest(received.filled())?;
+        self.charge_buffers(0)?;
         Poll::Ready(Ok(!received.filled().is_empty()))
     }
 
@@ -173,6 +220,7 @@ impl HandshakeStream {
             let written = ready!(Pin::new(&mut self.socket).poll_write(cx, &self.unwritten))?;
             self.unwritten.drain(..written);
         }
+        self.unwritten = Vec::new();
         Poll::Ready(Ok(()))
     }
 }
@@ -212,6 +260,7 @@ impl AsyncWrite for HandshakeStream {
             tls.close(&mut this.unwritten)?;
         }
         ready!(this.poll_unwritten(cx))?;
+        this.allow_lingering()?;
         Pin::new(&mut this.socket).poll_shutdown(cx)
     }
 }

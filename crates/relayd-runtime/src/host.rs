@@ -4,17 +4,33 @@ mod memory;
 
 use std::io;
 
-pub use memory::memory_limit;
+pub use memory::{machine_memory, memory_limit};
 
-/// Raises the open-file limit as far as it goes without privilege, and returns it.
-pub fn raise_file_limit() -> io::Result<u64> {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: `limit` is a valid place for the kernel to write an rlimit.
-    check(unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) })?;
+/// Raises the open-file limit as far as it goes without privilege.
+pub fn raise_file_limit() -> io::Result<()> {
+    let mut limit = file_limits()?;
     limit.rlim_cur = limit.rlim_max;
     // SAFETY: `limit` is a valid rlimit, which the kernel only reads.
-    check(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) })?;
-    Ok(limit.rlim_cur)
+    check(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) })
+}
+
+pub fn file_limit() -> io::Result<usize> {
+    Ok(usize::try_from(file_limits()?.rlim_cur).unwrap_or(usize::MAX))
+}
+
+fn file_limits() -> io::Result<libc::rlimit> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is a valid place for the kernel to write an rlimit.
+    check(unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) }).map(|()| limit)
+}
+
+/// Gives the allocator's free pages back to the system. glibc otherwise keeps all below its last live block.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes the allocator's own locks, and touches only free blocks.
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }
 
 /// The CPUs that the calling thread may run on. Empty if the system does not say.

@@ -5,7 +5,7 @@
 
 use std::cell::RefCell;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::task::{Context, Poll, ready};
 
 use relayd_common::limits::ktls::{CONTROL_RECORDS, WRITES_PER_COUNT};
@@ -14,7 +14,7 @@ use tokio::io::unix::AsyncFd;
 
 use crate::ktls::Keys;
 use crate::ktls_sys::{Direction, receive, send_control};
-use crate::socket::{Filled, send_now, would_block};
+use crate::socket::{Filled, poll_send, send_now, would_block};
 use crate::tls::invalid;
 
 const ALERT: u8 = 21;
@@ -84,25 +84,11 @@ impl KernelSocket {
 
     #[inline(never)]
     pub fn poll_write(&self, buffers: &[Vec<u8>], cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        self.poll_send(cx, |socket| self.state.borrow_mut().write(socket, buffers))
+        poll_send(&self.socket, cx, |socket| self.state.borrow_mut().write(socket, buffers))
     }
 
     pub fn poll_close_notify(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.poll_send(cx, |socket| send_control(socket, ALERT, &CLOSE_NOTIFY))
-    }
-
-    fn poll_send<T>(
-        &self,
-        cx: &mut Context<'_>,
-        send: impl Fn(BorrowedFd<'_>) -> io::Result<T>,
-    ) -> Poll<io::Result<T>> {
-        loop {
-            if let Ok(outcome) =
-                ready!(self.socket.poll_write_ready(cx))?.try_io(|socket| send(socket.as_fd()))
-            {
-                return Poll::Ready(outcome);
-            }
-        }
+        poll_send(&self.socket, cx, |socket| send_control(socket, ALERT, &CLOSE_NOTIFY))
     }
 }
 
@@ -173,7 +159,7 @@ impl State {
             self.owes_key_update = false;
         }
         self.uncounted_writes += 1;
-        send_now(socket.as_raw_fd(), buffers)
+        send_now(socket, buffers, usize::MAX)
     }
 
     /// Where keys cannot change, says goodbye if the socket has room, and fails with the kind `Unsupported`.

@@ -8,12 +8,13 @@ use std::cell::{RefCell, RefMut};
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::net::Shutdown;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::task::{Context, Poll, ready};
 
 use relayd_common::limits::shard::{READ_BYTES, RING_WRITE_BYTES, RING_WRITERS, WRITE_BUFFERS};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio_uring::buf::BoundedBuf;
 
 use crate::Driver;
 use crate::ktls_socket::KernelSocket;
@@ -61,41 +62,39 @@ impl Socket {
         }
     }
 
-    /// Writes some of `buffers`, and returns how many bytes.
+    /// Writes some of `buffers`, at most `limit` bytes, and returns how many.
     #[inline]
-    pub async fn write(&self, buffers: &mut Vec<Vec<u8>>, others: usize) -> io::Result<usize> {
-        if let Self::Uring { socket, .. } = self
-            && (others < RING_WRITERS || buffers.iter().map(Vec::len).sum::<usize>() > RING_WRITE_BYTES)
+    pub async fn write(&self, buffers: &mut Vec<Vec<u8>>, others: usize, limit: usize) -> io::Result<usize> {
+        let socket = match self {
+            Self::Uring { socket, .. } => socket,
+            Self::Kernel(socket) => return poll_fn(|cx| socket.poll_write(buffers, cx)).await,
+            Self::Epoll(socket) => {
+                return poll_fn(|cx| poll_send(socket, cx, |fd| send_now(fd, buffers, limit))).await;
+            }
+        };
+        let is_limited = limit < usize::MAX;
+        if others < RING_WRITERS
+            || is_limited
+            || buffers.iter().map(Vec::len).sum::<usize>() > RING_WRITE_BYTES
         {
-            match send_now(socket.as_raw_fd(), buffers) {
+            match send_now(self.as_fd(), buffers, limit) {
                 Err(error) if would_block(&error) => {}
                 outcome => return outcome,
             }
         }
-        match self {
-            Self::Uring { socket, .. } if buffers.len() == 1 => {
-                let (outcome, buffer) = socket.write(buffers.swap_remove(0)).submit().await;
-                buffers.push(buffer);
-                outcome
-            }
-            Self::Uring { socket, .. } => {
-                let (outcome, returned) = socket.writev(std::mem::take(buffers)).await;
-                *buffers = returned;
-                outcome
-            }
-            Self::Kernel(socket) => poll_fn(|cx| socket.poll_write(buffers, cx)).await,
-            Self::Epoll(socket) => {
-                poll_fn(|cx| {
-                    loop {
-                        let mut readiness = ready!(socket.poll_write_ready(cx))?;
-                        if let Ok(outcome) = readiness.try_io(|socket| send_now(socket.as_raw_fd(), buffers))
-                        {
-                            return Poll::Ready(outcome);
-                        }
-                    }
-                })
-                .await
-            }
+        if let Some(first) = buffers.first_mut().filter(|_| is_limited) {
+            let length = first.len().min(limit);
+            let (outcome, slice) = socket.write(std::mem::take(first).slice(..length)).submit().await;
+            *first = slice.into_inner();
+            outcome
+        } else if buffers.len() == 1 {
+            let (outcome, buffer) = socket.write(buffers.swap_remove(0)).submit().await;
+            buffers.push(buffer);
+            outcome
+        } else {
+            let (outcome, returned) = socket.writev(std::mem::take(buffers)).await;
+            *buffers = returned;
+            outcome
         }
     }
 
@@ -106,6 +105,18 @@ impl Socket {
             Self::Epoll(socket) => socket.get_ref().shutdown(how),
             Self::Kernel(kernel) => kernel.socket.get_ref().shutdown(how),
         };
+    }
+}
+
+impl AsFd for Socket {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match self {
+            // SAFETY: the socket owns the descriptor for as long as it is borrowed.
+            Self::Uring { socket, .. } => unsafe { BorrowedFd::borrow_raw(socket.as_raw_fd()) },
+            Self::Epoll(socket) => socket.as_fd(),
+            Self::Kernel(kernel) => kernel.socket.as_fd(),
+        }
     }
 }
 
@@ -151,16 +162,34 @@ fn receive_now(socket: RawFd, space: &mut [u8]) -> io::Result<usize> {
     usize::try_from(received).map_err(|_| io::Error::last_os_error())
 }
 
+/// Calls `send` whenever the socket is writable, until it does not block.
 #[inline]
-pub(crate) fn send_now(socket: RawFd, buffers: &[Vec<u8>]) -> io::Result<usize> {
-    const FLAGS: libc::c_int = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
-    // SAFETY: the caller keeps `socket` open.
-    let socket = unsafe { BorrowedFd::borrow_raw(socket) };
+pub(crate) fn poll_send<T>(
+    socket: &AsyncFd<socket2::Socket>,
+    cx: &mut Context<'_>,
+    send: impl Fn(BorrowedFd<'_>) -> io::Result<T>,
+) -> Poll<io::Result<T>> {
+    loop {
+        if let Ok(outcome) = ready!(socket.poll_write_ready(cx))?.try_io(|socket| send(socket.as_fd())) {
+            return Poll::Ready(outcome);
+        }
+    }
+}
+
+#[inline]
+pub(crate) fn send_now(socket: BorrowedFd<'_>, buffers: &[Vec<u8>], limit: usize) -> io::Result<usize> {
+    // Without the mark, the kernel adds to its last segment, up to 64 KiB, however full the buffer is.
+    let mark = if limit < usize::MAX { libc::MSG_EOR } else { 0 };
+    let flags = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT | mark;
     let socket = socket2::SockRef::from(&socket);
     if let [only] = buffers {
-        return socket.send_with_flags(only, FLAGS);
+        return socket.send_with_flags(&only[..only.len().min(limit)], flags);
     }
     let mut slices = [IoSlice::new(&[]); WRITE_BUFFERS];
-    let count = slices.iter_mut().zip(buffers).map(|(slice, buffer)| *slice = IoSlice::new(buffer)).count();
-    socket.send_vectored_with_flags(&slices[..count], FLAGS)
+    let mut room = limit;
+    for (slice, buffer) in slices.iter_mut().zip(buffers) {
+        *slice = IoSlice::new(&buffer[..buffer.len().min(room)]);
+        room -= slice.len();
+    }
+    socket.send_vectored_with_flags(&slices[..buffers.len().min(WRITE_BUFFERS)], flags)
 }

@@ -2,13 +2,16 @@ use std::cell::{RefCell, RefMut};
 use std::future::poll_fn;
 use std::io;
 use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::time::Duration;
 
-use relayd_common::Pool;
 use relayd_common::limits::derp::TLS_PARTIAL_BYTES;
 use relayd_common::limits::shard::READ_BYTES;
+use relayd_common::{Pool, Reserve, Share};
 
 use crate::ktls_socket::KernelSocket;
 use crate::socket::Socket;
+use crate::tcp_buffers::TcpBuffers;
 use crate::tls::Tls;
 use crate::{Driver, Handover};
 
@@ -20,9 +23,18 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(driver: Driver) -> Self {
+    pub fn new(driver: Driver, pool_bytes: usize) -> Self {
         let scratch = vec![0; TLS_PARTIAL_BYTES + READ_BYTES].into_boxed_slice();
-        Self { driver, scratch: RefCell::new(scratch), ciphertext: RefCell::default() }
+        Self {
+            driver,
+            scratch: RefCell::new(scratch),
+            ciphertext: RefCell::new(Pool::new(Reserve::new(pool_bytes / 2))),
+        }
+    }
+
+    /// Frees what is only kept for reuse.
+    pub fn release(&self) {
+        self.ciphertext.borrow_mut().release();
     }
 }
 
@@ -51,16 +63,51 @@ impl From<io::Error> for ReadError {
 pub struct Stream {
     socket: Socket,
     tls: Option<RefCell<Box<Tls>>>,
+    /// `None` where the kernel's buffers are left to the kernel.
+    tcp_buffers: Option<RefCell<Box<TcpBuffers>>>,
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.tcp_buffers.iter().for_each(|buffers| buffers.borrow().release(self.socket.as_fd()));
+    }
 }
 
 impl Stream {
-    /// Call it on the shard's thread.
-    pub fn adopt(handover: Handover, buffers: &Buffers) -> io::Result<Self> {
+    /// Call it on the shard's thread. `tcp_memory` pays for the buffers of a connection that was held at the floor.
+    pub fn adopt(handover: Handover, buffers: &Buffers, tcp_memory: Option<&Share>) -> io::Result<Self> {
         let socket = match handover.keys {
             Some(keys) => Socket::Kernel(KernelSocket::new(handover.socket, keys)?),
             None => Socket::new(handover.socket, buffers.driver)?,
         };
-        Ok(Self { socket, tls: handover.tls.map(RefCell::new) })
+        let tcp_buffers = tcp_memory.filter(|_| handover.at_floor).map(TcpBuffers::new).map(RefCell::new);
+        Ok(Self { socket, tls: handover.tls.map(RefCell::new), tcp_buffers })
+    }
+
+    /// The heap that a half-read record and unwritten replies take.
+    #[inline]
+    pub fn buffered(&self) -> usize {
+        self.tls.as_ref().map_or(0, |tls| tls.borrow().buffered())
+    }
+
+    /// Sets what the kernel may hold that it has not yet sent. A socket that is not TCP ignores it.
+    pub fn limit_unsent(&self, bytes: usize) {
+        let _ = socket2::SockRef::from(&self.socket).set_tcp_notsent_lowat(bytes as u32);
+    }
+
+    /// Call it about once a second. Says whether the connection should go: it has accepted nothing for `stalled`,
+    /// and holds kernel memory that others need.
+    pub fn sweep(&self, stalled: Duration) -> bool {
+        self.tcp_buffers
+            .as_ref()
+            .is_some_and(|buffers| buffers.borrow_mut().sweep(self.socket.as_fd(), stalled))
+    }
+
+    #[inline]
+    fn note_moved(&self, bytes: usize) {
+        if let Some(buffers) = &self.tcp_buffers {
+            buffers.borrow_mut().note_moved(bytes, self.socket.as_fd());
+        }
     }
 
     pub fn reader(&self) -> Reader<'_> {
@@ -84,12 +131,14 @@ impl Stream {
     /// The error kind `Unsupported` means what [`ReadError::Rekey`] does.
     #[inline]
     pub fn write(&self, batch: &mut Vec<Vec<u8>>, others: usize) -> impl Future<Output = io::Result<usize>> {
-        self.socket.write(batch, others)
+        let limit = self.tcp_buffers.as_ref().map_or(usize::MAX, |buffers| buffers.borrow().write_limit());
+        self.socket.write(batch, others, limit)
     }
 
     /// Takes `written` bytes off the front of a sealed batch.
     #[inline]
     pub fn advance(&self, batch: &mut Vec<Vec<u8>>, mut written: usize, pool: &mut Pool, buffers: &Buffers) {
+        self.note_moved(written);
         let mut ciphertext = buffers.ciphertext.borrow_mut();
         let pool = if self.tls.is_some() { &mut ciphertext } else { pool };
         let whole = batch
@@ -111,7 +160,7 @@ impl Stream {
         if let Some(tls) = &self.tls {
             let mut farewell = Vec::new();
             tls.borrow_mut().close(&mut farewell)?;
-            self.socket.write(&mut vec![farewell], 0).await?;
+            self.write(&mut vec![farewell], 0).await?;
         }
         self.socket.shutdown(Shutdown::Write);
         Ok(())
@@ -143,6 +192,7 @@ impl<'a> Reader<'a> {
         let read = poll_fn(|cx| self.stream.socket.poll_read(&buffers.scratch, TLS_PARTIAL_BYTES, cx));
         let (scratch, length) = read.await?;
         self.filled_scratch = length == READ_BYTES;
+        self.stream.note_moved(length);
         match length {
             0 => Err(ReadError::Closed),
             _ => Ok(Received { stream: self.stream, buffers, scratch, length }),
@@ -192,16 +242,16 @@ mod tests {
 
     fn pair(buffers: &Buffers) -> (Stream, UnixStream) {
         let (handover, far_end) = Handover::pair().unwrap();
-        (Stream::adopt(handover, buffers).unwrap(), far_end.into_std().unwrap())
+        (Stream::adopt(handover, buffers, None).unwrap(), far_end.into_std().unwrap())
     }
 
     #[test]
     fn a_small_write_leaves_a_shard_whose_readers_never_rest() {
         const READERS: u32 = 200;
         const WARM: u32 = 10 * READERS;
-        let driver = if Driver::probe_uring().is_ok() { Driver::Uring } else { Driver::Epoll };
+        let driver = Driver::Uring;
         let check = async {
-            let (buffers, reads) = (Rc::new(Buffers::new(driver)), Rc::new(Cell::new(0)));
+            let (buffers, reads) = (Rc::new(Buffers::new(driver, 0)), Rc::new(Cell::new(0)));
             let warm = Rc::new(tokio::sync::Notify::new());
             for _ in 0..READERS {
                 let (buffers, reads, warm) = (buffers.clone(), reads.clone(), warm.clone());

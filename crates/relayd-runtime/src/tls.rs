@@ -62,6 +62,11 @@ impl Tls {
         Box::new(Self { connection, partial: Vec::new(), replies: Vec::new(), closed: false, failed: false })
     }
 
+    #[inline]
+    pub fn buffered(&self) -> usize {
+        self.partial.capacity() + self.replies.capacity()
+    }
+
     pub fn is_handshaking(&self) -> bool {
         on_either_side!(&self.connection, |connection| connection.is_handshaking())
     }

@@ -1,14 +1,15 @@
-use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use relayd_common::limits::derp::{CONNECTIONS_PER_KEY, PEERS_TOLD_OF_LEAVING};
+use relayd_common::limits::derp::CONNECTIONS_PER_KEY;
+use relayd_common::limits::memory::ACCOUNT_BYTES;
 use relayd_common::sync::{AtomicU64, Mutex};
-use relayd_common::{Reason, Volume};
+use relayd_common::{Charge, Reason, Volume};
 use relayd_wire::key::NodeKey;
 
 use crate::logins::Logins;
 use crate::metering::{Meter, Payer};
+use crate::recipients::Recipients;
 use crate::table::Stripe;
 use crate::{Connection, Pass, Route, Table};
 
@@ -33,9 +34,9 @@ struct State {
     connections: Vec<Arc<Connection>>,
     /// The links to other servers that have this key, for when no connection here does.
     uplinks: Vec<Route>,
-    recipients: HashSet<NodeKey>,
-    /// Recipients since those were last weeded.
-    newcomers: usize,
+    recipients: Recipients,
+    /// For the account itself, from the key's leaving until the last of its peers lets go of it.
+    departed: Option<Charge>,
 }
 
 impl State {
@@ -47,20 +48,20 @@ impl State {
 }
 
 impl Account {
-    pub(crate) fn new(key: NodeKey, stripe: Weak<Stripe>) -> Self {
+    pub(crate) fn new(key: NodeKey, stripe: Weak<Stripe>, departed: Option<Charge>) -> Self {
         Self {
             key,
             relayed: Volume::default(),
             meter: Meter::default(),
             route: AtomicU64::new(0),
-            state: Mutex::default(),
+            state: Mutex::new(State { departed, ..State::default() }),
             stripe,
         }
     }
 
     /// One that the table does not hold, so that it is charged apart from the key's own.
     pub fn detached(key: NodeKey, tenant: Arc<str>) -> Arc<Self> {
-        let account = Self::new(key, Weak::new());
+        let account = Self::new(key, Weak::new(), None);
         account.set_tenant(tenant);
         Arc::new(account)
     }
@@ -124,7 +125,7 @@ impl Account {
         let crowded_out =
             (state.connections.len() >= CONNECTIONS_PER_KEY).then(|| state.connections.remove(0));
         state.connections.push(connection);
-        self.publish(&state);
+        self.publish(&mut state);
         crowded_out
     }
 
@@ -140,7 +141,7 @@ impl Account {
         let place = state.connections.iter().position(|connection| connection.route == speaker);
         if let Some(place) = place {
             state.connections[place..].rotate_left(1);
-            self.publish(&state);
+            self.publish(&mut state);
         }
         place.is_some()
     }
@@ -148,48 +149,41 @@ impl Account {
     pub fn set_resident(&self, route: Route) {
         let mut state = self.state.lock();
         state.resident = Some(route);
-        self.publish(&state);
+        self.publish(&mut state);
     }
 
     pub fn add_uplink(&self, uplink: Route) {
         let mut state = self.state.lock();
         state.uplinks.retain(|&known| known != uplink);
         state.uplinks.push(uplink);
-        self.publish(&state);
+        self.publish(&mut state);
     }
 
     /// Removes that very connection or uplink, so a late close cannot evict a newer one. If the key is now gone
     /// from the region, returns the keys that had received from it.
-    pub fn leave(&self, route: Route) -> HashSet<NodeKey> {
+    pub fn leave(&self, route: Route) -> Vec<NodeKey> {
         let mut state = self.state.lock();
         state.logins.leave(route);
         state.connections.retain(|connection| connection.route != route);
         state.uplinks.retain(|&uplink| uplink != route);
         state.resident.take_if(|resident| *resident == route);
-        self.publish(&state);
-        if self.route().is_none() { std::mem::take(&mut state.recipients) } else { HashSet::new() }
+        self.publish(&mut state);
+        if self.route().is_none() { std::mem::take(&mut state.recipients).into_keys() } else { Vec::new() }
     }
 
-    /// Now and then it forgets the keys that `table` no longer holds, or a lasting client would fill up with them.
     pub fn note_recipient(&self, recipient: NodeKey, table: &Table) {
-        let mut state = self.state.lock();
-        if state.recipients.contains(&recipient) {
-            return;
-        }
-        state.newcomers += 1;
-        if state.newcomers * 2 > state.recipients.len() {
-            state.newcomers = 0;
-            state.recipients.retain(|key| table.holds(key));
-        }
-        if state.recipients.len() < PEERS_TOLD_OF_LEAVING {
-            state.recipients.insert(recipient);
-        }
+        self.state.lock().recipients.insert(recipient, table);
     }
 
-    fn publish(&self, state: &State) {
+    pub fn forget_departed(&self, table: &Table) {
+        self.state.lock().recipients.forget_departed(table);
+    }
+
+    fn publish(&self, state: &mut State) {
         let connected = state.connections.last().map(|connection| connection.route);
         let route = state.resident.or(connected).or(state.uplinks.last().copied());
         self.route.store(Route::pack(route), Ordering::Release);
+        state.departed.iter_mut().for_each(|charge| charge.resize(route.map_or(ACCOUNT_BYTES, |_| 0)));
     }
 }
 
@@ -211,6 +205,8 @@ impl Drop for Account {
         // The key may have a new account already.
         if accounts.get(&self.key).is_some_and(|entry| entry.strong_count() == 0) {
             accounts.remove(&self.key);
+            let room = 4 * accounts.len();
+            accounts.shrink_to(room);
         }
     }
 }

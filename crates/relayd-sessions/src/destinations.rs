@@ -1,11 +1,13 @@
 use std::sync::Arc;
 
+use relayd_common::Charge;
 use relayd_common::limits::derp::CACHED_DESTINATIONS;
+use relayd_common::limits::memory::FREE_PEER_BYTES;
 use relayd_wire::key::NodeKey;
 
 use crate::{Account, Route, Table};
 
-/// Two places for the keys that begin alike, the newer first.
+/// One set of a two-way set-associative cache, the newer entry first.
 type Set = [Option<Arc<Account>>; 2];
 
 /// One sender's recent destinations. A hit takes no lock and writes nothing shared. It cannot be stale,
@@ -16,6 +18,7 @@ type Set = [Option<Arc<Account>>; 2];
 pub struct Destinations {
     /// None, or a power of two. It grows when a set overflows.
     sets: Vec<Set>,
+    charge: Option<Charge>,
 }
 
 impl Destinations {
@@ -29,6 +32,11 @@ impl Destinations {
     #[inline]
     pub fn route_forwarded(&mut self, key: &NodeKey, table: &Table) -> Option<Route> {
         self.find(key, table, None)
+    }
+
+    /// Also lets go of the accounts that only this kept alive.
+    pub fn clear(&mut self) {
+        *self = Self::default();
     }
 
     #[inline]
@@ -52,20 +60,29 @@ impl Destinations {
         if let Some(sender) = sender {
             sender.note_recipient(*key, table);
         }
-        while self.can_grow() && self.sets.get(self.place(key)).is_none_or(|set| set[1].is_some()) {
-            let larger = vec![Set::default(); (self.sets.len() * 2).max(1)];
-            std::mem::replace(&mut self.sets, larger)
-                .into_iter()
-                .flatten()
-                .flatten()
-                .for_each(|old| self.insert(old));
+        // An entry may outlive its peer, so none is added while departed peers overdraw the share.
+        if table.peer_memory.used() > table.peer_memory.limit() {
+            return Some(route);
         }
+        while self.sets.get(self.place(key)).is_none_or(|set| set[1].is_some()) && self.grow(table) {}
         self.insert(account);
         Some(route)
     }
 
     fn can_grow(&self) -> bool {
         self.sets.len() * 2 < CACHED_DESTINATIONS
+    }
+
+    fn grow(&mut self, table: &Table) -> bool {
+        let sets = (self.sets.len() * 2).max(1);
+        let cost = (sets * size_of::<Set>()).saturating_sub(FREE_PEER_BYTES);
+        if !self.can_grow() || !self.charge.get_or_insert_with(|| table.peer_memory.force(0)).try_resize(cost)
+        {
+            return false;
+        }
+        let old = std::mem::replace(&mut self.sets, vec![Set::default(); sets]);
+        old.into_iter().flatten().flatten().for_each(|account| self.insert(account));
+        true
     }
 
     /// An entry keeps its account alive. A cache that can grow misses only for a new peer, so it can afford
@@ -104,6 +121,26 @@ mod tests {
         }
         let told = sender.leave(route);
         assert!(told.contains(&last.unwrap().key) && told.len() < 8 && cache.sets.len() == 1);
+    }
+
+    #[test]
+    fn a_spent_share_costs_lookups_and_no_packet_and_all_of_it_comes_back() {
+        const SHARE: usize = 4096;
+        let table = Table::new(relayd_common::Share::new(SHARE), usize::MAX);
+        let (mut cache, route) = (Destinations::default(), Route::new(0, 0, 0));
+        let sender = table.account(NodeKey::from_bytes([0xff; 32]), None);
+        let peers: Vec<_> =
+            (0..200).map(|number| table.account(NodeKey::from_bytes([number; 32]), None)).collect();
+        for peer in &peers {
+            peer.set_resident(route);
+            assert_eq!(cache.route(&peer.key, &table, &sender), Some(route));
+        }
+        assert!((SHARE / 2..=SHARE).contains(&table.peer_memory.used()));
+        peers.into_iter().for_each(|peer| drop(peer.leave(route)));
+        assert!(table.peer_memory.used() > SHARE, "the departed are charged while the cache keeps them");
+        cache.clear();
+        sender.forget_departed(&table);
+        assert_eq!(table.peer_memory.used(), 0);
     }
 
     #[test]

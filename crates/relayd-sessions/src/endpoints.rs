@@ -16,8 +16,8 @@ use crate::{Account, Endpoint, EndpointEnd};
 pub enum AllocateError {
     #[error("an endpoint needs the disco keys of two different clients, neither zero nor the relay's own")]
     UnusableKeys,
-    #[error("the peer relay has its limit of {MAX_ENDPOINTS} endpoints; try again when some have expired")]
-    Full,
+    #[error("the peer relay has its limit of {0} endpoints; try again when some have expired")]
+    Full(usize),
     #[error(
         "this key has its limit of {MAX_ENDPOINTS_PER_OWNER} endpoints; try again when some have expired"
     )]
@@ -30,8 +30,13 @@ pub struct Allocation {
     pub is_new: bool,
 }
 
-#[derive(Default)]
 pub struct Endpoints(RwLock<Index>);
+
+impl Default for Endpoints {
+    fn default() -> Self {
+        Self::new(MAX_ENDPOINTS)
+    }
+}
 
 /// Ordered maps, because strangers choose the keys and forwarding does not come here.
 #[derive(Default)]
@@ -41,6 +46,7 @@ struct Index {
     by_owner: BTreeSet<(NodeKey, u32)>,
     /// Traffic only moves a deadline later, so an endpoint is looked at again when its old one comes.
     by_check: BTreeSet<(Moment, u32)>,
+    limit: usize,
     last_vni: u32,
     last_lamport_id: u64,
 }
@@ -51,6 +57,10 @@ struct Entry {
 }
 
 impl Endpoints {
+    pub(crate) fn new(limit: usize) -> Self {
+        Self(RwLock::new(Index { limit: limit.min(MAX_ENDPOINTS), ..Index::default() }))
+    }
+
     /// Makes an endpoint for a pair of keys, or gives the one that it has a new bind lifetime.
     pub fn allocate(
         &self,
@@ -135,8 +145,8 @@ impl Index {
         if let Some(endpoint) = self.by_pair.get(keys) {
             endpoint.offer_again(now);
             Ok(Some(Allocation { endpoint: endpoint.clone(), is_new: false }))
-        } else if self.by_vni.len() >= MAX_ENDPOINTS {
-            Err(AllocateError::Full)
+        } else if self.by_vni.len() >= self.limit {
+            Err(AllocateError::Full(self.limit))
         } else if owner.is_some_and(|owner| self.owned_by(owner.key).count() >= MAX_ENDPOINTS_PER_OWNER) {
             Err(AllocateError::OwnerFull)
         } else {

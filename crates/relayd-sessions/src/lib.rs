@@ -8,6 +8,7 @@ mod endpoints;
 mod logins;
 pub mod metering;
 mod pass;
+mod recipients;
 mod review;
 mod route;
 mod table;

@@ -1,6 +1,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use relayd_common::Share;
 use relayd_common::sync::RwLock;
 use relayd_wire::key::NodeKey;
 
@@ -17,15 +18,22 @@ pub(crate) type Stripe = RwLock<HashMap<NodeKey, Weak<Account>>>;
 pub struct Table {
     stripes: [Arc<Stripe>; STRIPES],
     pub endpoints: Endpoints,
+    /// Pays for what keys remember of their peers.
+    pub peer_memory: Share,
 }
 
 impl Default for Table {
     fn default() -> Self {
-        Self { stripes: std::array::from_fn(|_| Arc::default()), endpoints: Endpoints::default() }
+        Self::new(Share::default(), usize::MAX)
     }
 }
 
 impl Table {
+    pub fn new(peer_memory: Share, most_endpoints: usize) -> Self {
+        let stripes = std::array::from_fn(|_| Arc::default());
+        Self { stripes, endpoints: Endpoints::new(most_endpoints), peer_memory }
+    }
+
     fn stripe(&self, key: &NodeKey) -> &Arc<Stripe> {
         &self.stripes[usize::from(key.as_bytes()[0]) % STRIPES]
     }
@@ -45,7 +53,8 @@ impl Table {
             let mut accounts = stripe.write();
             let entry = accounts.entry(key).or_default();
             entry.upgrade().unwrap_or_else(|| {
-                let account = Arc::new(Account::new(key, Arc::downgrade(stripe)));
+                let account =
+                    Arc::new(Account::new(key, Arc::downgrade(stripe), Some(self.peer_memory.force(0))));
                 *entry = Arc::downgrade(&account);
                 account
             })

@@ -4,13 +4,11 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use foldhash::HashMap;
-use relayd_common::Moment;
 use relayd_common::limits::wireguard::{
     CLIENT_IDLE, CLIENTS, CLIENTS_PER_IP, HANDSHAKE_PATIENCE, UNANSWERED, UNANSWERED_GRACE, UNANSWERED_IDLE,
     UNANSWERED_PER_IP,
 };
-
-use crate::network;
+use relayd_common::{Moment, network};
 
 relayd_common::reasons! {
     /// Why a forwarded port dropped a datagram.

@@ -79,6 +79,7 @@ pub(crate) struct Settings {
     pub site: crate::site::Options,
     pub timeouts: crate::timeouts::Timeouts,
     pub udp_buffer: Option<usize>,
+    pub memory_limit: Option<usize>,
     pub limits: crate::Limits,
     pub trusted_proxies: Vec<String>,
     pub proxy_header: Option<crate::ProxyHeader>,
@@ -189,6 +190,13 @@ impl Builder {
     /// to 512 MiB. The default is 8 MiB, or less where memory is short.
     pub fn udp_buffer(mut self, bytes: usize) -> Self {
         self.0.udp_buffer = Some(bytes);
+        self
+    }
+
+    /// The bytes of memory that the relay keeps within, the kernel's socket buffers included: at least 32 MiB. The
+    /// default, and the most, is what the machine and the process's cgroup allow.
+    pub fn memory_limit(mut self, bytes: usize) -> Self {
+        self.0.memory_limit = Some(bytes);
         self
     }
 

@@ -1,6 +1,5 @@
 use std::sync::{Arc, OnceLock};
 
-use relayd_common::limits::memory::Budget;
 use relayd_runtime::{Clock, Driver};
 use relayd_sessions::Table;
 use relayd_wire::status::Condition;
@@ -9,6 +8,7 @@ use tokio::sync::broadcast;
 use tokio_util::sync::CancellationToken;
 
 use crate::admission::Admission;
+use crate::budget::Shares;
 use crate::builder::Settings;
 use crate::derp::Derp;
 use crate::front_door::Proxies;
@@ -33,7 +33,7 @@ pub(crate) struct Context {
     pub proxies: Proxies,
     pub driver: Driver,
     pub shards: usize,
-    pub budget: Budget,
+    pub shares: Shares,
     pub clock: Clock,
     pub table: Arc<Table>,
     pub tailnets: Tailnets,

@@ -20,6 +20,7 @@
 mod admin;
 mod admission;
 mod allocator;
+mod budget;
 mod builder;
 mod context;
 mod derp;

@@ -12,7 +12,7 @@ use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, LOCATION};
 use hyper::http::uri::Authority;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use relayd_common::limits::certificate::{HTTP_CONNECTIONS, HTTP_TIME};
+use relayd_common::limits::certificate::HTTP_TIME;
 use relayd_common::limits::derp::REQUEST_HEAD_BYTES;
 use relayd_derp::Close;
 use relayd_runtime::HandshakeStream;
@@ -42,10 +42,12 @@ pub(crate) async fn serve(context: Arc<Context>, listener: TcpListener) {
     loop {
         let (socket, address) = accept(&listener).await;
         open.retain(|task| !task.is_finished());
-        if open.len() >= HTTP_CONNECTIONS
+        if open.len() >= context.shares.budget.http_connections
             && let Some(oldest) = open.pop_front()
         {
             oldest.abort();
+            // Until then it still has its descriptor.
+            let _ = oldest.await;
             context.derp.closes.add(Close::OutOfResources, 1);
         }
         let context = context.clone();

@@ -48,7 +48,7 @@ fn keep_fixed(wanted: &mut Settings, running: &Settings) -> Vec<&'static str> {
     }
     keep!(hostname, derp, tls, stun, peer_relay, advertise, admin, admin_token, state_dir, mesh_key);
     keep!(key_file as "derper_key_file");
-    keep!(http, shards, io, ktls, pin_cpus, tcp_congestion, udp_buffer, proxy_header);
+    keep!(http, shards, io, ktls, pin_cpus, tcp_congestion, udp_buffer, memory_limit, proxy_header);
     changed.extend(
         wanted.site.changes_from(&running.site).chain(wanted.timeouts.changes_from(running.timeouts)),
     );

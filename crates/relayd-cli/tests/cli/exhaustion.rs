@@ -5,20 +5,46 @@ use std::net::TcpStream;
 
 use inotify::{Inotify, WatchMask};
 
-use crate::rig::{Home, LOCAL, Process, assert_carried, eventually, field, metric, pair, start};
+use crate::rig::{
+    Home, LOCAL, Process, assert_carried, eventually, fails, field, metric, pair, start, status_of,
+};
 
 #[test]
-fn running_out_of_descriptors_stops_no_running_traffic() {
+fn strangers_that_want_every_descriptor_stop_neither_traffic_nor_the_relays_own_work() {
     let home = Home::new();
-    let (relay, summary) = start(&mut home.relayd_after("ulimit -n 64", LOCAL));
+    let options = format!("{LOCAL} --state-dir state --monthly-quota 1TB");
+    let (relay, summary) = start(&mut home.relayd_after("ulimit -n 96", &options));
     let running = pair(&summary);
-    let crowd: Vec<_> = (0..100).map(|_| TcpStream::connect(field(&summary, "DERP")).unwrap()).collect();
-    eventually(|| (fs::read_dir(format!("/proc/{}/fd", relay.0.id())).unwrap().count() >= 64).then_some(()));
+    let crowd: Vec<_> = (0..200).map(|_| TcpStream::connect(field(&summary, "DERP")).unwrap()).collect();
+    let crowded_out = r#"relayd_derp_closed_connections_total{reason="crowded_out"}"#;
+    eventually(|| (metric(&summary, crowded_out) > 0.0).then_some(()));
+    assert!(metric(&summary, "relayd_open_files ") < 90.0);
+    let stored = || fs::read(home.path("state/usage.json")).ok();
+    let before = stored();
     assert_carried(running);
+    eventually(|| (stored() != before).then_some(()));
+    assert_eq!(status_of(field(&summary, "admin"), "/healthz", ""), 200);
     drop(crowd);
+    eventually(|| (metric(&summary, "relayd_open_files ") < 48.0).then_some(()));
     assert_carried(pair(&summary));
     relay.signal("TERM");
-    assert!(relay.finish().2.contains("Raise the open-file limit"));
+    assert!(relay.finish().2.contains("raise the open-file limit"));
+}
+
+#[test]
+fn auto_takes_epoll_when_the_rings_do_not_fit_the_limit_on_locked_memory() {
+    // Root is exempt from the limit, unless it gives up the capability.
+    let limit = r#"ulimit -l 1024; [ "$(id -u)" != 0 ] || exec setpriv --bounding-set -ipc_lock "$0" "$@""#;
+    let (home, options) = (Home::new(), format!("{LOCAL} --shards 16"));
+    let (relay, summary) = start(&mut home.relayd_after(limit, &options));
+    assert_carried(pair(&summary));
+    drop(relay);
+    // Some kernels count rings against the cgroup instead. There both start, on io_uring.
+    let mut insisting = home.relayd_after(limit, &format!("{options} --io uring"));
+    match field(&summary, "driver") {
+        "epoll" => drop(fails(&mut insisting, 1, &["locked memory"])),
+        _ => assert_eq!(field(&start(&mut insisting).1, "driver"), "io_uring"),
+    }
 }
 
 #[test]

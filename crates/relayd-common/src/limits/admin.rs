@@ -4,10 +4,14 @@ use std::time::Duration;
 
 use super::{KIB, MIB};
 
-/// Admin connections at once. One more closes the oldest, so that idle ones cannot lock a probe out.
+/// Admin connections at once, unless the budget allows fewer. One more closes the oldest, so that idle ones cannot lock a probe out.
 pub const CONNECTIONS: usize = 64;
 /// A request's line and headers.
 pub const HEAD_BYTES: usize = 16 * KIB;
+/// An answer beyond this draws on the budget until it has been read, and gets 503 if that is spent.
+pub const SMALL_ANSWER_BYTES: usize = 32 * KIB;
+/// The kernel's buffer in each direction, for the admin and plain-HTTP listeners.
+pub const SOCKET_BYTES: usize = 32 * KIB;
 /// A request's body.
 pub const BODY_BYTES: usize = 4 * KIB;
 /// The wait for a request's head, on a new or an idle connection, and then again for its body.

@@ -26,7 +26,7 @@ pub const ACME_REFUSAL_PAUSE_MAX: Duration = Duration::from_secs(2 * 3600);
 /// Between two looks at the date, which may jump.
 pub const RENEWAL_CHECK: Duration = Duration::from_secs(3600);
 
-/// Plain-HTTP connections at once. One more closes the oldest, so that idle ones cannot block a challenge.
+/// Plain-HTTP connections at once, unless the budget allows fewer. One more closes the oldest, so that idle ones cannot block a challenge.
 pub const HTTP_CONNECTIONS: usize = 256;
 /// The life of a plain-HTTP connection, which carries one request.
 pub const HTTP_TIME: Duration = Duration::from_secs(10);

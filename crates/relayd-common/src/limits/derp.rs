@@ -7,14 +7,16 @@ use crate::Rate;
 
 /// From accepting a connection to the end of its login: TLS, HTTP and admission included.
 pub const LOGIN: Duration = Duration::from_secs(10);
-/// Connections that have not logged in. Further ones wait in the kernel's accept queue.
+/// Connections that have not logged in, unless the budget allows fewer.
 pub const PENDING_CONNECTIONS: usize = 8192;
 /// How long such a connection keeps its place when all are taken. After that the oldest gives way.
 pub const PENDING_GRACE: Duration = Duration::from_secs(2);
-/// A client-info frame beyond this is large.
-pub const SMALL_LOGIN_BYTES: usize = 16 * KIB;
-/// Large ones that are read at once.
-pub const LARGE_LOGINS: usize = 16;
+/// A network that has these places divided by this gives way to any other at once.
+pub const PENDING_HEAVY: usize = 8;
+/// Once the oldest connection of such a network is this old, its further ones are refused.
+pub const PENDING_STALL: Duration = Duration::from_millis(500);
+/// How soon a newcomer that found no place looks again.
+pub const PENDING_RETRY: Duration = Duration::from_millis(20);
 /// The kernel's accept queue, which `net.core.somaxconn` may shorten.
 pub const LISTEN_BACKLOG: i32 = 16384;
 /// The pause after a failed accept, which usually means that descriptors ran out.
@@ -56,6 +58,8 @@ pub const NOT_HERE_RATE: Rate = Rate::new(1, 3);
 pub const KEEP_ALIVE: Duration = Duration::from_secs(60);
 /// Between a shard's checks for keep-alives, stale packets and stalled writes, while it has clients.
 pub const SWEEP: Duration = Duration::from_secs(1);
+/// Such checks without a packet, after which a client gives back what it kept to be quicker.
+pub const IDLE_SWEEPS: u8 = 2;
 /// Between TCP's keep-alive probes, where they are switched on.
 pub const TCP_KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
 /// How long a mesh peer, or by default a client, may accept no bytes at all before it is closed.
@@ -64,16 +68,26 @@ pub const WRITE_STALL: Duration = Duration::from_secs(60);
 /// What the kernel holds for one receiver and has not yet sent. The rest waits in the relay's queue, which
 /// is fair. Bytes in flight do not count, so this does not limit a long path.
 pub const UNSENT_BYTES: u32 = 128 * KIB as u32;
+/// For a slow receiver, that and each write are cut to what it drains in this time.
+pub const BURST_TIME: Duration = Duration::from_millis(10);
+/// But to no less than this.
+pub const MIN_BURST_BYTES: usize = 8 * KIB;
+/// How long writes must have waited for a receiver before its rate is worked out anew.
+pub const DRAIN_WINDOW: Duration = Duration::from_millis(100);
 /// Packets queued for one receiver.
 pub const QUEUE_BYTES: usize = 4 * MIB;
-/// The same for a receiver that is behind, while the shard's share of the memory budget is spent.
-pub const QUEUE_BYTES_WHEN_SHORT: usize = 32 * KIB;
 /// How long a queue must go without emptying for its receiver to be behind.
 pub const QUEUE_BEHIND: Duration = Duration::from_millis(10);
-/// Senders that one queue tells apart. Further ones share these places.
-pub const QUEUE_FLOWS: u32 = 251;
-/// Packets queued for all receivers, unless the cgroup allows less.
-pub const QUEUE_BUDGET_BYTES: usize = 256 * MIB;
+/// Senders that one queue tells apart. Further ones share one place.
+pub const QUEUE_FLOWS: usize = 512;
+/// What a new or light sender may send ahead of the bulk senders.
+pub const QUEUE_CREDIT_BYTES: usize = 64 * KIB;
+/// A sender with no more than this in a queue is light, and is the last to lose packets when memory is short.
+pub const LIGHT_FLOW_BYTES: usize = 4 * KIB;
+/// Packets that are queued, half read or half written, unless the budget allows less.
+pub const QUEUE_BUDGET_BYTES: usize = 512 * MIB;
+/// Once a shard's queues hold this much, a small packet waits in a buffer of its own size.
+pub const COMPACT_FROM_BYTES: usize = MIB;
 /// How long a packet may wait in a queue.
 pub const QUEUE_AGE: Duration = Duration::from_millis(500);
 /// How long a queued buffer takes further packets. Its packets go stale together.

@@ -15,8 +15,6 @@ pub const ADVICE_PAUSE: Duration = Duration::from_secs(60);
 pub const WEBSOCKET_MESSAGE_BYTES: usize = 128 * KIB;
 /// A message to a client. With its header it fills one TLS record, and Tailscale's client takes at most 32 KiB.
 pub const WEBSOCKET_CHUNK_BYTES: usize = 16 * KIB - 4;
-/// One read from a WebSocket, and the buffer that an idle one keeps.
-pub const WEBSOCKET_READ_BYTES: usize = 4 * KIB;
 /// The closing handshake.
 pub const WEBSOCKET_CLOSE: Duration = Duration::from_secs(1);
 /// One read before a login.

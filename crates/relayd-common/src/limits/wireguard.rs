@@ -8,7 +8,7 @@ use crate::Rate;
 /// Forwarded ports in one relay.
 pub const FORWARDS: usize = 64;
 /// Clients that a forwarded port serves on one shard. Each has a socket, and all together get at most half of
-/// the open-file limit.
+/// the descriptors that clients may hold.
 pub const CLIENTS: usize = 16_384;
 /// Of those, the ones from one IPv4 address or IPv6 /64.
 pub const CLIENTS_PER_IP: usize = 1024;

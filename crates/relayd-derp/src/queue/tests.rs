@@ -3,6 +3,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use relayd_common::Reason;
+use relayd_common::limits::derp::QUEUE_FLOWS;
 use relayd_sessions::Route;
 
 use super::*;
@@ -90,14 +91,94 @@ fn stale_packets_are_dropped_and_control_frames_are_not() {
 }
 
 #[test]
-fn a_spent_budget_costs_only_a_receiver_that_is_behind() {
-    let mut rig = Rig::new(0);
-    (0..100).for_each(|_| rig.push(1, Lane::Data, 1400));
-    assert_eq!(rig.discards.get(Discard::MemoryBudget), 0);
+fn a_spent_budget_costs_the_bulk_sender_of_the_receiver_that_is_behind() {
+    const BUDGET: usize = 400_000;
+    let mut rig = Rig::new(BUDGET);
+    rig.push(2, Lane::Data, 200);
+    (0..140).for_each(|_| rig.push(1, Lane::Data, 1400));
+    let mut behind = std::mem::take(&mut rig.queue);
     rig.now = rig.now + QUEUE_BEHIND * 2;
-    rig.push(1, Lane::Data, 1400);
-    assert!(rig.queue.bytes() <= QUEUE_BYTES_WHEN_SHORT);
-    assert_eq!(rig.drain().len() as u64 + rig.discards.get(Discard::MemoryBudget), 101);
+    (0..200).for_each(|_| rig.push(3, Lane::Data, 1400));
+
+    assert!(rig.memory.is_overdrawn());
+    rig.memory.shed(&mut [&mut rig.queue, &mut behind], &rig.discards, rig.now);
+    assert!(rig.memory.used() <= BUDGET / 8 * 7);
+    assert_eq!(rig.drain().len(), 200);
+    rig.queue = behind;
+    let left = rig.drain();
+    assert_eq!((left[0], left.len() as u64 + rig.discards.get(Discard::MemoryBudget)), ((2, 0), 141));
+}
+
+#[test]
+fn a_small_packet_is_charged_what_it_takes_and_takes_little_once_queues_fill() {
+    let mut rig = Rig::new(40_000);
+    (0..300).for_each(|sender| rig.push(sender, Lane::Data, 77));
+    assert!((300 * 250..300 * 450).contains(&rig.memory.used()), "{}", rig.memory.used());
+    assert_eq!((rig.drain().len(), rig.memory.used()), (300, 0));
+}
+
+#[test]
+fn senders_beyond_the_last_flow_keep_their_order() {
+    let (mut rig, mut written) = (Rig::new(usize::MAX), Vec::new());
+    let senders = 0..QUEUE_FLOWS as u32 + 100;
+    for _ in 0..4 {
+        senders.clone().for_each(|sender| rig.push(sender, Lane::Data, 1000));
+        (0..3).for_each(|_| written.extend(rig.take()));
+    }
+    written.extend(rig.drain());
+    assert_eq!(written.len(), 4 * senders.len());
+    assert!(senders.into_iter().all(|sender| written.iter().filter(|packet| packet.0 == sender).is_sorted()));
+}
+
+/// A receiver that drains 1 MB/s for 20 s, offered three times that by `bulk` senders of `bulk_size` bytes. Returns
+/// the longest wait of a sender that offers nine tenths of an equal share, or `None` if it lost a packet.
+fn light_senders_wait(bulk: u32, stride: u32, bulk_size: usize, size: usize) -> Option<Duration> {
+    const LIGHT: u32 = 0;
+    let mut rig = Rig::new(usize::MAX);
+    let mut waiting = std::collections::VecDeque::new();
+    let (mut longest, mut busy_until) = (Duration::ZERO, Moment::START);
+    let (mut bulk_due, mut light_due, mut turn) = (0, 0, 0);
+    for millisecond in 0..21_000 {
+        rig.now = Moment::START + Duration::from_millis(millisecond);
+        bulk_due += 3000;
+        while bulk_due >= bulk_size {
+            turn = turn % bulk + 1;
+            rig.push(turn * stride, Lane::Data, bulk_size);
+            bulk_due -= bulk_size;
+        }
+        light_due += if millisecond < 20_000 { 900 / (bulk as usize + 1) } else { 0 };
+        while light_due >= size {
+            waiting.push_back((rig.next_number, rig.now));
+            rig.push(LIGHT, Lane::Data, size);
+            light_due -= size;
+        }
+        if rig.now >= busy_until {
+            let mut bytes = 0;
+            for (sender, number) in rig.take() {
+                bytes += if sender == LIGHT { size } else { bulk_size };
+                if sender == LIGHT {
+                    let (_, since) = waiting.pop_front().filter(|&(expected, _)| expected == number)?;
+                    longest = longest.max(rig.now.since(since));
+                }
+            }
+            let taken = Duration::from_micros(bytes as u64);
+            rig.queue.burst.note_write(bytes, taken);
+            busy_until = rig.now + taken;
+        }
+    }
+    waiting.is_empty().then_some(longest)
+}
+
+#[test]
+fn a_sender_under_its_equal_share_loses_nothing_and_waits_little() {
+    for (bulk, stride) in [(1, 1), (8, 251), (16, 512), (64, 1)] {
+        for (bulk_size, size) in [(1400, 160), (15_400, 160), (15_400, 1400), (200, 1400), (15_400, 15_000)] {
+            let wait = light_senders_wait(bulk, stride, bulk_size, size);
+            // The first writes have the size of a fast receiver's, and take 100 ms.
+            let is_short = wait.is_some_and(|wait| wait < Duration::from_millis(250));
+            assert!(is_short, "{size} bytes beside {bulk} of {bulk_size}: {wait:?}");
+        }
+    }
 }
 
 proptest! {
@@ -115,7 +196,10 @@ proptest! {
                 1 => rig.now = rig.now + Duration::from_micros(size as u64 * 4),
                 _ => rig.push(sender, Lane::Data, size),
             }
-            prop_assert!(rig.queue.bytes() <= QUEUE_BYTES);
+            if rig.memory.is_overdrawn() {
+                rig.memory.shed(&mut [&mut rig.queue], &rig.discards, rig.now);
+            }
+            prop_assert!(rig.queue.bytes() <= QUEUE_BYTES.min(budget) && rig.queue.bytes() == rig.memory.used());
         }
         rig.queue.abandon(&mut rig.memory, &rig.discards);
         let dropped: u64 = Discard::ALL.iter().map(|&reason| rig.discards.get(reason)).sum();

@@ -8,6 +8,10 @@ pub fn memory_limit() -> Option<u64> {
     limit_from(|path| fs::read_to_string(path).ok())
 }
 
+pub fn machine_memory() -> Option<u64> {
+    total(&fs::read_to_string("/proc/meminfo").ok()?)
+}
+
 fn limit_from(read: impl Fn(&Path) -> Option<String>) -> Option<u64> {
     let [machine, groups, mounts] = ["/proc/meminfo", "/proc/self/cgroup", "/proc/self/mountinfo"]
         .map(|path| read(Path::new(path)).unwrap_or_default());

@@ -16,8 +16,9 @@ pub(super) struct Callers {
 impl Callers {
     pub fn note(&mut self, caller: UdpPath, now: Moment) {
         self.recent.retain(|(known, at)| known.remote != caller.remote && now.since(*at) < CALLER_LIFETIME);
-        let is_neighbour =
-            |(known, _): &(UdpPath, Moment)| crate::network(&known.remote) == crate::network(&caller.remote);
+        let is_neighbour = |(known, _): &(UdpPath, Moment)| {
+            relayd_common::network(&known.remote) == relayd_common::network(&caller.remote)
+        };
         if self.recent.iter().filter(|known| is_neighbour(known)).count() >= CALLERS_PER_IP {
             let oldest = self.recent.iter().rposition(is_neighbour);
             oldest.and_then(|place| self.recent.remove(place));

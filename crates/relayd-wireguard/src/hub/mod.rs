@@ -61,6 +61,12 @@ impl Hub {
         Self { members, stranger_rate: Rate::new(per_second, per_second), epoch: AtomicU64::new(0), state }
     }
 
+    /// Bounds its tables to what this many sessions need.
+    pub fn with_room_for(self, sessions: usize) -> Self {
+        self.state.lock().room = sessions;
+        self
+    }
+
     /// Where each member was last confirmed.
     pub fn addresses(&self) -> Vec<Option<SocketAddr>> {
         self.state.lock().homes.iter().map(|home| home.map(|path| path.remote)).collect()

@@ -49,6 +49,8 @@ pub(super) struct State {
     pub homes: Vec<Option<UdpPath>>,
     /// Set when a link joins another under the same key.
     pub collided: bool,
+    /// Sessions that the memory budget allows.
+    pub room: usize,
     callers: Vec<Callers>,
     attempts: HashMap<(SocketAddr, usize), Moment>,
     offers: HashMap<u32, Vec<Offer>>,
@@ -71,7 +73,19 @@ impl State {
         let (collided, attempts, offers, links, source_hash, strangers, sweep_at) = Default::default();
         let (homes, callers) = (vec![None; members], (0..groups).map(|_| Callers::default()).collect());
         let sources = vec![Bucket::default(); SOURCE_BUCKETS];
-        Self { homes, collided, callers, attempts, offers, links, sources, source_hash, strangers, sweep_at }
+        Self {
+            homes,
+            collided,
+            room: usize::MAX,
+            callers,
+            attempts,
+            offers,
+            links,
+            sources,
+            source_hash,
+            strangers,
+            sweep_at,
+        }
     }
 
     fn pay(&mut self, source: SocketAddr, now: Moment) -> Result<(), HubDrop> {
@@ -82,7 +96,8 @@ impl State {
     }
 
     fn bucket_of(&mut self, source: SocketAddr) -> &mut Bucket {
-        &mut self.sources[self.source_hash.hash_one(crate::network(&source)) as usize % SOURCE_BUCKETS]
+        &mut self.sources
+            [self.source_hash.hash_one(relayd_common::network(&source)) as usize % SOURCE_BUCKETS]
     }
 
     /// Without this, a few addresses that know no key could use up the rate that all strangers share.
@@ -117,7 +132,8 @@ impl State {
         now: Moment,
         to: &mut Vec<UdpPath>,
     ) -> Result<(), HubDrop> {
-        if self.offers.len() >= OFFERS || self.attempts.len() >= 2 * OFFERS {
+        let room = OFFERS.min(self.room);
+        if self.offers.len() >= room || self.attempts.len() >= 2 * room {
             return Err(HubDrop::Full);
         }
         self.callers[group].note(from, now);
@@ -232,7 +248,7 @@ impl State {
     }
 
     fn link(&mut self, key: (SocketAddr, u32), link: Link, now: Moment) -> Result<(), HubDrop> {
-        if self.links.len() >= LINKS {
+        if self.links.len() >= LINKS.min(self.room.saturating_mul(2)) {
             return Err(HubDrop::Full);
         }
         let links = self.links.entry(key).or_default();
@@ -273,5 +289,6 @@ impl State {
         // A burst of handshakes should not cost memory for good.
         self.attempts.shrink_to(2 * self.attempts.len());
         self.offers.shrink_to(2 * self.offers.len());
+        self.links.shrink_to(2 * self.links.len());
     }
 }

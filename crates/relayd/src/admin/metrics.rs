@@ -8,7 +8,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
-use relayd_common::Reason;
+use relayd_common::{Reason, Share};
 use relayd_runtime::Driver;
 
 use super::{Admin, Refusal};
@@ -69,6 +69,16 @@ pub(super) fn render(admin: &Admin) -> Result<String, fmt::Error> {
         ("resident_memory_bytes", "Its resident memory", process::memory_bytes("VmRSS:")),
     ] {
         value.into_iter().for_each(|value| registry.register(name, help, ConstGauge::new(value as i64)));
+    }
+    for (name, help, read) in [
+        ("memory_budget_bytes", "The shares of the memory budget", Share::limit as fn(&Share) -> usize),
+        ("memory_charged_bytes", "What is charged to them", Share::used),
+    ] {
+        let family = Family::<Labels<1>, Gauge>::default();
+        for (part, share) in admin.context.shares.parts() {
+            family.get_or_create(&[("part", part)]).set(read(share) as i64);
+        }
+        registry.register(name, help, family);
     }
     if let Some(seconds) = process::cpu_seconds() {
         registry.register("cpu_seconds", "Its user and system time", ConstCounter::new(seconds));

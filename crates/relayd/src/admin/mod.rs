@@ -15,7 +15,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use relayd_common::Tally;
-use relayd_common::limits::admin::{CONNECTION_TIME, CONNECTIONS, HEAD_BYTES, REQUEST_TIME};
+use relayd_common::limits::admin::{CONNECTION_TIME, HEAD_BYTES, REQUEST_TIME};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
@@ -32,6 +32,7 @@ relayd_common::reasons! {
         Malformed = "malformed",
         Timeout = "timeout",
         Crowded = "crowded",
+        MemoryBudget = "memory_budget",
     }
 }
 
@@ -39,11 +40,18 @@ struct Admin {
     context: Arc<Context>,
     refusals: Tally<Refusal>,
     observer: Observer,
+    /// Held while a list of all clients is made, which takes memory for each of them.
+    listing: tokio::sync::Mutex<()>,
 }
 
 /// Serves until it is dropped, which also ends its connections.
 pub(crate) async fn serve(context: Arc<Context>, listener: TcpListener) {
-    let admin = Arc::new(Admin { context, refusals: Tally::default(), observer: Observer::default() });
+    let admin = Arc::new(Admin {
+        context,
+        refusals: Tally::default(),
+        observer: Observer::default(),
+        listing: Default::default(),
+    });
     tokio::join!(admin.observer.keep_sampling(&admin.context), accept(&admin, listener));
 }
 
@@ -54,18 +62,22 @@ async fn accept(admin: &Arc<Admin>, listener: TcpListener) {
         let (stream, _) = crate::front_door::accept(&listener).await;
         while tasks.try_join_next().is_some() {}
         by_age.retain(|task| !task.is_finished());
-        if by_age.len() >= CONNECTIONS
+        if by_age.len() >= admin.context.shares.budget.admin_connections
             && let Some(oldest) = by_age.pop_front()
         {
             admin.refusals.add(Refusal::Crowded, 1);
             oldest.abort();
+            // Until then it still has its descriptor.
+            tasks.join_next().await;
         }
         by_age.push_back(tasks.spawn(converse(admin.clone(), stream)));
     }
 }
 
 async fn converse(admin: Arc<Admin>, stream: TcpStream) {
-    let service = service_fn(|request| async { Ok::<_, Infallible>(routes::answer(&admin, request).await) });
+    let service = service_fn(|request| async {
+        Ok::<_, Infallible>(routes::charged(&admin, routes::answer(&admin, request).await))
+    });
     let mut connection = pin!(
         http1::Builder::new()
             .timer(TokioTimer::new())

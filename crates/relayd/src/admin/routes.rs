@@ -1,3 +1,5 @@
+use std::borrow::Cow;
+
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::Incoming;
@@ -6,7 +8,8 @@ use hyper::header::{
     X_CONTENT_TYPE_OPTIONS,
 };
 use hyper::{HeaderMap, Request, StatusCode};
-use relayd_common::limits::admin::{BODY_BYTES, REQUEST_TIME};
+use relayd_common::Charge;
+use relayd_common::limits::admin::{BODY_BYTES, REQUEST_TIME, SMALL_ANSWER_BYTES};
 use relayd_common::limits::operator::{GUEST_LIFETIME, HEALTH_WAIT};
 use relayd_wire::status::Guests;
 use serde::Serialize;
@@ -15,7 +18,7 @@ use tokio::time::timeout;
 use super::{Admin, Refusal, guard, json, metrics, page};
 use crate::{ErrorKind, Sessions};
 
-type Response = hyper::Response<Full<Bytes>>;
+type Response = hyper::Response<Cow<'static, str>>;
 
 const HEALTH: &str = "/healthz";
 const METRICS: &str = "/metrics";
@@ -48,10 +51,12 @@ pub(super) async fn answer(admin: &Admin, request: Request<Incoming>) -> Respons
             Err(_) => error(StatusCode::INTERNAL_SERVER_ERROR, "the metrics could not be encoded"),
         },
         ("GET" | "HEAD", SESSIONS) => {
+            let _alone = admin.listing.lock().await;
             respond_json(StatusCode::OK, &json::SessionList::from(&Sessions::gather(&admin.context)))
         }
         ("POST", ENDPOINTS) => allocate(admin, body).await,
         ("GET" | "HEAD", STATUS) => {
+            let _alone = admin.listing.lock().await;
             respond_json(StatusCode::OK, &admin.observer.status(&admin.context).await)
         }
         ("POST", GUESTS) => invite(admin),
@@ -62,6 +67,33 @@ pub(super) async fn answer(admin: &Admin, request: Request<Incoming>) -> Respons
             &format!("the routes are /, {HEALTH}, {METRICS}, {STATUS}, {SESSIONS}, {GUESTS} and {ENDPOINTS}"),
         ),
     }
+}
+
+/// An answer that pays for itself until it has been read.
+struct Charged {
+    text: String,
+    _charge: Charge,
+}
+
+impl AsRef<[u8]> for Charged {
+    fn as_ref(&self) -> &[u8] {
+        self.text.as_bytes()
+    }
+}
+
+/// Replaces a large answer by a refusal if those that nobody reads have spent the share. One alone always fits.
+pub(super) fn charged(admin: &Admin, response: Response) -> hyper::Response<Full<Bytes>> {
+    let (head, body) = response.into_parts();
+    let mut text = body.into_owned();
+    text.shrink_to_fit();
+    let share = &admin.context.shares.admin;
+    let cost = text.len().saturating_sub(SMALL_ANSWER_BYTES);
+    let charge = if cost == 0 || share.used() == 0 { Some(share.force(cost)) } else { share.take(cost) };
+    let Some(_charge) = charge else {
+        let why = "other large answers have not been read yet, and hold the memory for this one; try again";
+        return charged(admin, refuse(admin, Refusal::MemoryBudget, StatusCode::SERVICE_UNAVAILABLE, why));
+    };
+    hyper::Response::from_parts(head, Full::new(Bytes::from_owner(Charged { text, _charge })))
 }
 
 fn turn_away(admin: &Admin, headers: &HeaderMap) -> Option<Response> {
@@ -143,8 +175,8 @@ fn respond_json(status: StatusCode, value: &impl Serialize) -> Response {
     }
 }
 
-fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
-    let mut response = Response::new(Full::new(body.into()));
+fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Cow<'static, str>>) -> Response {
+    let mut response = Response::new(body.into());
     *response.status_mut() = status;
     [(CONTENT_TYPE, content_type), (CACHE_CONTROL, "no-store"), (X_CONTENT_TYPE_OPTIONS, "nosniff")]
         .into_iter()

@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 use relayd_common::{Reason, Tally, reasons};
-use relayd_sessions::Pass;
+use relayd_sessions::{Account, Grounds, Pass};
 use tokio::sync::Notify;
 
 pub(crate) use self::admit::admit;
@@ -161,6 +161,12 @@ pub(crate) fn replace(context: &Arc<Context>, mut sources: Sources) {
     if opened {
         tracing::warn!("the relay is no longer private: {}", describe(context));
     }
+}
+
+/// Whether a key got in unvouched, on a relay that also has members.
+pub(crate) fn is_stranger(context: &Context, account: &Account) -> bool {
+    account.pass().is_some_and(|pass| pass.grounds <= Grounds::FailOpen)
+        && context.admission.sources().all(context).next().is_some()
 }
 
 pub(crate) fn describe(context: &Context) -> String {

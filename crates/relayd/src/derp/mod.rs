@@ -3,6 +3,7 @@
 mod health;
 mod link;
 mod metered;
+mod pressure;
 mod shard;
 mod sweep;
 mod watchers;
@@ -12,14 +13,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
 use crossbeam_utils::CachePadded;
-use relayd_common::limits::shard::{INBOX_MESSAGES, SIGNALS};
-use relayd_common::{Counter, Moment, Reason, Reserve, Tally, TlsMode};
-use relayd_derp::{Close, Counters, Parcel};
+use relayd_common::limits::shard::{INBOX_LARGE_PARCELS, INBOX_MESSAGES, SIGNALS};
+use relayd_common::{Counter, Moment, Reason, Reserve, Tally};
+use relayd_derp::{Close, Counters, Parcel, WebSocket};
 use relayd_runtime::Handover;
 use relayd_sessions::{Account, Connection, Route, Ticket, Traits};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 pub(crate) use self::shard::serve_shard;
+use crate::budget::Seat;
 use crate::context::Context;
 use crate::{Event, NodeKey, Stats};
 
@@ -35,14 +37,9 @@ pub(crate) struct Arrival {
     pub traits: Traits,
     /// Set if this relay dialled it: then it is no client, and `account` is the other server's.
     pub uplink: Option<Tether>,
-    /// Set if `handover` is a pipe to a task that holds the real connection.
-    pub bridged: Option<Bridged>,
-}
-
-pub(crate) struct Bridged {
-    /// What encrypts the real connection.
-    pub tls: TlsMode,
-    pub adopted: oneshot::Sender<Arc<Connection>>,
+    pub websocket: Option<WebSocket>,
+    /// `None` for the relay's own connections.
+    pub seat: Option<Seat>,
 }
 
 /// How the owner of an uplink hears of it.
@@ -54,6 +51,8 @@ pub(crate) struct Tether {
 /// What a shard receives in order. Whoever finds the inbox full waits.
 enum Message {
     Parcel(Parcel),
+    /// With its place among the few that an inbox takes.
+    LargeParcel(Parcel, OwnedSemaphorePermit),
     Arrival(Box<Arrival>),
     Ping(oneshot::Sender<()>),
 }
@@ -80,6 +79,7 @@ pub(crate) struct Mailbox {
 struct Port {
     inbox: mpsc::Sender<Message>,
     signals: mpsc::Sender<(Route, Signal)>,
+    large_parcels: Arc<Semaphore>,
     /// Connections there or on their way.
     assigned: AtomicUsize,
     counters: CachePadded<Counters>,
@@ -88,8 +88,6 @@ struct Port {
 pub(crate) struct Derp {
     ports: Vec<Port>,
     reserve: Reserve,
-    /// Bytes that one shard's queues may hold together.
-    queue_budget: usize,
     next_generation: AtomicU32,
     watchers: watchers::Watchers,
     logins: Counter,
@@ -98,18 +96,31 @@ pub(crate) struct Derp {
 }
 
 impl Derp {
-    pub fn new(shards: usize, queue_budget: usize) -> (Self, Vec<Mailbox>) {
+    pub fn new(shards: usize, pool_bytes: usize) -> (Self, Vec<Mailbox>) {
         let open_port = |_| {
-            let ((inbox, messages), (signals, nudges)) =
-                (mpsc::channel(INBOX_MESSAGES), mpsc::channel(SIGNALS));
-            let port =
-                Port { inbox, signals, assigned: AtomicUsize::new(0), counters: CachePadded::default() };
+            let (inbox, messages) = mpsc::channel(INBOX_MESSAGES);
+            let (signals, nudges) = mpsc::channel(SIGNALS);
+            let large_parcels = Arc::new(Semaphore::new(INBOX_LARGE_PARCELS));
+            let port = Port {
+                inbox,
+                signals,
+                large_parcels,
+                assigned: AtomicUsize::new(0),
+                counters: CachePadded::default(),
+            };
             (port, Mailbox { inbox: messages, signals: nudges })
         };
         let (ports, mailboxes) = (0..shards).map(open_port).unzip();
-        let (reserve, next_generation, watchers, logins, logouts, closes) = Default::default();
-        let queue_budget = queue_budget / shards;
-        (Self { ports, reserve, queue_budget, next_generation, watchers, logins, logouts, closes }, mailboxes)
+        let derp = Self {
+            ports,
+            reserve: Reserve::new(pool_bytes),
+            next_generation: AtomicU32::default(),
+            watchers: watchers::Watchers::default(),
+            logins: Counter::default(),
+            logouts: Counter::default(),
+            closes: Tally::default(),
+        };
+        (derp, mailboxes)
     }
 
     /// Hands a client to the shard that has the fewest.
@@ -221,7 +232,8 @@ pub(crate) async fn attach(
             welcome: Vec::new(),
             traits,
             uplink: None,
-            bridged: None,
+            websocket: None,
+            seat: None,
         })
         .await;
     placed.map(|()| stream).map_err(|reason| std::io::Error::other(reason.label()))

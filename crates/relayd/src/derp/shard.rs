@@ -1,15 +1,15 @@
 //! One shard's DERP connections, and the delivery of parcels to them.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::cmp::Reverse;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use relayd_common::limits::shard::{DRAIN, INBOX_MESSAGES};
-use relayd_common::{Moment, Pool};
+use relayd_common::{Charge, Moment, Pool};
 use relayd_derp::login::health;
-use relayd_derp::{Close, Counters, Discard, Outbox, Parcel, QueueMemory, Sender};
+use relayd_derp::{Close, Counters, Discard, Outbox, Parcel, QueueMemory};
 use relayd_runtime::{Buffers, Stream, spawn_vital};
 use relayd_sessions::{Connection, Route, Traits};
 use slab::Slab;
@@ -17,6 +17,7 @@ use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{Notify, mpsc};
 
 use super::link::Link;
+use super::pressure::{Pressure, Transit};
 use super::{Arrival, Mailbox, Message, Port, Signal, Tether, sweep};
 use crate::context::Context;
 
@@ -29,24 +30,28 @@ pub(super) struct Shard {
     pub memory: RefCell<QueueMemory>,
     pub outbox: RefCell<Outbox>,
     pub buffers: Buffers,
-    /// Links that have been given something to write, and have not had their turn.
-    pub woken_writers: Cell<usize>,
+    pub pressure: Pressure,
+    /// What the queues and the rest held at the last sweep.
+    published: RefCell<Charge>,
     /// Set at shutdown: each link writes what it has and then ends.
     pub draining: Cell<bool>,
 }
 
 /// Serves this shard's connections until the relay has stopped and they are closed.
 pub(crate) async fn serve_shard(context: Arc<Context>, index: usize, mailbox: Mailbox) {
-    let memory = QueueMemory::new(Pool::new(context.derp.reserve.clone()), context.derp.queue_budget);
+    // Half is for packets that can be dropped, and half for bytes that only a close frees.
+    let half = context.shares.queues.limit() / context.shards / 2;
+    let memory = QueueMemory::new(Pool::new(context.derp.reserve.clone()), half);
     let shard = Rc::new(Shard {
-        buffers: Buffers::new(context.driver),
+        buffers: Buffers::new(context.driver, context.shares.budget.pool_bytes),
+        published: RefCell::new(context.shares.queues.force(0)),
         context,
         index,
         links: RefCell::default(),
         links_changed: Notify::new(),
         memory: RefCell::new(memory),
         outbox: RefCell::default(),
-        woken_writers: Cell::new(0),
+        pressure: Pressure::new(half, half),
         draining: Cell::new(false),
     });
     let (receiver, listener, sweeper) = (shard.clone(), shard.clone(), shard.clone());
@@ -85,6 +90,7 @@ impl Shard {
             for message in messages.drain(..) {
                 match message {
                     Message::Parcel(parcel) => self.enqueue(parcel, now),
+                    Message::LargeParcel(parcel, _place) => self.enqueue(parcel, now),
                     Message::Arrival(arrival) => self.adopt(*arrival, now),
                     Message::Ping(pong) => drop(pong.send(())),
                 }
@@ -112,32 +118,38 @@ impl Shard {
         }
     }
 
-    /// Delivers the outbox. Parcels for a shard that is behind join `waiting`, to be [forwarded](Self::forward).
+    /// Delivers the outbox. Parcels for a shard that is behind join `transit`, to be [forwarded](Self::forward).
     #[inline]
-    pub fn dispatch(&self, waiting: &mut VecDeque<Parcel>, now: Moment) {
+    pub fn dispatch(&self, transit: &mut Transit, now: Moment) {
         for parcel in self.outbox.borrow_mut().parcels.drain(..) {
             let shard = parcel.to.shard();
             if shard == self.index {
                 self.enqueue(parcel, now);
-            } else if !waiting.is_empty() {
-                waiting.push_back(parcel.compacted(&mut self.memory.borrow_mut().pool));
+            } else if !transit.is_empty() || parcel.is_large() {
+                transit.push(parcel.compacted(&mut self.memory.borrow_mut().pool), &self.pressure);
             } else if let Err(TrySendError::Full(refused) | TrySendError::Closed(refused)) =
                 self.context.derp.ports[shard].inbox.try_send(Message::Parcel(parcel))
                 && let Message::Parcel(parcel) = refused
             {
-                waiting.push_back(parcel.compacted(&mut self.memory.borrow_mut().pool));
+                transit.push(parcel.compacted(&mut self.memory.borrow_mut().pool), &self.pressure);
             }
         }
     }
 
-    /// If this is cancelled, `waiting` still holds every parcel that has not gone.
-    pub async fn forward(&self, waiting: &mut VecDeque<Parcel>) {
-        while let Some(next) = waiting.front() {
-            let permit = self.context.derp.ports[next.to.shard()].inbox.reserve().await;
-            let Some(parcel) = waiting.pop_front() else { return };
-            match permit {
-                Ok(permit) => permit.send(Message::Parcel(parcel)),
-                Err(_) => self.lose(parcel),
+    /// If this is cancelled, `transit` still holds every parcel that has not gone.
+    pub async fn forward(&self, transit: &mut Transit) {
+        while let Some(next) = transit.front() {
+            let port = &self.context.derp.ports[next.to.shard()];
+            let large = match next.is_large() {
+                true => port.large_parcels.clone().acquire_owned().await.ok(),
+                false => None,
+            };
+            let permit = port.inbox.reserve().await;
+            let Some(parcel) = transit.pop(&self.pressure) else { return };
+            match (permit, large) {
+                (Ok(permit), None) => permit.send(Message::Parcel(parcel)),
+                (Ok(permit), Some(place)) => permit.send(Message::LargeParcel(parcel, place)),
+                (Err(_), _) => self.lose(parcel),
             }
         }
     }
@@ -150,6 +162,57 @@ impl Shard {
         {
             self.signal(from, signal);
         }
+        self.relieve(now);
+    }
+
+    /// Brings the shard back within its budget. Call it after its queues or its pinned bytes have grown.
+    #[inline]
+    pub fn relieve(&self, now: Moment) {
+        if self.memory.borrow().is_overdrawn() {
+            self.shed(now);
+        }
+        if let Some(excess) = self.pressure.excess() {
+            self.evict(excess, now);
+        }
+    }
+
+    #[cold]
+    fn shed(&self, now: Moment) {
+        let links = self.links.borrow();
+        let mut queues: Vec<_> =
+            links.iter().map(|(_, link)| link.queue()).filter(|queue| queue.bytes() > 0).collect();
+        self.memory.borrow_mut().shed(&mut queues, &self.counters().discards, now);
+    }
+
+    /// Closes those that have pinned the most for the longest. The relay's own links go last.
+    #[cold]
+    fn evict(&self, mut excess: usize, now: Moment) {
+        let links = self.links.borrow();
+        let mut holders: Vec<_> =
+            links.iter().map(|(_, link)| link).filter(|link| link.pinned() > 0).collect();
+        holders.sort_by_cached_key(|link| {
+            (link.connection.is_mesh() || link.connection.traits.resident, Reverse(link.burden(now)))
+        });
+        for link in holders {
+            link.evict();
+            self.pressure.note_evicting();
+            excess = excess.saturating_sub(link.pinned());
+            if excess == 0 {
+                return;
+            }
+        }
+    }
+
+    /// Frees what is only kept for reuse.
+    pub fn release_buffers(&self) {
+        self.memory.borrow_mut().release();
+        self.buffers.release();
+        self.outbox.take();
+        self.publish_memory();
+    }
+
+    pub fn publish_memory(&self) {
+        self.published.borrow_mut().resize(self.memory.borrow().used() + self.pressure.bytes());
     }
 
     #[cold]
@@ -159,12 +222,12 @@ impl Shard {
     }
 
     fn adopt(self: &Rc<Self>, arrival: Arrival, now: Moment) {
-        let Arrival { mut handover, account, ticket, address, welcome, traits, uplink, bridged } = arrival;
+        let Arrival { mut handover, account, ticket, address, welcome, traits, uplink, websocket, seat } =
+            arrival;
         let (context, early_data) = (&self.context, std::mem::take(&mut handover.early_data));
-        let tls = bridged.as_ref().map_or(handover.tls_mode(), |bridged| bridged.tls);
-        let traits = Traits { tls, ..traits };
+        let traits = Traits { tls: handover.tls_mode(), ..traits };
         let slot = self.links.borrow().vacant_key();
-        let stream = match Stream::adopt(handover, &self.buffers) {
+        let stream = match Stream::adopt(handover, &self.buffers, context.shares.tcp.as_ref()) {
             _ if self.draining.get() => Err(Close::Shutdown),
             Ok(stream) if slot + 1 < Route::SLOTS => Ok(stream),
             _ => Err(Close::OutOfResources),
@@ -180,13 +243,10 @@ impl Shard {
         if let Some(Err(reason)) = ticket.map(|ticket| ticket.redeem(&connection)) {
             return self.count_close(traits, reason);
         }
-        let link = Rc::new(Link::new(connection.clone(), stream));
+        let link = Rc::new(Link::new(connection.clone(), stream, websocket, seat));
         self.links.borrow_mut().insert(link.clone());
         self.links_changed.notify_waiters();
         self.enqueue(Parcel::control(route, welcome), now);
-        if let Some(bridged) = bridged {
-            let _ = bridged.adopted.send(connection.clone());
-        }
         let ended = uplink.map(|Tether { adopted, ended }| {
             // An owner that has gone no longer wants the link.
             if adopted.send(connection.clone()).is_err() {
@@ -203,17 +263,19 @@ impl Shard {
 
         let shard = self.clone();
         spawn_vital(move || async move {
-            let (mut sender, mut waiting) = (Sender::new(connection), VecDeque::new());
-            let reason = link.run(&shard, &mut sender, early_data, &mut waiting).await;
-            sender.leave(&shard.context.table, &mut shard.outbox.borrow_mut());
-            shard.dispatch(&mut waiting, shard.context.clock.now());
+            let mut transit = Transit::default();
+            let reason = link.run(&shard, early_data, &mut transit).await;
+            link.leave(&shard);
+            shard.dispatch(&mut transit, shard.context.clock.now());
             shard.retire(&link, reason);
             match ended {
                 Some(ended) => drop(ended.send(reason)),
                 None => shard.context.derp.log_out(&shard.context, &link.connection, reason),
             }
-            drop(link);
-            shard.forward(&mut waiting).await;
+            Box::pin(shard.forward(&mut transit)).await;
+            if link.owes_close_frame(reason) {
+                Box::pin(link.send_close_frame(&shard, reason)).await;
+            }
         });
     }
 
@@ -223,6 +285,7 @@ impl Shard {
         self.counters().homes_lost.add(link.connection.is_home().into());
         self.count_close(link.connection.traits, reason);
         self.links_changed.notify_waiters();
+        self.relieve(self.context.clock.now());
     }
 
     fn count_close(&self, traits: Traits, reason: Close) {

@@ -1,4 +1,4 @@
-//! A shard's one timer: keep-alives, stale packets and stalled writes.
+//! A shard's one timer: keep-alives, stale packets, stalled writes, and memory that is no longer in use.
 
 use std::rc::Rc;
 
@@ -11,14 +11,18 @@ use super::shard::Shard;
 const SWEEPS_PER_KEEP_ALIVE: u32 = (KEEP_ALIVE.as_millis() / SWEEP.as_millis()) as u32;
 
 pub(super) async fn run(shard: Rc<Shard>) {
+    let mut packets_before = 0;
     for phase in (0..SWEEPS_PER_KEEP_ALIVE).cycle() {
         while shard.links.borrow().iter().all(|(_, link)| link.connection.traits.resident) {
+            shard.release_buffers();
             shard.links_changed.notified().await;
         }
         tokio::time::sleep(SWEEP).await;
         let now = shard.context.clock.now();
+        let mut packets = 0;
         for (slot, link) in shard.links.borrow().iter() {
-            link.check(&shard, now);
+            link.sweep(&shard, now);
+            packets += link.connection.received.packets.get() + link.connection.sent.packets.get();
             // The slot is the jitter: it spreads keep-alives evenly over the minute.
             if slot as u32 % SWEEPS_PER_KEEP_ALIVE != phase {
                 continue;
@@ -26,10 +30,15 @@ pub(super) async fn run(shard: Rc<Shard>) {
             if link.connection.close_request::<Close>().is_some() {
                 link.wake();
             } else if now.since(link.connection.since) >= KEEP_ALIVE / 2 {
+                link.shrink(&shard);
                 let mut frame = shard.memory.borrow_mut().pool.take(HEADER_LEN);
                 put_frame(&mut frame, kind::KEEP_ALIVE, []);
                 shard.enqueue(Parcel::control(link.connection.route, frame), now);
             }
         }
+        if std::mem::replace(&mut packets_before, packets) == packets {
+            shard.release_buffers();
+        }
+        shard.publish_memory();
     }
 }

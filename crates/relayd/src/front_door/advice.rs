@@ -50,6 +50,18 @@ fn text(reason: Close) -> Option<&'static str> {
             "a trusted proxy sent no PROXY protocol header, or a malformed one. Turn the PROXY protocol on in \
              the proxy, or take this address out of trusted-proxy."
         }
+        Close::MemoryBudget => {
+            "a newcomer was turned away, because the memory budget is spent. If the clients are yours, give the \
+             relay more memory."
+        }
+        Close::OpenFileLimit => {
+            "a newcomer was turned away, because clients hold every descriptor that they may. Raise the open-file \
+             limit (LimitNOFILE)."
+        }
+        Close::CrowdedOut => {
+            "too many connections are logging in at once, so the slowest give way. If they are your clients, give \
+             the relay more memory or raise the open-file limit (LimitNOFILE)."
+        }
         _ => return None,
     })
 }

@@ -4,6 +4,7 @@ mod advice;
 mod channel;
 mod login;
 pub(crate) mod pages;
+mod pending;
 mod proxy;
 mod request;
 mod websocket;
@@ -12,20 +13,19 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use relayd_common::Reason;
-use relayd_common::limits::derp::{
-    ACCEPT_PAUSE, HTTP_CONNECTION, LARGE_LOGINS, LOGIN, PENDING_GRACE, REFUSALS_HELD,
-};
+use parking_lot::Mutex;
+use relayd_common::limits::derp::{ACCEPT_PAUSE, HTTP_CONNECTION, LOGIN, PENDING_RETRY, REFUSALS_HELD};
 use relayd_common::limits::front_door::FIRST_READ_BYTES;
+use relayd_common::{Reason, Share};
 use relayd_derp::Close;
 use relayd_runtime::HandshakeStream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
-use tokio_util::task::TaskTracker;
 
 use self::advice::Advice;
+use self::pending::{Answer, Places};
 pub use self::proxy::ProxyHeader;
 pub(crate) use self::proxy::{Proxies, parse_range};
 use self::request::Request;
@@ -40,42 +40,52 @@ const SPEAK_PLAIN: &[u8] =
 struct FrontDoor {
     context: Arc<Context>,
     listener: TcpListener,
-    pending: Arc<Semaphore>,
-    /// Notified when every place is taken. Waiters wake in order, so the oldest gives way.
-    crowded: Notify,
-    large_logins: Semaphore,
-    refusals: Semaphore,
+    places: Mutex<Places<oneshot::Sender<()>>>,
+    place_released: Notify,
+    /// Refused clients that are being kept connected.
+    refusals: Share,
     advice: Advice,
-    bridges: TaskTracker,
 }
 
-/// Starts `acceptors` tasks on one listener, so that no single thread limits the rate of logins. The tasks
-/// of WebSocket clients join `bridges`.
-pub(crate) fn spawn(context: Arc<Context>, listener: TcpListener, acceptors: usize, bridges: TaskTracker) {
-    let places = context.budget.pending_connections;
-    let (pending, refusals) =
-        (Arc::new(Semaphore::new(places)), Semaphore::new(REFUSALS_HELD.min(places / 2)));
+/// A connection's place at the door, until it has logged in.
+struct Place {
+    door: Arc<FrontDoor>,
+    number: u64,
+    /// Ends when the connection must give way.
+    lost: oneshot::Receiver<()>,
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.door.places.lock().release(self.number);
+        self.door.place_released.notify_one();
+    }
+}
+
+/// Starts `acceptors` tasks on one listener, so that no single thread limits the rate of logins.
+pub(crate) fn spawn(context: Arc<Context>, listener: TcpListener, acceptors: usize) {
     let door = Arc::new(FrontDoor {
+        refusals: Share::new(REFUSALS_HELD),
         context,
         listener,
-        pending,
-        crowded: Notify::new(),
-        large_logins: Semaphore::new(LARGE_LOGINS),
-        refusals,
+        places: Mutex::new(Places::new()),
+        place_released: Notify::new(),
         advice: Advice::default(),
-        bridges,
     });
     for _ in 0..acceptors {
         let (door, stopping) = (door.clone(), door.context.stopping.clone());
         tokio::spawn(stopping.run_until_cancelled_owned(async move {
             let _guard = relayd_runtime::Vital;
-            while let Ok(place) = door.place().await {
+            loop {
                 let (socket, address) = accept(&door.listener).await;
-                if !door.context.metering.admits_connection(door.context.clock.now()) {
-                    door.context.derp.closes.add(Close::OverConnectionRate, 1);
-                    continue;
+                if door.context.shares.tcp.is_some() {
+                    // It fails only if the connection is gone already.
+                    let _ = relayd_runtime::hold_at_floor(&socket);
                 }
-                tokio::spawn(door.clone().receive(socket, address, place));
+                match door.place(address).await {
+                    Ok(place) => drop(tokio::spawn(FrontDoor::receive(place, socket, address))),
+                    Err(reason) => door.note_close(reason, address),
+                }
             }
         }));
     }
@@ -103,40 +113,39 @@ pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 }
 
 impl FrontDoor {
-    async fn place(&self) -> Result<OwnedSemaphorePermit, tokio::sync::AcquireError> {
-        if self.pending.available_permits() == 0 {
-            self.crowded.notify_one();
+    async fn place(self: &Arc<Self>, address: SocketAddr) -> Result<Place, Close> {
+        let context = &self.context;
+        if !context.metering.admits_connection(context.clock.now()) {
+            return Err(Close::OverConnectionRate);
         }
-        self.pending.clone().acquire_owned().await
-    }
-
-    /// Ends when a connection that has had its time must give way, so that idle ones cannot bar the door.
-    async fn crowded_out(&self) {
-        tokio::time::sleep(PENDING_GRACE).await;
+        let network = (!context.proxies.trusts(address.ip())).then(|| relayd_common::network(&address));
         loop {
-            self.crowded.notified().await;
-            if self.pending.available_permits() == 0 {
-                return;
+            let (handle, lost) = oneshot::channel();
+            let places = context.shares.pending_places();
+            let answer = self.places.lock().ask(network, places, context.clock.now(), || handle);
+            match answer {
+                Answer::Granted(number) => return Ok(Place { door: self.clone(), number, lost }),
+                Answer::Refused => return Err(Close::CrowdedOut),
+                Answer::Wait => drop(timeout(PENDING_RETRY, self.place_released.notified()).await),
             }
         }
     }
 
-    async fn receive(
-        self: Arc<Self>,
-        socket: TcpStream,
-        mut address: SocketAddr,
-        _place: OwnedSemaphorePermit,
-    ) {
+    async fn receive(mut place: Place, socket: TcpStream, mut address: SocketAddr) {
         let outcome = tokio::select! {
             biased;
-            outcome = self.lead_to_shard(socket, &mut address) => outcome,
-            () = self.crowded_out() => Err(Close::CrowdedOut),
+            outcome = place.door.lead_to_shard(socket, &mut address) => outcome,
+            _ = &mut place.lost => Err(Close::CrowdedOut),
         };
         if let Err(reason) = outcome {
-            tracing::debug!(%address, reason = reason.label(), "connection ended before a login");
-            self.advice.give(reason, address, self.context.clock.now());
-            self.context.derp.closes.add(reason, 1);
+            place.door.note_close(reason, address);
         }
+    }
+
+    fn note_close(&self, reason: Close, address: SocketAddr) {
+        tracing::debug!(%address, reason = reason.label(), "connection ended before a login");
+        self.advice.give(reason, address, self.context.clock.now());
+        self.context.derp.closes.add(reason, 1);
     }
 
     /// `address` becomes the client's as soon as a trusted proxy has named it.
@@ -185,6 +194,10 @@ impl FrontDoor {
         }
         let mut stream = HandshakeStream::accept(socket, tls, &first).map_err(close_reason)?;
         drop(first);
+        stream.draw_on(&self.context.shares.logins);
+        if self.context.shares.tcp.is_some() {
+            stream.note_at_floor();
+        }
         loop {
             if crate::identity::answer_challenge(&mut stream).await {
                 return Err(Close::AcmeChallenge);
@@ -232,10 +245,12 @@ async fn within<T>(deadline: Instant, step: impl Future<Output = Result<T, Close
 }
 
 fn close_reason(error: io::Error) -> Close {
-    if error.kind() == io::ErrorKind::InvalidData {
-        tracing::debug!("TLS failed: {error}");
-        Close::TlsFailed
-    } else {
-        Close::ClosedBeforeLogin
+    match error.kind() {
+        io::ErrorKind::InvalidData => {
+            tracing::debug!("TLS failed: {error}");
+            Close::TlsFailed
+        }
+        io::ErrorKind::OutOfMemory => Close::MemoryBudget,
+        _ => Close::ClosedBeforeLogin,
     }
 }

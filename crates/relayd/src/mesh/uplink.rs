@@ -125,7 +125,8 @@ impl Uplink {
             .derp
             .place(Arrival {
                 handover,
-                bridged: None,
+                websocket: None,
+                seat: None,
                 account,
                 ticket: None,
                 address,

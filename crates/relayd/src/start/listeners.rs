@@ -3,6 +3,8 @@
 use std::net::{SocketAddr, TcpListener};
 use std::{fs, io};
 
+use relayd_common::Budget;
+use relayd_common::limits::admin::SOCKET_BYTES;
 use relayd_common::limits::derp::{LISTEN_BACKLOG, UNSENT_BYTES};
 use relayd_runtime::bind_socket;
 use relayd_wire::status::Condition;
@@ -58,6 +60,29 @@ fn adopt(listener: &TcpListener) -> io::Result<TcpListener> {
     listener.set_nonblocking(true)?;
     SockRef::from(listener).set_tcp_nodelay(true)?;
     listener.try_clone()
+}
+
+/// Makes DERP's connections start with small buffers. A kernel that cannot is reported, and left to itself.
+pub(super) fn bound_tcp_buffers(listener: &TcpListener, budget: &mut Budget) -> Option<Condition> {
+    budget.tcp_bytes?;
+    // Connections in the accept queue have buffers too.
+    let backlog = (4 * budget.pending_connections).min(LISTEN_BACKLOG as usize);
+    let _ = SockRef::from(listener).listen(backlog as i32);
+    let error = relayd_runtime::start_at_floor(listener).err()?;
+    budget.tcp_bytes = None;
+    let problem = format!(
+        "TCP buffers are outside the memory budget, because the kernel refuses SO_BUF_LOCK ({error}). Use Linux \
+         5.14 or later, or lower net.ipv4.tcp_rmem and tcp_wmem."
+    );
+    tracing::warn!("{problem}");
+    Some(Condition::new("TCP buffers", "left to the kernel", Some(problem)))
+}
+
+/// For listeners whose clients need no speed.
+pub(super) fn keep_buffers_small(listener: &TcpListener) {
+    let socket = SockRef::from(listener);
+    // The kernel doubles what is asked for.
+    let _ = socket.set_recv_buffer_size(SOCKET_BYTES / 2).and(socket.set_send_buffer_size(SOCKET_BYTES / 2));
 }
 
 pub(super) fn tune_for_derp(listener: &TcpListener, congestion: Option<&str>) -> Result<Condition, Error> {

@@ -3,12 +3,14 @@
 use std::num::NonZero;
 use std::thread;
 
-use relayd_common::limits::memory::Budget;
+use relayd_common::Resources;
+use relayd_common::limits::memory::LEAST_MEMORY_BYTES;
 use relayd_runtime::host;
 
 use super::{placement, ports};
 use crate::admission::{self, Admission};
 use crate::builder::Settings;
+use crate::error::invalid;
 use crate::front_door::Proxies;
 use crate::identity::Identity;
 use crate::mesh::Mesh;
@@ -21,8 +23,7 @@ pub(crate) struct Plan {
     pub(super) cpus: usize,
     /// For each shard, the CPU that it is pinned to.
     pub(super) pins: Vec<Option<usize>>,
-    pub(super) memory: Option<u64>,
-    pub(super) budget: Budget,
+    pub(super) resources: Resources,
     pub(super) proxies: Proxies,
     pub(super) site: Site,
     pub(super) mesh: Mesh,
@@ -35,7 +36,8 @@ pub(crate) struct Plan {
 impl Plan {
     pub fn new(settings: &Settings) -> Result<Self, Error> {
         let cpus = thread::available_parallelism().map_or(1, NonZero::get);
-        let (pins, memory) = (placement::plan(settings, cpus)?, host::memory_limit());
+        let resources = resources(settings)?;
+        let pins = placement::plan(settings, cpus.min(resources.most_shards()))?;
         admin::check(settings)?;
         ports::check(settings)?;
         udp::check(settings)?;
@@ -44,9 +46,8 @@ impl Plan {
         settings.timeouts.check()?;
         let plan = Self {
             cpus,
-            budget: Budget::new(memory, pins.len()),
             pins,
-            memory,
+            resources,
             proxies: Proxies::parse(settings)?,
             site: Site::new(&settings.site)?,
             mesh: Mesh::new(settings)?,
@@ -58,6 +59,17 @@ impl Plan {
         };
         admission::check_not_left_open(settings, &plan.admission, &plan.tailnets).map(|()| plan)
     }
+}
+
+/// Descriptors are counted later, once the relay has opened its own.
+fn resources(settings: &Settings) -> Result<Resources, Error> {
+    if let Some(bytes) = settings.memory_limit.filter(|&bytes| bytes < LEAST_MEMORY_BYTES) {
+        let least = LEAST_MEMORY_BYTES >> 20;
+        return Err(invalid(format!("memory-limit is {bytes} bytes: give at least {least}MiB")));
+    }
+    let known = |bytes: Option<u64>| bytes.and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX);
+    let memory = known(host::memory_limit()).min(settings.memory_limit.unwrap_or(usize::MAX));
+    Ok(Resources { memory, machine_memory: known(host::machine_memory()), descriptors: usize::MAX })
 }
 
 #[cfg(test)]

@@ -1,9 +1,11 @@
 //! Starts and ends a relay's threads.
 
 use std::io;
+use std::pin::Pin;
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
+use relayd_runtime::{Driver, host};
 use tokio_util::sync::CancellationToken;
 
 use crate::{Error, ErrorKind};
@@ -11,15 +13,48 @@ use crate::{Error, ErrorKind};
 /// A thread reports once on this whether it is serving.
 pub(super) type Ready = mpsc::SyncSender<io::Result<()>>;
 
+type Job = Box<dyn FnOnce(Ready) -> Pin<Box<dyn Future<Output = ()>>> + Send>;
+
 /// A relay's threads. Dropping this ends them.
 pub(crate) struct Running {
-    stopping: CancellationToken,
+    pub(super) stopping: CancellationToken,
+    /// Shards that have their runtime and wait for their work, the first one last.
+    idle_shards: Vec<mpsc::SyncSender<(Job, Ready)>>,
     threads: Vec<(JoinHandle<()>, CancellationToken)>,
 }
 
 impl Running {
-    pub(super) fn new(stopping: CancellationToken) -> Self {
-        Self { stopping, threads: Vec::new() }
+    /// Starts a thread with a runtime for each shard, pinned to its CPU if it has one.
+    pub(super) fn with_shards(driver: Driver, pins: &[Option<usize>]) -> io::Result<Self> {
+        let mut running =
+            Self { stopping: CancellationToken::new(), idle_shards: Vec::new(), threads: Vec::new() };
+        for (index, &cpu) in pins.iter().enumerate() {
+            let (jobs, job) = mpsc::sync_channel::<(Job, Ready)>(1);
+            running.idle_shards.insert(0, jobs);
+            running.spawn(format!("relayd-shard-{index}"), move |ready| {
+                if let Some(Err(error)) = cpu.map(host::pin_to_cpu) {
+                    tracing::warn!("shard {index} is not pinned to a CPU: {error}");
+                }
+                let runtime = driver.runtime()?;
+                let _ = ready.send(Ok(()));
+                if let Ok((job, ready)) = job.recv() {
+                    runtime.run(job(ready));
+                }
+                Ok(())
+            })?;
+        }
+        Ok(running)
+    }
+
+    /// Gives the next shard its work, and waits until it serves.
+    pub(super) fn employ_shard<F: Future<Output = ()> + 'static>(
+        &mut self,
+        serve: impl FnOnce(Ready) -> F + Send + 'static,
+    ) -> io::Result<()> {
+        let (ready, readiness) = mpsc::sync_channel(1);
+        let job: Job = Box::new(move |ready| Box::pin(serve(ready)));
+        let _ = self.idle_shards.pop().map(|shard| shard.send((job, ready)));
+        await_readiness(&readiness)
     }
 
     /// Starts a thread and waits until it serves.
@@ -27,21 +62,16 @@ impl Running {
         &mut self,
         name: String,
         run: impl FnOnce(&Ready) -> io::Result<()> + Send + 'static,
-    ) -> Result<(), Error> {
-        let ((ready, readiness), ended) = (mpsc::sync_channel(2), CancellationToken::new());
+    ) -> io::Result<()> {
+        let (ready, readiness) = mpsc::sync_channel(2);
+        let ended = CancellationToken::new();
         let end = ended.clone().drop_guard();
-        let spawned = thread::Builder::new().name(name.clone()).spawn(move || {
+        let thread = thread::Builder::new().name(name).spawn(move || {
             let _guards = (relayd_runtime::Vital, end);
             let _ = ready.send(run(&ready));
-        });
-        let started = spawned.and_then(|thread| {
-            self.threads.push((thread, ended));
-            readiness.recv().unwrap_or_else(|_| Err(io::Error::other("it ended")))
-        });
-        started.map_err(|error| {
-            let fix = "Check the limits on threads, open files and locked memory, or use fewer shards.";
-            Error::new(ErrorKind::System, format!("cannot start the thread {name}: {error}. {fix}"))
-        })
+        })?;
+        self.threads.push((thread, ended));
+        await_readiness(&readiness)
     }
 
     pub async fn stop(&mut self) {
@@ -55,8 +85,18 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         self.stopping.cancel();
+        self.idle_shards.clear();
         for (thread, _) in self.threads.drain(..) {
             let _ = thread.join();
         }
     }
+}
+
+fn await_readiness(readiness: &mpsc::Receiver<io::Result<()>>) -> io::Result<()> {
+    readiness.recv().unwrap_or_else(|_| Err(io::Error::other("it ended")))
+}
+
+pub(super) fn thread_error(error: io::Error) -> Error {
+    let fix = "Check the limits on threads and open files, or use fewer shards.";
+    Error::new(ErrorKind::System, format!("cannot start a thread: {error}. {fix}"))
 }

@@ -13,6 +13,7 @@ pub(super) fn conditions(context: &Context, stats: &Stats, clients: &[Client]) -
     let mut conditions = context.conditions.clone();
     conditions.push(udp_drops(stats));
     conditions.push(open_files(process::open_files(), process::file_limit()));
+    conditions.push(context.shares.condition(context.identity.tls.is_some()));
     let gateway = default_gateway(&fs::read_to_string("/proc/net/route").unwrap_or_default());
     conditions.push(client_addresses(gateway, clients));
     conditions

@@ -47,7 +47,7 @@ pub(crate) fn allocate(
 fn refusal(error: AllocateError) -> Error {
     let kind = match error {
         AllocateError::UnusableKeys => ErrorKind::Invalid,
-        AllocateError::Full | AllocateError::OwnerFull => ErrorKind::Unavailable,
+        AllocateError::Full(_) | AllocateError::OwnerFull => ErrorKind::Unavailable,
     };
     Error::new(kind, error.to_string())
 }

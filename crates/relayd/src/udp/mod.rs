@@ -21,7 +21,7 @@ use self::advertise::{Local, ProbeDrop, Probes};
 pub use self::endpoint::{Endpoint, EndpointSession, EndpointSide};
 pub(crate) use self::lifecycle::{allocate, end_endpoint, end_endpoints_of, maintain};
 pub(crate) use self::serve::serve_shard;
-pub(crate) use self::sockets::{ShardSockets, bind, check};
+pub(crate) use self::sockets::{ShardSockets, bind, check, socket_bytes};
 use crate::builder::Settings;
 use crate::{Addresses, Error, Stats};
 

@@ -1,6 +1,6 @@
 use std::net::SocketAddr;
 
-use relayd_common::limits::memory::Budget;
+use relayd_common::Budget;
 use relayd_common::limits::udp::{SOCKET_BYTES_RANGE, STUN_SOCKET_BYTES};
 use relayd_runtime::udp::{SocketOptions, bind_group};
 use relayd_wire::status::Condition;
@@ -33,9 +33,17 @@ pub(crate) fn check(settings: &Settings) -> Result<(), Error> {
     settings.peer_relay.map_or(Ok(()), |_| Local::configured_names(settings).map(drop))
 }
 
+/// What each socket that forwards asks of the kernel. Where memory is short, the services share the budget's part.
+pub(crate) fn socket_bytes(settings: &Settings, budget: Budget) -> usize {
+    let wireguard = crate::wireguard::ports(settings).filter(|(_, address)| address.is_some()).count();
+    settings
+        .udp_buffer
+        .unwrap_or(budget.udp_socket_bytes(usize::from(settings.peer_relay.is_some()) + wireguard))
+}
+
 pub(crate) fn bind(settings: &Settings, shards: usize, budget: Budget) -> Result<Sockets, Error> {
-    let bytes = settings.udp_buffer.unwrap_or(budget.udp_socket_bytes);
-    let stun_bytes = STUN_SOCKET_BYTES.min(budget.udp_socket_bytes / 4);
+    let bytes = socket_bytes(settings, budget);
+    let stun_bytes = STUN_SOCKET_BYTES.min(budget.udp_socket_bytes(1) / 4);
     let bind_service = |service, address: Option<SocketAddr>, options| match address {
         None => Ok((None, Vec::new())),
         Some(address) => bind_group(address, shards, options)

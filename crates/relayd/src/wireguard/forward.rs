@@ -110,8 +110,7 @@ pub(super) fn serve(
     let watched = forward.shards[shard].counters.overflows.watch(&socket)?;
     let (requests, answers) =
         (Receiver::new(context.driver, TRAIN_BYTES)?, Receiver::new(context.driver, TRAIN_BYTES)?);
-    // The other half is left for DERP.
-    let sockets = relayd_runtime::host::raise_file_limit().map_or(usize::MAX, |files| files as usize / 2);
+    let sockets = context.wireguard.forward_clients;
     let port = Rc::new(Port {
         context: context.clone(),
         forward: forward.clone(),

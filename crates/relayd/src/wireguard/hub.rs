@@ -33,6 +33,7 @@ impl HubService {
         configured: &[(String, String)],
         address: SocketAddr,
         shards: usize,
+        sessions: usize,
         table: &Table,
     ) -> Result<Arc<Self>, Error> {
         let parsed = parse_members(configured)?;
@@ -43,7 +44,8 @@ impl HubService {
         };
         Ok(Arc::new(Self {
             address,
-            logic: Hub::new(parsed.iter().map(|member| (member.key, member.group_number))),
+            logic: Hub::new(parsed.iter().map(|member| (member.key, member.group_number)))
+                .with_room_for(sessions),
             members: parsed.iter().map(|member| (member.group.to_owned(), account(member))).collect(),
             shards: (0..shards).map(|_| CachePadded::default()).collect(),
         }))

@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use relayd_common::limits::wireguard::FORWARDS;
-use relayd_common::{Moment, Reason, Tally, Volume};
+use relayd_common::{Budget, Moment, Reason, Tally, Volume};
 use relayd_runtime::udp::{IoDrop, Overflows, SocketOptions, bind_group};
 use relayd_sessions::Table;
 use relayd_sessions::metering::{Limiter, Payer, Refusal};
@@ -26,24 +26,27 @@ use crate::builder::Settings;
 use crate::context::Context;
 use crate::error::invalid;
 use crate::start::bind_error;
-use crate::{Error, NodeKey, Stats};
+use crate::{Error, NodeKey, Stats, udp};
 
 pub(crate) struct WireGuard {
     forwards: Vec<Arc<Forward>>,
     hub: Option<Arc<HubService>>,
+    /// Clients that all forwarded ports may have together.
+    forward_clients: usize,
 }
 
 /// One shard's sockets, in the order of the forwards and then the hub.
 pub(crate) type ShardSockets = Vec<Socket>;
 
 impl WireGuard {
-    /// Binds every port. `buffer_bytes` is what each socket asks of the kernel.
+    /// Binds every port.
     pub fn bind(
         settings: &Settings,
         shards: usize,
-        buffer_bytes: usize,
+        budget: Budget,
         table: &Table,
     ) -> Result<(Self, Vec<ShardSockets>), Error> {
+        let buffer_bytes = udp::socket_bytes(settings, budget);
         let WireGuardSettings { forwards, hub, members } = &settings.wireguard;
         let mut sockets: Vec<ShardSockets> = (0..shards).map(|_| Vec::new()).collect();
         let mut bind = |service, address| {
@@ -56,9 +59,18 @@ impl WireGuard {
             .iter()
             .map(|forward| Forward::new(forward, bind(FORWARD, forward.listen)?, shards, buffer_bytes));
         let forwards = forwards.collect::<Result<_, _>>()?;
-        let hub =
-            hub.map(|address| HubService::new(members, bind(HUB, address)?, shards, table)).transpose()?;
-        Ok((Self { forwards, hub }, sockets))
+        let hub = hub
+            .map(|address| HubService::new(members, bind(HUB, address)?, shards, budget.udp_sessions, table))
+            .transpose()?;
+        Ok((Self { forwards, hub, forward_clients: 0 }, sockets))
+    }
+
+    /// Sets descriptors aside for the clients of forwarded ports, at most half, and returns how many.
+    pub fn take_descriptors(&mut self, budget: Budget) -> usize {
+        if !self.forwards.is_empty() {
+            self.forward_clients = (budget.descriptors / 2).min(budget.udp_sessions);
+        }
+        self.forward_clients
     }
 
     pub fn hub_address(&self) -> Option<SocketAddr> {

@@ -77,7 +77,7 @@ fn packets_sent_with_the_login_arrive() {
 
 #[test]
 fn tls_records_cut_anywhere_and_key_updates_leave_the_stream_whole() {
-    for io in [Io::Auto, Io::Epoll] {
+    for io in [Io::Uring, Io::Epoll] {
         let relay = builder().io(io).start().unwrap();
         let (mut a, mut b) = (Client::log_in(&relay), Client::log_in(&relay));
         for cut in 1..80 {
@@ -212,7 +212,7 @@ fn one_shard_with_both(io: Io) -> (Relay, [std::net::SocketAddr; 2]) {
 
 #[test]
 fn derp_flows_while_udp_saturates_its_shard() {
-    for io in [Io::Auto, Io::Epoll] {
+    for io in [Io::Uring, Io::Epoll] {
         let (relay, through) = one_shard_with_both(io);
         let floods = [(); 2].map(|()| {
             let peers = Peer::pair(&relay, through);
@@ -229,7 +229,7 @@ fn derp_flows_while_udp_saturates_its_shard() {
 
 #[test]
 fn udp_flows_while_derp_saturates_its_shard() {
-    for io in [Io::Auto, Io::Epoll] {
+    for io in [Io::Uring, Io::Epoll] {
         let (relay, through) = one_shard_with_both(io);
         let floods = [(); 2].map(|()| {
             let mut client = Client::log_in(&relay);

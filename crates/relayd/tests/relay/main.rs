@@ -4,6 +4,7 @@
 mod admin;
 mod admission;
 mod allocator;
+mod budget;
 mod certificates;
 mod derp;
 mod embedding;

@@ -40,7 +40,7 @@ pub fn await_route(relay: &Relay, from: &mut Client, to: &mut Client) {
 
 #[test]
 fn packets_cross_in_order_to_clients_that_came_before_and_after_the_link() {
-    for (io, tls) in [(Io::Auto, Tls::SelfSigned), (Io::Epoll, Tls::SelfSigned), (Io::Auto, Tls::Off)] {
+    for (io, tls) in [(Io::Uring, Tls::SelfSigned), (Io::Epoll, Tls::SelfSigned), (Io::Uring, Tls::Off)] {
         let far = member("a").io(io).tls(tls).start().unwrap();
         let mut early = Client::log_in(&far);
         let near = member("a").io(io).mesh_with(entry(&far)).start().unwrap();

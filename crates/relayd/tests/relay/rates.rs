@@ -40,7 +40,7 @@ fn with_udp(limits: Limits) -> (relayd::Relay, [Peer; 2]) {
 
 #[test]
 fn a_derp_sender_is_slowed_and_loses_nothing() {
-    for io in [Io::Auto, Io::Epoll] {
+    for io in [Io::Uring, Io::Epoll] {
         let relay = builder().io(io).limits(Limits::new().key_rate(500_000, 20_000)).start().unwrap();
         let (mut a, mut b, started) = (Client::log_in(&relay), Client::log_in(&relay), Instant::now());
         (0..30).for_each(|number| a.pass(&mut b, &[number; 10_000]));

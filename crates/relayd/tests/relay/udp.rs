@@ -16,7 +16,7 @@ fn builder(address: &str) -> Builder {
 
 /// `Auto` is io_uring wherever that is permitted.
 fn on_both_drivers(address: &str, test: impl Fn(&Relay, SocketAddr)) {
-    for io in [Io::Auto, Io::Epoll] {
+    for io in [Io::Uring, Io::Epoll] {
         let relay = builder(address).hostname("127.0.0.1").io(io).start().unwrap();
         test(&relay, relay.addresses().peer_relay.unwrap());
     }

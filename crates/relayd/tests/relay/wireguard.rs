@@ -35,7 +35,7 @@ fn receive_from(socket: &UdpSocket) -> (Vec<u8>, SocketAddr) {
 
 #[test]
 fn each_client_has_its_own_upstream_port_and_keeps_its_order() {
-    for (io, address) in [(Io::Auto, "127.0.0.1:0"), (Io::Epoll, "[::1]:0")] {
+    for (io, address) in [(Io::Uring, "127.0.0.1:0"), (Io::Epoll, "[::1]:0")] {
         let server = server(address);
         let relay = builder(io)
             .wireguard_forward(any_port(), server.local_addr().unwrap().to_string())
@@ -70,7 +70,7 @@ fn each_client_has_its_own_upstream_port_and_keeps_its_order() {
 fn any_udp_passes_when_asked_and_a_name_is_resolved() {
     let server = server("[::]:0");
     let target = format!("localhost:{}", server.local_addr().unwrap().port());
-    let relay = builder(Io::Auto).udp_forward(any_port(), target).start().unwrap();
+    let relay = builder(Io::Uring).udp_forward(any_port(), target).start().unwrap();
     let client = connect(relay.sessions().forwarded_ports[0].listen);
     wait_until("the name", || relay.sessions().forwarded_ports[0].address.is_some());
     wait_until("the target", || {
@@ -85,7 +85,7 @@ fn any_udp_passes_when_asked_and_a_name_is_resolved() {
 
 #[test]
 fn the_hub_links_two_members_until_one_is_disconnected() {
-    for io in [Io::Auto, Io::Epoll] {
+    for io in [Io::Uring, Io::Epoll] {
         let hub = builder(io).wireguard_hub(any_port());
         let relay = hub
             .wireguard_peer("home", key_text(&[1; 32]))

@@ -17,9 +17,9 @@ pub fn builder() -> Builder {
     Relay::builder().derp(([127, 0, 0, 1], 0).into()).shards(2)
 }
 
-/// A relay with two shards for each driver, with and without TLS. `Auto` is io_uring wherever that is allowed.
+/// A relay with two shards for each driver, with and without TLS.
 pub fn every_kind_of_relay() -> impl Iterator<Item = Relay> {
-    let kinds = [Io::Auto, Io::Epoll].into_iter().flat_map(|io| [(io, Tls::SelfSigned), (io, Tls::Off)]);
+    let kinds = [Io::Uring, Io::Epoll].into_iter().flat_map(|io| [(io, Tls::SelfSigned), (io, Tls::Off)]);
     kinds.map(|(io, tls)| builder().io(io).tls(tls).start().unwrap())
 }
 

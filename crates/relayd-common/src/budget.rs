@@ -1,0 +1,140 @@
+//! Divides what the host allows among the relay's parts.
+
+use crate::limits::derp::{PENDING_CONNECTIONS, QUEUE_BUDGET_BYTES};
+use crate::limits::memory::*;
+use crate::limits::shard::POOL_BYTES;
+use crate::limits::udp::{RELAY_SOCKET_BYTES, SOCKET_BYTES_RANGE};
+use crate::limits::{admin, certificate};
+
+/// What the host allows. `usize::MAX` stands for no known limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Resources {
+    /// What the relay may use.
+    pub memory: usize,
+    /// What the whole machine has.
+    pub machine_memory: usize,
+    /// Descriptors that the process may still open.
+    pub descriptors: usize,
+}
+
+impl Resources {
+    pub const UNLIMITED: Self =
+        Self { memory: usize::MAX, machine_memory: usize::MAX, descriptors: usize::MAX };
+
+    /// The most shards that are started unasked.
+    pub fn most_shards(self) -> usize {
+        (self.memory / MEMORY_PER_SHARD_BYTES).max(1)
+    }
+}
+
+/// The bounds that depend on [`Resources`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Budget {
+    pub memory: usize,
+    /// Connections to the DERP listener that have not logged in.
+    pub pending_connections: usize,
+    pub http_connections: usize,
+    pub admin_connections: usize,
+    /// What logins buffer beyond [`PENDING_BUFFER_BYTES`] each.
+    pub login_bytes: usize,
+    pub client_bytes: usize,
+    /// Packets in the relay's hands: queued, half read or half written.
+    pub queue_bytes: usize,
+    /// Kernel TCP buffers above their floor. `None` where the kernel's own limit fits the budget.
+    pub tcp_bytes: Option<usize>,
+    pub peer_bytes: usize,
+    pub admin_bytes: usize,
+    /// Free buffers of each size that a shard keeps.
+    pub pool_bytes: usize,
+    /// The buffers of one shard's UDP sockets.
+    udp_bytes: usize,
+    /// Entries in each table of UDP sessions.
+    pub udp_sessions: usize,
+    /// Descriptors that clients of any kind may hold.
+    pub descriptors: usize,
+}
+
+impl Budget {
+    pub fn new(host: Resources, shards: usize) -> Self {
+        let shards = shards.max(1);
+        let base = BASE_BYTES + shards * SHARD_BYTES;
+        let usable = host.memory.saturating_sub(base).max(host.memory / 2);
+        let share = |parts: usize| usable / PARTS * parts;
+
+        let reserve = (host.descriptors / 4).min(DESCRIPTOR_RESERVE);
+        let connections = share(PENDING_PARTS) / 4 * 3 / PENDING_CONNECTION_BYTES;
+        let admin_connections = share(ADMIN_PARTS) / 2 / ADMIN_CONNECTION_BYTES;
+        let http_connections = (connections / 8).min(reserve / 4).clamp(2, certificate::HTTP_CONNECTIONS);
+        Self {
+            memory: host.memory,
+            pending_connections: connections.saturating_sub(http_connections).clamp(2, PENDING_CONNECTIONS),
+            http_connections,
+            admin_connections: admin_connections.min(reserve / 4).clamp(4, admin::CONNECTIONS),
+            login_bytes: (share(PENDING_PARTS) / 4).min(LOGIN_BUDGET_BYTES),
+            client_bytes: share(CLIENT_PARTS),
+            queue_bytes: share(QUEUE_PARTS).min(QUEUE_BUDGET_BYTES),
+            tcp_bytes: (host.memory < host.machine_memory / CONFINED).then_some(share(TCP_PARTS)),
+            peer_bytes: share(PEER_PARTS),
+            admin_bytes: share(ADMIN_PARTS) / 2,
+            pool_bytes: (usable / POOL_SHARE / shards).min(POOL_BYTES),
+            udp_bytes: share(UDP_SOCKET_PARTS) / shards,
+            udp_sessions: (share(UDP_SESSION_PARTS) / UDP_SESSION_BYTES).max(1),
+            descriptors: host.descriptors - reserve,
+        }
+    }
+
+    /// What each UDP socket asks for in each direction, if a shard has `sockets` of them.
+    pub fn udp_socket_bytes(self, sockets: usize) -> usize {
+        // A socket has two directions, and the kernel doubles what each asks for.
+        (self.udp_bytes / sockets.max(1) / 4).clamp(*SOCKET_BYTES_RANGE.start(), RELAY_SOCKET_BYTES)
+    }
+
+    /// What one logged-in client is charged while it is idle.
+    pub fn client_cost(self, tls: bool) -> usize {
+        let tls = if tls { CLIENT_TLS_BYTES } else { 0 };
+        CLIENT_BYTES + tls + self.tcp_bytes.map_or(0, |_| 2 * TCP_FLOOR_BYTES)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    fn container(memory: usize, shards: usize) -> Budget {
+        Budget::new(Resources { memory, ..Resources::UNLIMITED }, shards)
+    }
+
+    #[test]
+    fn the_parts_never_add_up_to_more_than_the_memory() {
+        for memory in [32, 64, 128, 500, 1024, 2047].map(|mib| mib * MIB) {
+            for shards in 1..=(Resources { memory, ..Resources::UNLIMITED }).most_shards() {
+                let budget = container(memory, shards);
+                let parts = [
+                    BASE_BYTES + shards * (SHARD_BYTES + 4 * budget.udp_socket_bytes(1)),
+                    (budget.pending_connections + budget.http_connections) * PENDING_CONNECTION_BYTES,
+                    budget.admin_connections.saturating_sub(4) * ADMIN_CONNECTION_BYTES,
+                    budget.udp_sessions * UDP_SESSION_BYTES,
+                    budget.login_bytes + budget.client_bytes + budget.queue_bytes,
+                    budget.tcp_bytes.unwrap() + budget.peer_bytes + budget.admin_bytes,
+                ];
+                assert!(parts.iter().sum::<usize>() <= memory, "{budget:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_small_container_holds_two_thousand_clients() {
+        let budget = container(128 * MIB, 2);
+        assert_eq!(budget.client_bytes / budget.client_cost(false), 2090);
+    }
+
+    #[test]
+    fn a_relay_that_has_its_machine_leaves_tcp_buffers_to_the_kernel() {
+        let host = Resources { memory: 512 * MIB, machine_memory: 512 * MIB, descriptors: 256 };
+        let budget = Budget::new(host, 1);
+        assert_eq!((budget.tcp_bytes, budget.descriptors), (None, 192));
+        assert!(budget.admin_connections + budget.http_connections <= 32);
+    }
+}

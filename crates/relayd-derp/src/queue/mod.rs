@@ -1,0 +1,221 @@
+//! What waits to be written to one receiver.
+
+mod burst;
+mod flows;
+mod memory;
+#[cfg(test)]
+mod tests;
+
+use relayd_common::limits::derp::{
+    CONTROL_LANE_BYTES, DISCO_LANE_BYTES, QUEUE_AGE, QUEUE_BEHIND, QUEUE_BYTES,
+};
+use relayd_common::limits::shard::{WRITE_BUFFERS, WRITE_BYTES};
+use relayd_common::{Moment, Pool, Tally};
+
+pub use self::burst::Burst;
+use self::flows::Flows;
+pub use self::memory::QueueMemory;
+use crate::{Discard, Lane, Load, Parcel};
+
+/// What the allocator adds to a buffer.
+pub(crate) const ALLOCATION_OVERHEAD: usize = 16;
+
+#[derive(Debug, Default)]
+struct Chunk {
+    frames: Vec<u8>,
+    load: Load,
+    since: Moment,
+}
+
+impl Chunk {
+    #[inline]
+    fn absorb(&mut self, parcel: Parcel, pool: &mut Pool, now: Moment) {
+        if self.frames.is_empty() {
+            *self = Self { frames: parcel.frames, load: parcel.load, since: now };
+        } else {
+            pool.grow(&mut self.frames, parcel.frames.len());
+            self.frames.extend_from_slice(&parcel.frames);
+            self.load += parcel.load;
+            pool.give(parcel.frames);
+        }
+    }
+
+    fn is_stale(&self, now: Moment) -> bool {
+        now.since(self.since) > QUEUE_AGE
+    }
+
+    fn discard(self, reason: Discard, pool: &mut Pool, discards: &Tally<Discard>) {
+        discards.add(reason, self.load.packets.into());
+        pool.give(self.frames);
+    }
+}
+
+/// How a queue stands for the sender that has just added to it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Backlog {
+    pub its_bytes: usize,
+    /// Whether packets were dropped to make room.
+    pub overflowed: bool,
+}
+
+/// Whole frames in plaintext, so that a drop never tears the stream. Senders get equal shares of the bytes, and
+/// when it is full the one with the most in it loses its oldest packets.
+#[derive(Debug, Default)]
+pub struct SendQueue {
+    control: Chunk,
+    disco: Chunk,
+    data: Flows,
+    /// Its part of [`QueueMemory::used`].
+    charged: usize,
+    waiting_since: Moment,
+    pub burst: Burst,
+}
+
+impl SendQueue {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.data.is_empty() && self.control.frames.is_empty() && self.disco.frames.is_empty()
+    }
+
+    /// The heap that its packets take, all of which may be dropped.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.data.bytes() + self.disco.frames.capacity()
+    }
+
+    /// The heap that its control frames take, which stay until they are written.
+    #[inline]
+    pub fn control_bytes(&self) -> usize {
+        self.control.frames.capacity()
+    }
+
+    fn is_behind(&self, now: Moment) -> bool {
+        !self.is_empty() && now.since(self.waiting_since) > QUEUE_BEHIND
+    }
+
+    #[inline]
+    fn settle(&mut self, memory: &mut QueueMemory) {
+        memory.used = memory.used - self.charged + self.bytes();
+        self.charged = self.bytes();
+    }
+
+    #[inline]
+    pub fn push(
+        &mut self,
+        parcel: Parcel,
+        memory: &mut QueueMemory,
+        discards: &Tally<Discard>,
+        now: Moment,
+    ) -> Backlog {
+        if self.is_empty() {
+            self.waiting_since = now;
+        }
+        let fits = |lane: &Chunk, most: usize| lane.frames.len() + parcel.frames.len() <= most;
+        let mut backlog = Backlog::default();
+        match parcel.lane {
+            Lane::Control if fits(&self.control, CONTROL_LANE_BYTES) => {
+                self.control.absorb(parcel, &mut memory.pool, now)
+            }
+            Lane::Control => {
+                discards.add(Discard::ControlLaneFull, 1);
+                memory.pool.give(parcel.frames);
+            }
+            Lane::Disco if fits(&self.disco, DISCO_LANE_BYTES) => {
+                self.disco.absorb(parcel, &mut memory.pool, now)
+            }
+            Lane::Disco | Lane::Data => {
+                backlog.its_bytes = self.data.push(parcel, memory, now);
+            }
+        }
+        if self.bytes() > QUEUE_BYTES {
+            backlog.overflowed = true;
+            self.cut_to(QUEUE_BYTES, 0, Discard::QueueFull, memory, discards);
+        }
+        self.settle(memory);
+        backlog
+    }
+
+    /// Drops the heaviest senders' oldest packets, but none of a sender that has no more than `spared`.
+    fn cut_to(
+        &mut self,
+        level: usize,
+        spared: usize,
+        reason: Discard,
+        memory: &mut QueueMemory,
+        discards: &Tally<Discard>,
+    ) {
+        while self.bytes() > level
+            && let Some(chunk) = self.data.pop_heaviest(spared, memory)
+        {
+            chunk.discard(reason, &mut memory.pool, discards);
+        }
+        if self.bytes() > level && self.disco.frames.capacity() > spared {
+            std::mem::take(&mut self.disco).discard(reason, &mut memory.pool, discards);
+        }
+        self.settle(memory);
+    }
+
+    /// Moves the next write's buffers into `batch`, and returns the packets in them.
+    #[inline]
+    pub fn take(
+        &mut self,
+        batch: &mut Vec<Vec<u8>>,
+        memory: &mut QueueMemory,
+        discards: &Tally<Discard>,
+        now: Moment,
+    ) -> Load {
+        self.drop_stale(memory, discards, now);
+        let mut load = Load::default();
+        let mut bytes = 0;
+        for lane in [&mut self.control, &mut self.disco].into_iter().filter(|lane| !lane.frames.is_empty()) {
+            let chunk = std::mem::take(lane);
+            load += chunk.load;
+            bytes += chunk.frames.len();
+            batch.push(chunk.frames);
+        }
+        while bytes < self.burst.limit()
+            && batch.len() < WRITE_BUFFERS
+            && let Some(chunk) = self.data.serve(WRITE_BYTES.saturating_sub(bytes), memory)
+        {
+            load += chunk.load;
+            bytes += chunk.frames.len();
+            batch.push(chunk.frames);
+        }
+        self.settle(memory);
+        load
+    }
+
+    #[inline]
+    pub fn drop_stale(&mut self, memory: &mut QueueMemory, discards: &Tally<Discard>, now: Moment) {
+        if now.since(self.waiting_since) > QUEUE_AGE {
+            self.drop_while(|chunk| chunk.is_stale(now), Discard::Stale, memory, discards);
+        }
+    }
+
+    /// Empties the queue of a receiver that has left.
+    pub fn abandon(&mut self, memory: &mut QueueMemory, discards: &Tally<Discard>) {
+        memory.pool.give(std::mem::take(&mut self.control).frames);
+        self.drop_while(|_| true, Discard::ReceiverGone, memory, discards);
+    }
+
+    /// Gives back what a busy queue keeps for its next packets.
+    pub fn shrink(&mut self, memory: &mut QueueMemory) {
+        self.data.shrink();
+        self.settle(memory);
+    }
+
+    fn drop_while(
+        &mut self,
+        doomed: impl Fn(&Chunk) -> bool,
+        reason: Discard,
+        memory: &mut QueueMemory,
+        discards: &Tally<Discard>,
+    ) {
+        if doomed(&self.disco) {
+            std::mem::take(&mut self.disco).discard(reason, &mut memory.pool, discards);
+        }
+        self.data
+            .drop_while(doomed, memory, |chunk, memory| chunk.discard(reason, &mut memory.pool, discards));
+        self.settle(memory);
+    }
+}

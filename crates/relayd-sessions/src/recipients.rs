@@ -1,0 +1,63 @@
+use relayd_common::Charge;
+use relayd_common::limits::derp::PEERS_TOLD_OF_LEAVING;
+use relayd_common::limits::memory::FREE_PEER_BYTES;
+use relayd_wire::key::NodeKey;
+
+use crate::Table;
+
+/// The keys that have received from one key, and are told when it leaves. Without room in the budget a key is
+/// left out, and finds out by its own timers.
+#[derive(Debug, Default)]
+pub(crate) struct Recipients {
+    /// Sorted.
+    keys: Vec<NodeKey>,
+    /// Keys since the departed were last removed.
+    newcomers: usize,
+    charge: Option<Charge>,
+}
+
+impl Recipients {
+    /// Now and then it forgets the keys that `table` no longer holds, or a lasting client would fill up with them.
+    pub fn insert(&mut self, key: NodeKey, table: &Table) {
+        if self.keys.binary_search(&key).is_ok() {
+            return;
+        }
+        self.newcomers += 1;
+        if self.newcomers * 2 > self.keys.len() {
+            self.forget_departed(table);
+        }
+        if (self.keys.len() < self.keys.capacity() || self.grow(table))
+            && let Err(place) = self.keys.binary_search(&key)
+        {
+            self.keys.insert(place, key);
+        }
+    }
+
+    pub fn forget_departed(&mut self, table: &Table) {
+        self.newcomers = 0;
+        self.keys.retain(|key| table.holds(key));
+        if self.keys.len() * 2 < self.keys.capacity() {
+            self.keys.shrink_to_fit();
+            self.charge.iter_mut().for_each(|charge| charge.resize(cost(self.keys.capacity())));
+        }
+    }
+
+    fn grow(&mut self, table: &Table) -> bool {
+        let length = self.keys.len();
+        let capacity = (length + (length / 4).max(4)).min(PEERS_TOLD_OF_LEAVING);
+        let charge = self.charge.get_or_insert_with(|| table.peer_memory.force(0));
+        let has_room = capacity > length && charge.try_resize(cost(capacity));
+        if has_room {
+            self.keys.reserve_exact(capacity - length);
+        }
+        has_room
+    }
+
+    pub fn into_keys(self) -> Vec<NodeKey> {
+        self.keys
+    }
+}
+
+fn cost(capacity: usize) -> usize {
+    (capacity * size_of::<NodeKey>()).saturating_sub(FREE_PEER_BYTES)
+}

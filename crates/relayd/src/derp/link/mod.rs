@@ -1,0 +1,244 @@
+//! One logged-in connection: its state here, and the two halves of its task in [`read`] and [`write`].
+
+mod read;
+mod write;
+
+use std::cell::{Cell, OnceCell, RefCell, RefMut};
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use relayd_common::Moment;
+use relayd_common::limits::derp::IDLE_SWEEPS;
+use relayd_derp::{
+    Backlog, Close, Discard, Holds, Lane, Load, Parcel, SendQueue, Sender, Watcher, WebSocket,
+};
+use relayd_runtime::Stream;
+use relayd_sessions::Connection;
+
+use super::Signal;
+use super::pressure::Transit;
+use super::shard::Shard;
+use crate::budget::Seat;
+
+pub(super) struct Link {
+    pub connection: Arc<Connection>,
+    stream: Stream,
+    websocket: Option<Box<RefCell<WebSocket>>>,
+    sender: RefCell<Sender>,
+    queue: RefCell<SendQueue>,
+    holds: RefCell<Holds>,
+    reading: Cell<HalfRead>,
+    writing: Cell<Option<Write>>,
+    /// Its part of the shard's pinned bytes.
+    pinned: Cell<usize>,
+    /// Set from when it is given something to write until it has its turn, to what its queue holds.
+    woken: Cell<Option<usize>>,
+    held_until: Cell<Option<Moment>>,
+    overflowing: Cell<bool>,
+    /// Whether it is being closed to free its pinned bytes.
+    evicted: Cell<bool>,
+    /// The packets that it had moved at the last sweep, and for how many sweeps that has not changed.
+    idle: Cell<(u64, u8)>,
+    /// Set once a mesh peer has asked who is connected.
+    watcher: OnceCell<Arc<Watcher>>,
+    waker: RefCell<Waker>,
+    _seat: Option<Seat>,
+}
+
+/// The start of a record or a frame whose rest has not arrived.
+#[derive(Clone, Copy, Default)]
+struct HalfRead {
+    bytes: usize,
+    since: Moment,
+}
+
+/// The write under way.
+#[derive(Clone, Copy)]
+struct Write {
+    load: Load,
+    bytes: usize,
+    since: Moment,
+    progressed: Moment,
+}
+
+impl Link {
+    pub fn new(
+        connection: Arc<Connection>,
+        stream: Stream,
+        websocket: Option<WebSocket>,
+        seat: Option<Seat>,
+    ) -> Self {
+        Self {
+            sender: RefCell::new(Sender::new(connection.clone())),
+            connection,
+            stream,
+            websocket: websocket.map(|websocket| Box::new(RefCell::new(websocket))),
+            queue: RefCell::default(),
+            holds: RefCell::default(),
+            reading: Cell::default(),
+            writing: Cell::default(),
+            pinned: Cell::default(),
+            woken: Cell::default(),
+            held_until: Cell::default(),
+            overflowing: Cell::default(),
+            evicted: Cell::default(),
+            idle: Cell::default(),
+            watcher: OnceCell::new(),
+            waker: RefCell::new(Waker::noop().clone()),
+            _seat: seat,
+        }
+    }
+
+    #[inline]
+    pub fn wake(&self) {
+        self.waker.borrow().wake_by_ref();
+    }
+
+    pub fn close(&self, reason: Close) {
+        self.connection.request_close(reason);
+        self.wake();
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        match signal {
+            Signal::Hold(until) => self.held_until.set(Some(until)),
+            Signal::Overflowing => self.overflowing.set(true),
+            Signal::Release if self.held_until.take().is_none() => {}
+            Signal::Release | Signal::Wake => self.wake(),
+        }
+    }
+
+    pub fn queue(&self) -> RefMut<'_, SendQueue> {
+        self.queue.borrow_mut()
+    }
+
+    /// Queues a parcel for this client. Returns what its sender should be told, if anything.
+    #[inline]
+    pub fn enqueue(&self, parcel: Parcel, shard: &Shard, now: Moment) -> Option<Signal> {
+        let (from, lane) = (parcel.from, parcel.lane);
+        let mut queue = self.queue.borrow_mut();
+        let is_first = queue.is_empty() && self.writing.get().is_none();
+        let Backlog { its_bytes, overflowed } =
+            queue.push(parcel, &mut shard.memory.borrow_mut(), &shard.counters().discards, now);
+        let queued = queue.bytes();
+        drop(queue);
+        if is_first {
+            self.wake();
+        }
+        if is_first || self.woken.get().is_some() {
+            self.set_woken(Some(queued), shard);
+        }
+        if lane == Lane::Control {
+            self.count_pinned(shard);
+        }
+        let hold = self.holds.borrow_mut().hold(from, its_bytes, queued, now).map(Signal::Hold);
+        hold.or((overflowed && its_bytes * 2 >= queued).then_some(Signal::Overflowing))
+    }
+
+    #[inline]
+    fn set_woken(&self, queued: Option<usize>, shard: &Shard) {
+        shard.pressure.replace_woken(self.woken.replace(queued), queued);
+    }
+
+    /// Call it whenever what is half read, half written or in the control lane has changed.
+    #[inline]
+    fn count_pinned(&self, shard: &Shard) {
+        let writing = self.writing.get().map_or(0, |write| write.bytes);
+        let pinned = self.reading.get().bytes + writing + self.queue.borrow().control_bytes();
+        shard.pressure.replace_pinned(self.pinned.replace(pinned), pinned);
+    }
+
+    pub fn pinned(&self) -> usize {
+        self.pinned.get()
+    }
+
+    /// Its pinned bytes times how long they have been pinned. A busy client pins much, but only for a moment.
+    pub fn burden(&self, now: Moment) -> u128 {
+        let weigh = |bytes: usize, since: Moment| bytes as u128 * (now.since(since).as_millis() + 1);
+        let reading = self.reading.get();
+        let writing_since = self.writing.get().map_or(now, |write| write.since);
+        weigh(reading.bytes, reading.since) + weigh(self.pinned.get() - reading.bytes, writing_since)
+    }
+
+    pub fn evict(&self) {
+        self.evicted.set(true);
+        self.close(Close::MemoryBudget);
+    }
+
+    /// Does for a client that is not reading what its next write would have done, and shrinks an idle one.
+    pub fn sweep(&self, shard: &Shard, now: Moment) {
+        let stalled = self.writing.get().map_or(Duration::ZERO, |write| now.since(write.progressed));
+        if self.writing.get().is_some() {
+            self.queue().drop_stale(&mut shard.memory.borrow_mut(), &shard.counters().discards, now);
+        }
+        if shard.context.settings.timeouts.is_stalled(stalled, self.connection.is_mesh()) {
+            self.close(Close::WriteStalled);
+        } else if self.stream.sweep(stalled) {
+            self.close(Close::MemoryBudget);
+        }
+        let packets = self.connection.received.packets.get() + self.connection.sent.packets.get();
+        let (before, sweeps) = self.idle.get();
+        let sweeps = if packets == before { sweeps.saturating_add(1) } else { 0 };
+        self.idle.set((packets, sweeps));
+        if sweeps == IDLE_SWEEPS {
+            self.shrink(shard);
+        }
+    }
+
+    /// Gives back what it keeps only to be quicker, and lets go of peers that have left.
+    pub fn shrink(&self, shard: &Shard) {
+        self.sender.borrow_mut().shrink(&shard.context.table);
+        self.queue().shrink(&mut shard.memory.borrow_mut());
+        self.holds.borrow_mut().shrink();
+    }
+
+    /// Serves the connection to its end. `transit` holds its parcels for shards that are behind.
+    pub async fn run(&self, shard: &Shard, early_data: Vec<u8>, transit: &mut Transit) -> Close {
+        poll_fn(|cx| Poll::Ready(self.waker.replace(cx.waker().clone()))).await;
+        let mut writing = pin!(self.write(shard));
+        let mut reading = pin!(self.read(shard, early_data, transit));
+        let reason = poll_fn(|cx| {
+            if let Some(reason) = self.connection.close_request() {
+                return Poll::Ready(reason);
+            }
+            match writing.as_mut().poll(cx) {
+                Poll::Pending => reading.as_mut().poll(cx).map(|Err(reason)| reason),
+                Poll::Ready(Err(reason)) => Poll::Ready(reason),
+            }
+        })
+        .await;
+        if shard.draining.get() { Close::Shutdown } else { reason }
+    }
+
+    /// Takes it out of the table. The shard's outbox then holds the news for its peers.
+    pub fn leave(&self, shard: &Shard) {
+        self.sender.borrow_mut().leave(&shard.context.table, &mut shard.outbox.borrow_mut());
+    }
+
+    /// Counts what will never be written, and lets held senders go.
+    pub fn abandon(&self, shard: &Shard) {
+        self.set_woken(None, shard);
+        let discards = &shard.counters().discards;
+        discards.add(Discard::ReceiverGone, self.writing.get().map_or(0, |write| write.load.packets.into()));
+        self.queue().abandon(&mut shard.memory.borrow_mut(), discards);
+        self.sender.borrow_mut().abandon();
+        shard.pressure.replace_pinned(self.pinned.take(), 0);
+        if self.evicted.get() {
+            shard.pressure.note_evicted();
+        }
+        self.release_senders(shard);
+        if self.watcher.get().is_some() {
+            shard.context.derp.unwatch(self.connection.route);
+        }
+    }
+
+    #[inline]
+    fn release_senders(&self, shard: &Shard) {
+        while let Some(sender) = self.holds.borrow_mut().release(self.queue.borrow().bytes()) {
+            shard.signal(sender, Signal::Release);
+        }
+    }
+}
