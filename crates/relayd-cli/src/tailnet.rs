@@ -48,12 +48,16 @@ struct Membership {
     /// The relay's machine name in the tailnet
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     node_name: Option<String>,
+
+    /// The tags that the relay asks for in the tailnet, which an OAuth client secret needs
+    #[arg(long, value_name = "TAG", value_delimiter = ',')]
+    advertise_tags: Vec<String>,
 }
 
 impl Tailnets {
     /// Reads the auth keys, and adds each tailnet to the relay.
     pub fn configure(&self, mut builder: Builder) -> Result<Builder, String> {
-        let Membership { control_url, auth_key_file, control_ca, node_name } = &self.default;
+        let Membership { control_url, auth_key_file, control_ca, node_name, advertise_tags } = &self.default;
         let in_variable =
             variable(AUTH_KEY_VARIABLE).map(|key| auth_key(&key.to_string_lossy(), AUTH_KEY_VARIABLE));
         let mut in_variable = in_variable.transpose()?.flatten();
@@ -68,8 +72,10 @@ impl Tailnets {
                 ));
             }
             builder = builder.tailnet(self.default.describe(DEFAULT, in_variable.take())?);
-        } else if control_ca.is_some() || node_name.is_some() {
-            tracing::warn!("--control-ca and --node-name are not used without --control-url or an auth key");
+        } else if control_ca.is_some() || node_name.is_some() || !advertise_tags.is_empty() {
+            tracing::warn!(
+                "--control-ca, --node-name and --advertise-tags are not used without --control-url or an auth key"
+            );
         }
         for TailnetTable { name, membership } in &self.tables {
             builder = builder.tailnet(membership.describe(name, in_variable.take_if(|_| name == DEFAULT))?);
@@ -99,7 +105,7 @@ impl Membership {
         if let Some(name) = &self.node_name {
             tailnet = tailnet.node_name(name.trim());
         }
-        Ok(tailnet)
+        Ok(self.advertise_tags.iter().fold(tailnet, |tailnet, tag| tailnet.advertise_tag(tag.trim())))
     }
 }
 

@@ -14,9 +14,9 @@ use relayd_wire::key::{NodeKey, SecretKey};
 use serde_json::Value;
 use tokio::task::JoinSet;
 
-use crate::CAPABILITY_VERSION;
 use crate::fault::Fault;
 use crate::noise::{self, Handshake};
+use crate::{CAPABILITY_VERSION, retry_after};
 
 pub struct Server {
     pub url: ServerUrl,
@@ -24,10 +24,16 @@ pub struct Server {
 }
 
 pub struct Control {
-    sender: http2::SendRequest<Full<Bytes>>,
-    authority: String,
+    pub requests: Requests,
     /// Dropping these closes the connection.
     _tasks: JoinSet<()>,
+}
+
+/// Sends on a connection for as long as that lasts.
+#[derive(Clone)]
+pub struct Requests {
+    sender: http2::SendRequest<Full<Bytes>>,
+    authority: String,
 }
 
 impl Server {
@@ -40,10 +46,10 @@ impl Server {
             .header("X-Tailscale-Handshake", BASE64_STANDARD.encode(first));
         let reply = self.ask(upgrade, &mut tasks).await?;
         if reply.status() != StatusCode::SWITCHING_PROTOCOLS {
+            let wait = retry_after::of(reply.status(), reply.headers());
             let why = refusal(reply).await;
-            return Err(Fault::unreachable(format_args!(
-                "/ts2021 gave no upgrade (a proxy must pass it on): {why}"
-            )));
+            let cause = format!("/ts2021 gave no upgrade (a proxy must pass it on): {why}");
+            return Err(Fault::unreachable(cause).retry_after(wait));
         }
         let mut network = TokioIo::new(hyper::upgrade::on(reply).await?);
         let keys = handshake.finish(&mut network).await?;
@@ -61,7 +67,7 @@ impl Server {
             .await?;
         // A connection's error reaches its requests too.
         tasks.spawn(async move { drop(connection.await) });
-        Ok(Control { sender, authority: self.url.authority(), _tasks: tasks })
+        Ok(Control { requests: Requests { sender, authority: self.url.authority() }, _tasks: tasks })
     }
 
     async fn public_key(&self, tasks: &mut JoinSet<()>) -> Result<[u8; 32], Fault> {
@@ -92,13 +98,23 @@ impl Server {
 
 impl Control {
     pub async fn post(&self, path: &str, node: NodeKey, body: &Value) -> Result<Response<Incoming>, Fault> {
-        let request = Request::post(format!("https://{}{path}", self.authority))
+        let request = Request::post(path)
             .header(CONTENT_TYPE, "application/json")
             // Tailscale's load balancers route by this.
-            .header("Ts-Lb", node.to_string())
-            .body(Full::from(body.to_string()))
-            .map_err(Fault::unreachable)?;
-        Ok(self.sender.clone().send_request(request).await?)
+            .header("Ts-Lb", node.to_string());
+        self.requests.send(request, path, body.to_string().into()).await
+    }
+}
+
+impl Requests {
+    pub async fn send(
+        &self,
+        request: http::request::Builder,
+        path: &str,
+        body: Vec<u8>,
+    ) -> Result<Response<Incoming>, Fault> {
+        let request = request.uri(format!("https://{}{path}", self.authority)).body(Full::from(body));
+        Ok(self.sender.clone().send_request(request.map_err(Fault::unreachable)?).await?)
     }
 }
 
@@ -106,7 +122,8 @@ pub async fn success(reply: Response<Incoming>) -> Result<Incoming, Fault> {
     if reply.status().is_success() {
         Ok(reply.into_body())
     } else {
-        Err(Fault::unreachable(refusal(reply).await))
+        let wait = retry_after::of(reply.status(), reply.headers());
+        Err(Fault::unreachable(refusal(reply).await).retry_after(wait))
     }
 }
 

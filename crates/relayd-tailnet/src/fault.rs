@@ -1,8 +1,13 @@
 //! Why an attempt to follow the control server ended.
 
 use std::fmt::Display;
+use std::time::Duration;
 
 use relayd_common::limits::tailnet::CAUSE_CHARS;
+
+const REDACTED: &str = "[auth key]";
+const REJOIN: &str = "relayd has dropped its netmap and does not join again by itself. To join again, restart \
+                      it with a new auth key, or with none for a login link.";
 
 #[derive(Debug)]
 pub struct Fault {
@@ -11,13 +16,19 @@ pub struct Fault {
     /// May hold the server's words: show it only through `describe`.
     cause: String,
     fix: &'static str,
+    /// How long the server has asked to be left alone.
+    pub wait: Option<Duration>,
 }
 
 impl Fault {
+    pub fn new(state: &'static str, cause: impl Display, fix: &'static str) -> Self {
+        Self { state, cause: cause.to_string(), fix, wait: None }
+    }
+
     pub fn unreachable(cause: impl Display) -> Self {
         let fix = "Check the control URL and that the server is up. relayd keeps trying, and the last netmap \
                    stays in force.";
-        Self { state: "unreachable", cause: format!("cannot follow the control server: {cause}"), fix }
+        Self::new("unreachable", format_args!("cannot follow the control server: {cause}"), fix)
     }
 
     /// The dialer's own advice speaks of pins, which a control server cannot have.
@@ -32,7 +43,26 @@ impl Fault {
     }
 
     pub fn rejected(cause: impl Display, fix: &'static str) -> Self {
-        Self { state: "rejected", cause: cause.to_string(), fix }
+        Self::new("rejected", cause, fix)
+    }
+
+    pub fn deleted() -> Self {
+        Self::rejected("this node was deleted from the tailnet", REJOIN)
+    }
+
+    pub fn is_deletion(&self) -> bool {
+        self.fix == REJOIN
+    }
+
+    pub fn retry_after(self, wait: Option<Duration>) -> Self {
+        let Some(time) = wait else { return self };
+        let cause = format!("asked to wait {} s: {}", time.as_secs(), self.cause);
+        Self { cause, fix: "The server is busy. relayd tries again after that time.", wait, ..self }
+    }
+
+    /// Cuts out a secret that the server may have echoed.
+    pub fn without(self, secret: &str) -> Self {
+        Self { cause: self.cause.replace(secret, REDACTED), ..self }
     }
 
     /// The same for every repeat of a fault, whatever its wording.
@@ -40,12 +70,20 @@ impl Fault {
         self.fix
     }
 
-    /// One line of bounded length. A server may echo the auth key, so that is cut out.
-    pub fn describe(&self, auth_key: Option<&str>) -> String {
-        let cause = auth_key.map_or_else(|| self.cause.clone(), |key| self.cause.replace(key, "[auth key]"));
-        let cause: String = cause.trim().trim_end_matches('.').chars().take(CAUSE_CHARS).collect();
-        format!("{}. {}", relayd_common::text::printable(&cause), self.fix)
+    pub fn cause(&self, auth_key: Option<&str>) -> String {
+        one_line(&self.cause, auth_key)
     }
+
+    pub fn describe(&self, auth_key: Option<&str>) -> String {
+        format!("{}. {}", self.cause(auth_key), self.fix)
+    }
+}
+
+/// A server's words, as one line of bounded length. It may echo the auth key, so that is cut out.
+pub fn one_line(text: &str, auth_key: Option<&str>) -> String {
+    let text = auth_key.map_or_else(|| text.to_owned(), |key| text.replace(key, REDACTED));
+    let text: String = text.trim().trim_end_matches('.').chars().take(CAUSE_CHARS).collect();
+    relayd_common::text::printable(&text)
 }
 
 impl From<std::io::Error> for Fault {
@@ -63,10 +101,7 @@ impl From<hyper::Error> for Fault {
     }
 }
 
-pub async fn within<T>(
-    limit: std::time::Duration,
-    work: impl Future<Output = Result<T, Fault>>,
-) -> Result<T, Fault> {
+pub async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
     let late = |_| Fault::unreachable(format_args!("no answer in {limit:?}"));
     tokio::time::timeout(limit, work).await.map_err(late)?
 }

@@ -11,6 +11,10 @@ use crate::message::List;
 /// What to do when no grant lets a node use the relay.
 pub const GRANT_ADVICE: &str = r#"Tag this node tag:relay and add to "grants" in the tailnet's policy: {"src":["*"],"dst":["tag:relay"],"app":{"tailscale.com/cap/relay":[]}}"#;
 
+/// What to do when the policy gives this node the attribute that turns its relay off.
+pub const DISABLED_ADVICE: &str =
+    r#"Take disable-relay-server off this node, under "nodeAttrs" in the tailnet's policy."#;
+
 const RELAY: &str = "tailscale.com/cap/relay";
 
 #[derive(Default, Deserialize)]

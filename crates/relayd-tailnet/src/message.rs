@@ -5,11 +5,14 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use relayd_wire::key::{DiscoKey, NodeKey};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer, Serialize};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use crate::grant::FilterRule;
+use crate::health::DisplayMessage;
+use crate::ping::PingRequest;
 use crate::region::DerpMap;
 
 /// Go writes an empty list as null, and a nil entry too.
@@ -66,6 +69,17 @@ pub struct MapResponse {
     pub packet_filters: Option<BTreeMap<String, List<FilterRule>>>,
     #[serde(rename = "DERPMap")]
     pub derp_map: Option<DerpMap>,
+    pub ping_request: Option<PingRequest>,
+    pub health: List<String>,
+    pub display_messages: Option<BTreeMap<String, Option<DisplayMessage>>>,
+    #[serde(rename = "TKAInfo")]
+    pub lock: Option<LockInfo>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct LockInfo {
+    pub disabled: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]
@@ -85,6 +99,22 @@ pub struct Node {
     pub machine_authorized: Option<bool>,
     #[serde(rename = "UnsignedPeerAPIOnly")]
     pub unsigned: Option<bool>,
+    pub key_signature: Option<IgnoredAny>,
+    #[serde(rename = "CapMap", deserialize_with = "map_disables_relay")]
+    pub relay_disabled: bool,
+    /// The same in the older list, which Tailscale's client merges into the map.
+    #[serde(rename = "Capabilities", deserialize_with = "list_disables_relay")]
+    pub relay_disabled_in_list: bool,
+}
+
+const DISABLE_RELAY: &str = "disable-relay-server";
+
+fn map_disables_relay<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
+    Ok(nullable::<_, BTreeMap<String, IgnoredAny>>(from)?.contains_key(DISABLE_RELAY))
+}
+
+fn list_disables_relay<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
+    Ok(List::<String>::deserialize(from)?.items().any(|name| name == DISABLE_RELAY))
 }
 
 fn single_addresses<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<IpAddr>, D::Error> {

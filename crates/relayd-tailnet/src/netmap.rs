@@ -8,7 +8,7 @@ use relayd_common::limits::tailnet::{FILTERS, PEERS};
 use relayd_wire::key::{DiscoKey, NodeKey};
 use serde::{Deserialize, Serialize};
 
-use crate::grant::{FilterRule, Grant};
+use crate::grant::{DISABLED_ADVICE, FilterRule, GRANT_ADVICE, Grant};
 use crate::message::{Expiry, List, MapResponse, Node, Patch};
 use crate::region::{DerpMap, Region};
 
@@ -21,13 +21,15 @@ relayd_common::reasons! {
         NoGrant = "no_grant",
         /// It is outside tailnet lock, and may reach only the peer API.
         UnsignedPeer = "unsigned_peer",
+        /// This node has the attribute `disable-relay-server`.
+        RelayDisabled = "relay_disabled",
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Member {
     id: i64,
-    key: Option<NodeKey>,
+    pub key: Option<NodeKey>,
     disco: Option<DiscoKey>,
     addresses: Vec<IpAddr>,
     expiry: Expiry,
@@ -56,7 +58,7 @@ impl Member {
     }
 
     /// A node that has never polled has a key of zeros.
-    fn disco(&self) -> Option<DiscoKey> {
+    pub fn disco(&self) -> Option<DiscoKey> {
         self.disco.filter(|key| *key.as_bytes() != [0; 32])
     }
 
@@ -78,11 +80,14 @@ pub struct Contents {
     peers: BTreeMap<i64, Member>,
     filters: BTreeMap<String, Vec<Grant>>,
     regions: Vec<Region>,
+    #[serde(default)]
+    pub relay_disabled: bool,
 }
 
 impl Contents {
     pub fn apply(&mut self, response: MapResponse) -> Result<(), String> {
         if let Some(node) = response.node {
+            self.relay_disabled = node.relay_disabled || node.relay_disabled_in_list;
             self.own = Some(Member::new(node));
         }
         if let Some(regions) = response.derp_map.and_then(DerpMap::regions) {
@@ -175,6 +180,7 @@ impl Netmap {
     /// The peer's disco key, if it may allocate endpoints on this node.
     pub fn may_allocate(&self, key: &NodeKey, now: SystemTime) -> Result<DiscoKey, Denial> {
         match self.live_peer(key, now)? {
+            _ if self.contents.relay_disabled => Err(Denial::RelayDisabled),
             peer if peer.unsigned => Err(Denial::UnsignedPeer),
             peer if !self.contents.grants(peer) => Err(Denial::NoGrant),
             peer => peer.disco().ok_or(Denial::UnknownNode),
@@ -185,8 +191,12 @@ impl Netmap {
         self.by_disco.get(disco).copied()
     }
 
-    pub fn grants_anyone(&self) -> bool {
-        self.contents.grants_anyone()
+    /// The fix, if the policy lets no node use the relay.
+    pub fn missing_grant(&self) -> Option<&'static str> {
+        if self.contents.relay_disabled {
+            return Some(DISABLED_ADVICE);
+        }
+        (!self.contents.grants_anyone()).then_some(GRANT_ADVICE)
     }
 
     pub fn peer_count(&self) -> usize {
@@ -220,7 +230,7 @@ mod fuzz {
             );
             let netmap = Netmap::new(contents);
             for key in netmap.by_key.keys().filter(|key| netmap.may_allocate(key, UNIX_EPOCH).is_ok()) {
-                assert!(netmap.admits(key, UNIX_EPOCH) && netmap.grants_anyone());
+                assert!(netmap.admits(key, UNIX_EPOCH) && netmap.missing_grant().is_none());
             }
         });
     }

@@ -1,13 +1,16 @@
 //! Registering the node key, with an auth key or through a login link.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http::StatusCode;
 use relayd_common::limits::tailnet::{BACKOFF_MIN, LOGIN, REQUEST};
-use relayd_wire::key::SecretKey;
+use relayd_wire::key::{NodeKey, SecretKey};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tracing::{debug, warn};
 
 use crate::control::{Control, read_body, refusal, success};
 use crate::fault::{Fault, within};
+use crate::lock::Signature;
 use crate::session::Session;
 use crate::{CAPABILITY_VERSION, Tailnet};
 
@@ -18,6 +21,16 @@ struct Reply {
     #[serde(rename = "AuthURL")]
     auth_url: Option<String>,
     error: Option<String>,
+    /// The node's present signature under tailnet lock, in Base64, which it must carry over to a new key.
+    node_key_signature: Option<String>,
+}
+
+/// What one request may hold beside the node's keys.
+#[derive(Default)]
+struct Proof<'a> {
+    auth_key: Option<&'a str>,
+    link: Option<String>,
+    old_signature: Option<Signature>,
 }
 
 impl Tailnet {
@@ -29,6 +42,9 @@ impl Tailnet {
             "OS": std::env::consts::OS,
             "PeerRelay": true,
         });
+        if !self.config.tags.is_empty() {
+            info["RequestTags"] = json!(self.config.tags);
+        }
         if let home @ 1.. = *self.home.borrow() {
             info["NetInfo"] = json!({ "PreferredDERP": home });
         }
@@ -36,7 +52,7 @@ impl Tailnet {
     }
 
     fn rejection(&self, why: &str) -> Fault {
-        let fix = match self.config.auth_key {
+        let fix = match self.auth_key {
             Some(_) => {
                 "The auth key may be wrong, used up or expired: make a new one and restart relayd with it."
             }
@@ -45,54 +61,121 @@ impl Tailnet {
         Fault::rejected(format_args!("the control server rejected this node: {why}"), fix)
     }
 
+    /// Tailscale's client always signs again with its own lock key, which no node accepts for a signature that
+    /// came from a credential. The credential serves then.
+    fn sign(&self, node: NodeKey, old: Option<&Signature>) -> Option<Signature> {
+        let credential = self.auth_key.as_ref().and_then(|key| key.credential.as_ref());
+        match old {
+            Some(old) if credential.is_none() || self.lock_key.can_resign(old) => {
+                Some(self.lock_key.resign(old.clone(), node))
+            }
+            _ => credential.map(|credential| credential.sign(node)),
+        }
+    }
+
+    /// Follows `controlclient.Direct.doLogin`.
     async fn ask_to_register(
         &self,
         control: &Control,
-        node: &SecretKey,
-        link: Option<&str>,
+        new: NodeKey,
+        proof: &Proof<'_>,
     ) -> Result<Reply, Fault> {
-        let (new, old) = (node.node_key(), self.node_secret().node_key());
-        let mut request =
-            json!({ "Version": CAPABILITY_VERSION, "NodeKey": new, "Hostinfo": self.hostinfo() });
+        let mut request = json!({
+            "Version": CAPABILITY_VERSION,
+            "NodeKey": new,
+            "NLKey": format!("nlpub:{}", self.lock_key.public_hex()),
+            "Hostinfo": self.hostinfo(),
+        });
+        let old = self.node_secret().node_key();
         if new != old {
             request["OldNodeKey"] = json!(old);
         }
-        if let Some(key) = &self.config.auth_key {
+        if let Some(key) = proof.auth_key {
             request["Auth"] = json!({ "AuthKey": key });
         }
-        if let Some(link) = link {
+        if let Some(link) = &proof.link {
             request["Followup"] = json!(link);
         }
+        if let Some(signature) = self.sign(new, proof.old_signature.as_ref()) {
+            request["NodeKeySignature"] = json!(BASE64_STANDARD.encode(signature.to_bytes()));
+        }
         let reply = control.post("/machine/register", new, &request).await?;
-        if link.is_none() && matches!(reply.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+        if proof.link.is_none() && matches!(reply.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+        {
             return Err(self.rejection(&refusal(reply).await));
         }
         serde_json::from_slice(&read_body(success(reply).await?).await?).map_err(Fault::unreachable)
     }
+
+    /// Makes a node key to replace the present one, and says whether there had been such a key already.
+    async fn make_successor(&self) -> bool {
+        let mut had_one = false;
+        self.change_keys(|keys| had_one = keys.successor.replace(SecretKey::generate()).is_some()).await;
+        had_one
+    }
 }
 
 impl Session<'_> {
+    pub async fn register(&self, control: &Control) -> Result<(), Fault> {
+        let tailnet = self.tailnet;
+        let Some(key) = &tailnet.auth_key else { return self.log_in(control, None).await };
+        let with_key = async {
+            let Some(oauth) = &key.oauth else { return self.log_in(control, Some(&key.secret)).await };
+            let made = oauth.auth_key(&key.secret, &tailnet.config).await?;
+            self.log_in(control, Some(&made)).await.map_err(|fault| fault.without(&made))
+        };
+        match with_key.await {
+            // The key that the node joined with is probably used up, and a member can do without.
+            Err(fault) if fault.state == "rejected" && tailnet.keys.lock().registered => {
+                debug!("trying without the auth key: {}", fault.cause(tailnet.secret()));
+                self.log_in(control, None)
+                    .await
+                    .map_err(|last| if last.state == "rejected" { fault } else { last })
+            }
+            outcome => outcome,
+        }
+    }
+
     /// An expired node key is replaced only once the control server has accepted its successor.
-    pub async fn register(&mut self, control: &Control) -> Result<(), Fault> {
-        let (tailnet, mut link) = (self.tailnet, None::<String>);
+    async fn log_in(&self, control: &Control, auth_key: Option<&str>) -> Result<(), Fault> {
+        let (tailnet, mut proof) = (self.tailnet, Proof { auth_key, ..Proof::default() });
         loop {
-            let node = self.successor.clone().unwrap_or_else(|| tailnet.node_secret());
-            let patience = if link.is_some() { LOGIN } else { REQUEST };
-            let reply = within(patience, tailnet.ask_to_register(control, &node, link.as_deref())).await?;
+            let keys = tailnet.keys.lock().clone();
+            let has_successor = keys.successor.is_some();
+            let node = keys.successor.unwrap_or(keys.node);
+            let patience = if proof.link.is_some() { LOGIN } else { REQUEST };
+            let reply = within(patience, tailnet.ask_to_register(control, node.node_key(), &proof)).await?;
             if let Some(error) = reply.error.filter(|error| !error.is_empty()) {
                 return Err(tailnet.rejection(&error));
             }
-            if reply.node_key_expired == Some(true) {
-                if self.successor.replace(SecretKey::generate()).is_some() {
+            if let Some(old) = reply.node_key_signature.filter(|old| !old.is_empty()) {
+                let old = BASE64_STANDARD.decode(old).ok().and_then(|cbor| Signature::parse(&cbor));
+                let Some(old) = old.filter(|_| proof.old_signature.is_none()) else {
+                    let fix = "Restart relayd with an auth key that `tailscale lock sign` has signed.";
+                    let cause =
+                        "the control server wants a tailnet lock signature that this node cannot make";
+                    return Err(Fault::rejected(cause, fix));
+                };
+                if !tailnet.lock_key.can_resign(&old) && tailnet.sign(node.node_key(), None).is_none() {
+                    warn!(
+                        "this node cannot carry its tailnet lock signature over to a new key. Once it has \
+                         connected, sign it again with `tailscale lock sign`."
+                    );
+                }
+                if !has_successor {
+                    tailnet.make_successor().await;
+                }
+                (proof.old_signature, proof.link) = (Some(old), None);
+            } else if reply.node_key_expired == Some(true) {
+                if tailnet.make_successor().await {
                     return Err(tailnet.rejection("it calls a new node key expired"));
                 }
-                link = None;
+                proof.link = None;
             } else if let Some(url) = reply.auth_url.filter(|url| !url.is_empty()) {
-                self.report_login(&url);
-                link = Some(url);
+                self.report.lock().login(&url);
+                proof.link = Some(url);
                 tokio::time::sleep(BACKOFF_MIN).await;
             } else {
-                self.successor = None;
                 tailnet.adopt(node).await;
                 return Ok(());
             }

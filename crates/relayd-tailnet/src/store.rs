@@ -31,6 +31,12 @@ pub struct Keys {
     pub disco: SecretKey,
     /// The control server has accepted `node`.
     pub registered: bool,
+    /// The key that is to replace an expired `node`. It is stored before the control server hears of it.
+    #[serde(default, skip_serializing_if = "Option::is_none", with = "optional_secret")]
+    pub successor: Option<SecretKey>,
+    /// Of the auth key that was configured when the node was last a member. That one does not undo a deletion.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub auth_key_fingerprint: Option<String>,
 }
 
 /// Each control server has keys of its own, so a mistyped URL loses nothing.
@@ -58,6 +64,20 @@ mod secret {
 
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<SecretKey, D::Error> {
         String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+    }
+}
+
+mod optional_secret {
+    use serde::{Deserializer, Serialize, Serializer};
+
+    use super::SecretKey;
+
+    pub fn serialize<S: Serializer>(key: &Option<SecretKey>, to: S) -> Result<S::Ok, S::Error> {
+        key.as_ref().map(SecretKey::expose_text).serialize(to)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SecretKey>, D::Error> {
+        super::secret::deserialize(from).map(Some)
     }
 }
 
@@ -89,7 +109,7 @@ fn read_keys(store: &dyn Store) -> Result<BTreeMap<String, Keys>, String> {
 impl Keys {
     pub fn generate() -> Self {
         let [machine, node, disco] = [(); 3].map(|()| SecretKey::generate());
-        Self { machine, node, disco, registered: false }
+        Self { machine, node, disco, registered: false, successor: None, auth_key_fingerprint: None }
     }
 
     pub fn load_or_create(store: &dyn Store, url: &str) -> Result<Self, String> {

@@ -9,10 +9,12 @@ use parking_lot::Mutex;
 use relayd_common::limits::tailnet::SAVE_INTERVAL;
 use relayd_dial::{Dialer, ServerUrl, Trust};
 use relayd_wire::key::SecretKey;
-use tokio::sync::watch;
+use tokio::sync::{OwnedMutexGuard, watch};
 use tracing::{Instrument, warn};
 
+use crate::auth_key::{AuthKey, check_tag, fingerprint};
 use crate::control::Server;
+use crate::lock::LockKey;
 use crate::netmap::{Contents, Netmap};
 use crate::session::Session;
 use crate::store::{self, Keys, Store};
@@ -27,6 +29,8 @@ pub struct Config {
     pub auth_key: Option<String>,
     pub ca_file: Option<PathBuf>,
     pub hostname: String,
+    /// The tags that the node asks for.
+    pub tags: Vec<String>,
 }
 
 impl fmt::Debug for Config {
@@ -47,11 +51,16 @@ pub struct Status {
 pub struct Tailnet {
     pub(crate) config: Config,
     pub(crate) server: Server,
+    pub(crate) auth_key: Option<AuthKey>,
+    pub(crate) lock_key: LockKey,
     pub(crate) keys: Mutex<Keys>,
     pub(crate) netmap: watch::Sender<Arc<Netmap>>,
     pub(crate) home: watch::Sender<u32>,
     pub(crate) status: Mutex<Status>,
+    pub(crate) is_following: AtomicBool,
     store: Option<Arc<dyn Store>>,
+    /// Held through each write, so that an older state never lands on a newer one.
+    writing: Arc<tokio::sync::Mutex<()>>,
     has_published: AtomicBool,
 }
 
@@ -65,22 +74,36 @@ impl Tailnet {
         let trust = Trust::Roots { ca_file: config.ca_file.clone() };
         let dialer = Dialer::new(url.clone(), &trust).map_err(|error| error.to_string())?;
         config.control_url = url.to_string();
-        config.auth_key = config.auth_key.map(|key| key.trim().to_owned()).filter(|key| !key.is_empty());
+        config.tags.iter().try_for_each(|tag| check_tag(tag))?;
         let keys = match &store {
             Some(store) => Keys::load_or_create(&**store, &config.control_url)?,
             None => Keys::generate(),
         };
+        let given = config.auth_key.take();
+        let given = given.as_deref().map(str::trim).filter(|key| !key.is_empty());
+        let auth_key = match given.map(|key| AuthKey::parse(key, &config.tags, &url)).transpose() {
+            Err(problem) if keys.registered => {
+                warn!("this node has joined, and goes on without its auth key: {problem}");
+                None
+            }
+            parsed => parsed?,
+        };
+        let lock_key = LockKey::of(&keys.machine).ok_or("cannot derive the tailnet lock key")?;
         let stored = store.as_ref().filter(|_| keys.registered).and_then(|store| {
             store::load_netmap(&**store, &config.control_url).inspect_err(|error| warn!("{error}")).ok()
         });
         Ok(Self {
             config,
             server: Server { url, dialer },
+            auth_key,
+            lock_key,
             keys: Mutex::new(keys),
             netmap: watch::Sender::new(Arc::new(Netmap::new(stored.unwrap_or_default()))),
             home: watch::Sender::new(0),
             status: Mutex::new(Status { state: "connecting", login_url: None, problem: None }),
+            is_following: AtomicBool::new(false),
             store,
+            writing: Arc::default(),
             has_published: AtomicBool::new(false),
         })
     }
@@ -123,6 +146,25 @@ impl Tailnet {
         self.status.lock().clone()
     }
 
+    /// Whether changes to the netmap arrive now.
+    pub fn is_following(&self) -> bool {
+        self.is_following.load(Relaxed)
+    }
+
+    /// What must not be shown, even if a server says it.
+    pub(crate) fn secret(&self) -> Option<&str> {
+        self.auth_key.as_ref().map(|key| &*key.secret)
+    }
+
+    /// Empties the netmap, and the stored one at once.
+    pub(crate) async fn forget_netmap(&self) {
+        self.publish(&Contents::default());
+        self.set_home(0);
+        if let Err(error) = self.save_netmap().await {
+            warn!("cannot empty the stored netmap, so remove it before a restart: {error}");
+        }
+    }
+
     pub(crate) fn publish(&self, contents: &Contents) {
         if self.netmap.borrow().contents != *contents {
             self.has_published.store(true, Relaxed);
@@ -132,22 +174,34 @@ impl Tailnet {
 
     /// Takes the node key that the control server has accepted.
     pub(crate) async fn adopt(&self, node: SecretKey) {
-        let keys = {
-            let mut keys = self.keys.lock();
-            (keys.node, keys.registered) = (node, true);
-            keys.clone()
-        };
+        self.change_keys(|keys| {
+            (keys.node, keys.successor, keys.registered) = (node, None, true);
+            keys.auth_key_fingerprint = Some(fingerprint(self.auth_key.as_ref()));
+        })
+        .await;
+    }
+
+    pub(crate) async fn change_keys(&self, change: impl FnOnce(&mut Keys)) {
+        let turn = self.writing.clone().lock_owned().await;
+        change(&mut self.keys.lock());
         self.netmap.send_modify(|_| ());
-        if let Err(error) = self.save(move |store, url| keys.save(store, url)).await {
+        let keys = self.keys.lock().clone();
+        if let Err(error) = self.save(turn, move |store, url| keys.save(store, url)).await {
             warn!("cannot store the node's keys, so a restart may need a new login: {error}");
         }
+    }
+
+    async fn save_netmap(&self) -> Result<(), String> {
+        let turn = self.writing.clone().lock_owned().await;
+        let latest = self.netmap.borrow().clone();
+        self.save(turn, move |store, url| store::save_netmap(store, url, &latest.contents)).await
     }
 
     async fn keep_saved(&self, mut netmap: watch::Receiver<Arc<Netmap>>) {
         let mut failing = false;
         while failing || netmap.changed().await.is_ok() {
-            let latest = netmap.borrow_and_update().clone();
-            let saved = self.save(move |store, url| store::save_netmap(store, url, &latest.contents)).await;
+            netmap.mark_unchanged();
+            let saved = self.save_netmap().await;
             if let (Err(error), false) = (&saved, failing) {
                 warn!("cannot store the netmap, so a restart will need the control server: {error}");
             }
@@ -158,11 +212,16 @@ impl Tailnet {
 
     async fn save(
         &self,
+        turn: OwnedMutexGuard<()>,
         write: impl FnOnce(&dyn Store, &str) -> Result<(), String> + Send + 'static,
     ) -> Result<(), String> {
         let Some(store) = self.store.clone() else { return Ok(()) };
         let url = self.config.control_url.clone();
-        tokio::task::spawn_blocking(move || write(&*store, &url)).await.map_err(|error| error.to_string())?
+        let write = move || {
+            let _turn = turn;
+            write(&*store, &url)
+        };
+        tokio::task::spawn_blocking(write).await.map_err(|error| error.to_string())?
     }
 }
 

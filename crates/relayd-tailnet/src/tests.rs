@@ -11,6 +11,7 @@ use proptest::test_runner::RngSeed;
 use relayd_wire::key::{DiscoKey, NodeKey};
 use serde_json::{Value, json};
 
+use crate::auth_key::AuthKey;
 use crate::fault::Fault;
 use crate::frames::Frames;
 use crate::grant::Range;
@@ -63,6 +64,8 @@ fn deltas_decide_who_may_allocate() {
             json!({"PeersChangedPatch": [{"NodeID": 2, "KeyExpiry": "2020-01-01T00:00:00.5+01:00"}]}),
             Some(Denial::NodeExpired),
         ),
+        (json!({"Node": {"CapMap": {"disable-relay-server": null}}}), Some(Denial::RelayDisabled)),
+        (json!({"Node": {"Capabilities": ["disable-relay-server"]}}), Some(Denial::RelayDisabled)),
         (flagged("Expired"), Some(Denial::NodeExpired)),
         (flagged("UnsignedPeerAPIOnly"), Some(Denial::UnsignedPeer)),
     ] {
@@ -97,6 +100,39 @@ fn a_fault_shows_neither_the_auth_key_nor_a_line_break() {
     assert_eq!(text, r"bad [auth key]\nforged. Fix.");
 }
 
+#[test]
+fn an_oauth_secret_goes_to_the_api_of_its_own_control_server() {
+    let parse = |key: &str, control: &str| AuthKey::parse(key, &["tag:a".into()], &control.parse().unwrap());
+    let api = |key: &str, control: &str| parse(key, control).unwrap().oauth.unwrap().api.to_string();
+    assert_eq!(api("tskey-client-a-b", crate::DEFAULT_CONTROL_URL), "https://api.tailscale.com/");
+    assert_eq!(api("tskey-client-a-b", "https://hs.example:8443"), "https://hs.example:8443/");
+    assert_eq!(
+        api("tskey-client-a-b?baseURL=https://api.example", "https://hs.example"),
+        "https://api.example/"
+    );
+    for wrong in ["?ephemeral=maybe", "?hush", "?baseURL=file:///", "--TLhush", "--TLhush-hush"] {
+        let problem = parse(&format!("tskey-client-a-hush{wrong}"), "https://hs.example").err().unwrap();
+        assert!(!problem.contains("hush"), "{problem}");
+    }
+}
+
+/// Files of the first release.
+#[test]
+fn state_without_the_later_fields_opens() {
+    let (memory, url) = (Memory::default(), "http://127.0.0.1:1");
+    let secret = relayd_wire::key::SecretKey::from_bytes([1; 32]).expose_text();
+    let keys = json!({"machine": secret, "node": secret, "disco": secret, "registered": true});
+    memory.write("keys.json", &json!({"version": 1, "servers": {url: keys}}).to_string()).unwrap();
+    let peer = json!({"id": 2, "key": key(2), "disco": null, "addresses": [], "expiry": null,
+                      "unsigned": false, "authorized": true});
+    let netmap = json!({"own": null, "peers": {"2": peer}, "filters": {}, "regions": []});
+    memory
+        .write("netmap.json", &json!({"version": 1, "control_url": url, "netmap": netmap}).to_string())
+        .unwrap();
+    assert!(store::Keys::load_or_create(&memory, url).unwrap().registered);
+    assert!(Netmap::new(store::load_netmap(&memory, url).unwrap()).admits(&key(2), SystemTime::now()));
+}
+
 #[derive(Default)]
 struct Memory(Mutex<BTreeMap<String, String>>);
 
@@ -121,6 +157,7 @@ async fn a_restart_is_the_same_node_of_the_same_server() {
             auth_key: None,
             ca_file: None,
             hostname: "h".into(),
+            tags: Vec::new(),
         };
         Tailnet::new(config, Some(memory.clone()))
     };

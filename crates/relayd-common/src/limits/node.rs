@@ -25,3 +25,7 @@ pub const HOME_RETRY: [Duration; 2] = [Duration::from_millis(250), Duration::fro
 pub const HOME_SILENCE: Duration = Duration::from_secs(130);
 /// How long a write to the home region may take.
 pub const HOME_WRITE: Duration = Duration::from_secs(10);
+/// How long the node stays reachable in a region that is no longer its home.
+pub const FORMER_HOME: Duration = Duration::from_secs(10 * 60);
+/// Such regions at once.
+pub const FORMER_HOMES: usize = 2;

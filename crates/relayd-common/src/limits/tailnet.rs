@@ -32,3 +32,17 @@ pub const BACKOFF_MAX: Duration = Duration::from_secs(30);
 pub const SAVE_INTERVAL: Duration = Duration::from_secs(2);
 /// How long before the node key expires the log says so.
 pub const EXPIRY_WARNING: Duration = Duration::from_secs(14 * 24 * 60 * 60);
+/// The longest `Retry-After` that is obeyed. A longer one is cut to this.
+pub const RETRY_AFTER_MAX: Duration = Duration::from_secs(60 * 60);
+/// The longest wait after a 429 that names no time.
+pub const RETRY_AFTER_DEFAULT: Duration = Duration::from_secs(10);
+/// Pings of the control server that are being answered at once.
+pub const PINGS: usize = 8;
+/// The URL and the payload of one of them.
+pub const PING_BYTES: usize = 64 * KIB;
+/// Health messages that are shown, in each of their two forms.
+pub const HEALTH_MESSAGES: usize = 16;
+/// Tailnet lock signatures within one another. Clients read no more.
+pub const SIGNATURE_DEPTH: usize = 16;
+/// How long an auth key lasts that was made with an OAuth client secret.
+pub const OAUTH_KEY_LIFETIME: Duration = Duration::from_secs(60 * 60);

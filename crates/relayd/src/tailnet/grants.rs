@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use relayd_common::limits::node::DENIALS_OPENED;
 use relayd_common::{Bucket, Reason, reasons};
 use relayd_sessions::{Account, EndpointEnd};
-use relayd_tailnet::{Denial, GRANT_ADVICE, Netmap};
+use relayd_tailnet::{DISABLED_ADVICE, Denial, GRANT_ADVICE, Netmap};
 
 use super::{Node, Tailnets};
 use crate::allocator::Petition;
@@ -81,7 +81,9 @@ impl<'a> Allocator<'a> {
         tracing::debug!(tailnet = %node.name, requester = %from, "endpoint requested");
         match standing {
             Err(denial) => return self.deny(from, denial),
-            Ok(listed) if listed != petition.sender => {
+            // A client that restarts has a new disco key, of which only the control server could tell. Without
+            // that, it is enough that DERP has proved the node key.
+            Ok(listed) if listed != petition.sender && node.control.is_following() => {
                 return self.turn_down(from, Ignored::WrongDiscoKey, STALE_NETMAP);
             }
             Ok(_) if petition.other_side().is_none() => {
@@ -145,6 +147,7 @@ const STALE_NETMAP: &str =
 fn advice(denial: Denial) -> &'static str {
     match denial {
         Denial::NoGrant => GRANT_ADVICE,
+        Denial::RelayDisabled => DISABLED_ADVICE,
         Denial::NodeExpired => "The node must log in again.",
         Denial::UnknownNode => STALE_NETMAP,
         Denial::UnsignedPeer => "A node that is only a front for the peer API cannot use a relay.",

@@ -20,6 +20,18 @@ pub(super) struct Home {
     pub server: Option<DerpNode>,
 }
 
+impl Home {
+    /// Whether a connection to one also serves the other.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.region == other.region || self.server == other.server
+    }
+
+    pub fn is_in(&self, regions: &[Region]) -> bool {
+        let region = regions.iter().find(|region| region.id == self.region);
+        region.is_some_and(|region| self.server.as_ref().is_none_or(|server| region.nodes.contains(server)))
+    }
+}
+
 /// Where a server can be dialled. Its addresses, if the map gives any, replace DNS.
 pub(super) fn hosts(server: &DerpNode) -> impl Iterator<Item = String> {
     server.ips.iter().map(ToString::to_string).chain(server.ips.is_empty().then(|| server.host.clone()))

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use relayd_common::limits::admission::TENANT_BYTES;
 use relayd_common::limits::node::{EXPIRY_CHECK, MAX_TAILNETS, NEWCOMER_GRACE};
 use relayd_common::{Tally, tenant};
-use relayd_tailnet::{Config, DEFAULT_CONTROL_URL, Denial, GRANT_ADVICE, Netmap};
+use relayd_tailnet::{Config, DEFAULT_CONTROL_URL, Denial, Netmap};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
@@ -139,7 +139,7 @@ impl Tailnets {
                 peers: netmap.peer_count(),
                 login_url: status.login_url,
                 problem: status.problem,
-                missing_grant: (!netmap.grants_anyone()).then_some(GRANT_ADVICE),
+                missing_grant: netmap.missing_grant(),
             }
         };
         self.nodes.iter().map(describe).collect()
@@ -153,7 +153,7 @@ impl Tailnets {
 
 impl Node {
     fn load(tailnet: &Tailnet, state: Option<StateDir>) -> Result<Self, Error> {
-        let Tailnet { name, control_url, auth_key, ca_file, node_name } = tailnet.clone();
+        let Tailnet { name, control_url, auth_key, ca_file, node_name, tags } = tailnet.clone();
         let store = state.map(|state| store::of_tailnet(state, &name));
         let config = Config {
             name: name.clone(),
@@ -161,6 +161,7 @@ impl Node {
             auth_key,
             ca_file: ca_file.clone(),
             hostname: node_name.unwrap_or_else(|| "relayd".into()),
+            tags,
         };
         let control = relayd_tailnet::Tailnet::new(config, store)
             .map_err(|problem| Error::new(ErrorKind::Invalid, format!("tailnet {name}: {problem}")))?;

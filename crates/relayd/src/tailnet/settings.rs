@@ -9,13 +9,21 @@ pub struct Tailnet {
     pub(super) auth_key: Option<String>,
     pub(super) ca_file: Option<PathBuf>,
     pub(super) node_name: Option<String>,
+    pub(super) tags: Vec<String>,
 }
 
 impl Tailnet {
     /// `name` is the tenant of its nodes and names its files in the state directory, so keep it. It may
     /// have letters, digits, `-` and `_`.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), control_url: None, auth_key: None, ca_file: None, node_name: None }
+        Self {
+            name: name.into(),
+            control_url: None,
+            auth_key: None,
+            ca_file: None,
+            node_name: None,
+            tags: Vec::new(),
+        }
     }
 
     /// The control server. The default is Tailscale's.
@@ -25,6 +33,8 @@ impl Tailnet {
     }
 
     /// The key with which the relay joins the first time. Without one it logs a login link.
+    ///
+    /// It may be signed for tailnet lock, or be an OAuth client secret, which needs [`Self::advertise_tag`].
     pub fn auth_key(mut self, key: impl Into<String>) -> Self {
         self.auth_key = Some(key.into());
         self
@@ -39,6 +49,12 @@ impl Tailnet {
     /// The relay's name in the tailnet. The default is `relayd`.
     pub fn node_name(mut self, name: impl Into<String>) -> Self {
         self.node_name = Some(name.into());
+        self
+    }
+
+    /// A tag that the relay asks for, such as `tag:relay`. Call it again for each further one.
+    pub fn advertise_tag(mut self, tag: impl Into<String>) -> Self {
+        self.tags.push(tag.into());
         self
     }
 }

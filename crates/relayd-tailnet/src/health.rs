@@ -1,0 +1,66 @@
+//! What the control server has to tell this node's operator.
+
+use std::collections::BTreeMap;
+
+use blake2::{Blake2s256, Digest};
+use relayd_common::limits::tailnet::HEALTH_MESSAGES;
+use serde::Deserialize;
+
+use crate::fault::one_line;
+use crate::message::{MapResponse, nullable};
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct DisplayMessage {
+    #[serde(deserialize_with = "nullable")]
+    title: String,
+    #[serde(deserialize_with = "nullable")]
+    text: String,
+    primary_action: Option<Action>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Action {
+    #[serde(rename = "URL", deserialize_with = "nullable")]
+    url: String,
+}
+
+/// The messages that hold on one netmap stream, each made safe to show.
+#[derive(Default)]
+pub struct Health {
+    /// The older form, which replaces the whole list.
+    plain: Vec<String>,
+    /// By a digest of their id, which may be of any length.
+    displayed: BTreeMap<[u8; 32], String>,
+}
+
+impl Health {
+    /// Follows `controlclient.mapSession.updateStateFromResponse`.
+    pub fn apply(&mut self, response: &mut MapResponse, secret: Option<&str>) {
+        if !response.health.is_null() {
+            let messages = std::mem::take(&mut response.health).items().take(HEALTH_MESSAGES);
+            self.plain = messages.map(|text| one_line(&text, secret)).collect();
+        }
+        let mut changes = response.display_messages.take().unwrap_or_default();
+        if changes.remove("*").is_some_and(|message| message.is_none()) {
+            self.displayed.clear();
+        }
+        for (id, message) in changes {
+            let id = Blake2s256::digest(id).into();
+            self.displayed.remove(&id);
+            if let Some(DisplayMessage { title, text, primary_action }) = message
+                && self.displayed.len() < HEALTH_MESSAGES
+            {
+                let parts = [title, text, primary_action.unwrap_or_default().url];
+                let parts = parts.iter().map(|part| one_line(part, secret)).filter(|part| !part.is_empty());
+                self.displayed.insert(id, parts.collect::<Vec<_>>().join(": "));
+            }
+        }
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let messages = self.displayed.values().chain(&self.plain);
+        messages.map(|message| format!("the control server says: {message}"))
+    }
+}
