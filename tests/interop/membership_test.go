@@ -86,6 +86,15 @@ func TestADeletedRelayStaysOut(t *testing.T) {
 	})
 }
 
+func TestADeletionThatLeavesTheStreamOpen(t *testing.T) {
+	rig.EachDriver(t, func(t *testing.T, driver rig.Driver) {
+		m := startMember(t, driver, authKey)
+		m.control.Change(func(s *rig.MockState) { s.Relay = nil })
+		m.control.Send(&tailcfg.MapResponse{PeersRemoved: []tailcfg.NodeID{m.node.ID}})
+		rig.Equal(t, "peers", awaitProblem(m.relay, "was deleted").Peers, 0)
+	})
+}
+
 func TestAnAuthKeyFromBeforeTheDeletionDoesNotUndoIt(t *testing.T) {
 	rig.EachDriver(t, func(t *testing.T, driver rig.Driver) {
 		m := startMember(t, driver, authKey)

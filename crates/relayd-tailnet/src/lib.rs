@@ -2,11 +2,14 @@
 
 mod auth_key;
 mod control;
+mod deletion;
+mod expiry;
 mod fault;
 mod frames;
 mod grant;
 mod health;
 mod lock;
+mod map_request;
 mod message;
 mod netmap;
 mod noise;

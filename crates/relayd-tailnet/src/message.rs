@@ -30,6 +30,13 @@ impl<T> List<T> {
         self.0.is_none()
     }
 
+    pub fn contains(&self, wanted: &T) -> bool
+    where
+        T: PartialEq,
+    {
+        self.0.iter().flatten().flatten().any(|item| item == wanted)
+    }
+
     pub fn items(self) -> impl Iterator<Item = T> {
         self.0.into_iter().flatten().flatten()
     }

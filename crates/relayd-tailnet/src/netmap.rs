@@ -28,7 +28,7 @@ relayd_common::reasons! {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Member {
-    id: i64,
+    pub id: i64,
     pub key: Option<NodeKey>,
     disco: Option<DiscoKey>,
     addresses: Vec<IpAddr>,

@@ -2,28 +2,25 @@
 
 use std::convert::Infallible;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use http::StatusCode;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use relayd_common::limits::tailnet::{BACKOFF_MAX, BACKOFF_MIN, EXPIRY_WARNING, REQUEST, WATCHDOG};
 use relayd_dial::Backoff;
-use relayd_wire::key::{NodeKey, SecretKey};
-use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::warn;
 
 use crate::auth_key::fingerprint;
-use crate::control::{Control, refusal, success};
+use crate::control::Control;
 use crate::fault::{Fault, within};
 use crate::frames::Frames;
 use crate::health::Health;
 use crate::netmap::{Contents, Member};
 use crate::ping::Pings;
 use crate::report::Reporter;
-use crate::{CAPABILITY_VERSION, DISABLED_ADVICE, GRANT_ADVICE, Tailnet};
+use crate::{DISABLED_ADVICE, GRANT_ADVICE, Tailnet};
 
 const APPROVAL: &str = "this node awaits approval. Approve it on the Machines page of the admin console.";
 const EXPIRY: &str = "this node's key expires within two weeks, and clients then stop using the relay. Disable \
@@ -60,7 +57,7 @@ impl<'a> Session<'a> {
             match outcome {
                 Ok(()) => {}
                 Err(fault) if fault.is_deletion() => {
-                    if !self.leave(was_member).await {
+                    if !self.tailnet.leave(was_member).await {
                         return self.note(&fault);
                     }
                 }
@@ -70,37 +67,20 @@ impl<'a> Session<'a> {
         }
     }
 
-    fn note(&self, fault: &Fault) {
-        if let Some(wait) = fault.wait {
-            let mut until = self.quiet_until.lock();
-            *until = (Instant::now() + wait).max(*until);
-        }
+    fn keep_quiet(&self, wait: Duration) {
+        let mut until = self.quiet_until.lock();
+        *until = (Instant::now() + wait).max(*until);
+    }
+
+    pub fn note(&self, fault: &Fault) {
+        self.keep_quiet(fault.wait.unwrap_or_default());
         self.report.lock().fault(fault);
     }
 
-    async fn pause(&self, backoff: &mut Backoff) {
+    pub async fn pause(&self, backoff: &mut Backoff) {
         sleep(backoff.pause()).await;
         let until = *self.quiet_until.lock();
         sleep_until(until).await;
-    }
-
-    /// Drops the netmap of a deleted node, and says whether to join again. That takes a deed of the operator's: a
-    /// restart with another auth key, or one with none, which leads to a login. The keys stay until then, so a
-    /// restart also mends a deletion that the control server has taken back.
-    async fn leave(&self, was_member: bool) -> bool {
-        let tailnet = self.tailnet;
-        tailnet.forget_netmap().await;
-        let given = fingerprint(tailnet.auth_key.as_ref());
-        let known = tailnet.keys.lock().auth_key_fingerprint.clone();
-        let has_new_key = known.as_ref().is_some_and(|known| *known != given);
-        if was_member || !(has_new_key || tailnet.auth_key.is_none()) {
-            tailnet.change_keys(|keys| keys.auth_key_fingerprint = Some(given)).await;
-            return false;
-        }
-        warn!("this node was deleted from the tailnet, so relayd asks to join as a new one");
-        let mut keys = tailnet.keys.lock();
-        (keys.node, keys.successor, keys.registered) = (SecretKey::generate(), None, false);
-        true
     }
 
     /// Ends well only when the node key has been renewed.
@@ -132,31 +112,6 @@ impl<'a> Session<'a> {
         end
     }
 
-    /// Mends those refusals of a netmap that come of key expiry.
-    async fn recover(&self, control: &Control, fault: Fault) -> Result<(), Fault> {
-        let tailnet = self.tailnet;
-        if fault.state != "rejected" {
-            return Err(fault);
-        }
-        // The server may have taken the new key, and its answer been lost.
-        let successor = tailnet.keys.lock().successor.clone();
-        if let Some(successor) = successor {
-            match tailnet.ask_for_map(control, successor.node_key(), false).await {
-                Ok(_) => {
-                    tailnet.adopt(successor).await;
-                    return Ok(());
-                }
-                Err(other) if other.state != "rejected" => return Err(other),
-                Err(_) => {}
-            }
-        }
-        let own = tailnet.netmap.borrow().contents.own.clone();
-        if !fault.is_deletion() && own.is_some_and(|own| own.expired(SystemTime::now())) {
-            return self.register(control).await;
-        }
-        Err(fault)
-    }
-
     /// A server takes the disco key and the home region only from a request that does not stream.
     async fn announce_homes(&self, control: &Control) -> Result<Infallible, Fault> {
         let tailnet = self.tailnet;
@@ -168,31 +123,12 @@ impl<'a> Session<'a> {
                 // The stream is still good, and a busy server is not helped by a new one.
                 Err(fault @ Fault { wait: Some(wait), .. }) => {
                     warn!("the home region is not announced yet: {}", fault.cause(tailnet.secret()));
+                    self.keep_quiet(wait);
                     sleep(wait).await;
                 }
-                // Only the answer to the next stream's request decides that the node is gone.
+                // This may have crossed a renewal of the key, so the next stream's request decides.
                 Err(fault) if fault.is_deletion() => return Err(Fault::unreachable("it lost this node")),
                 Err(fault) => return Err(fault),
-            }
-        }
-    }
-
-    /// The stream stays open meanwhile, because an administrator may extend the old key instead.
-    async fn renew_once_expired(&self, control: &Control, mut expired: watch::Receiver<bool>) {
-        loop {
-            let _ = expired.wait_for(|&expired| expired).await;
-            let renewal = async {
-                let fix = "relayd asks for a new one. Or extend the old one in the admin console.";
-                self.note(&Fault::rejected("this node's key has expired", fix));
-                let mut backoff = Backoff::new([BACKOFF_MIN, BACKOFF_MAX]);
-                while let Err(fault) = self.register(control).await {
-                    self.note(&fault);
-                    self.pause(&mut backoff).await;
-                }
-            };
-            tokio::select! {
-                () = renewal => return,
-                _ = async { expired.wait_for(|&expired| !expired).await.is_ok() } => {}
             }
         }
     }
@@ -218,6 +154,10 @@ impl<'a> Session<'a> {
             health.apply(&mut response, tailnet.secret());
             is_locked = response.lock.as_ref().map_or(is_locked, |lock| lock.disabled != Some(true));
             is_signed = response.node.as_ref().map_or(is_signed, |own| own.key_signature.is_some());
+            // Only the answer to the next stream's request decides that the node is gone.
+            if contents.own.as_ref().is_some_and(|own| response.peers_removed.contains(&own.id)) {
+                return Err(Fault::unreachable("it lists this node as removed"));
+            }
             contents.apply(response).map_err(Fault::unreachable)?;
             let Some(own) = &contents.own else { continue };
             tailnet.publish(&contents);
@@ -264,37 +204,4 @@ fn standing(contents: &Contents, own: &Member) -> Vec<String> {
         warnings.push(EXPIRY.to_owned());
     }
     warnings
-}
-
-impl Tailnet {
-    async fn ask_for_map(&self, control: &Control, node: NodeKey, stream: bool) -> Result<Incoming, Fault> {
-        let mut request = json!({
-            "Version": CAPABILITY_VERSION,
-            "NodeKey": node,
-            "Hostinfo": self.hostinfo(),
-            "Stream": stream,
-            "KeepAlive": stream,
-            "OmitPeers": !stream,
-        });
-        // A client asks a relay as soon as it learns its disco key, and without a home region it asks in vain.
-        let disco = self.disco_secret().disco_key();
-        let is_known =
-            self.netmap.borrow().contents.own.as_ref().is_some_and(|own| own.disco() == Some(disco));
-        if is_known || request["Hostinfo"].get("NetInfo").is_some() {
-            request["DiscoKey"] = json!(disco);
-        }
-        let answer = async {
-            let reply = control.post("/machine/map", node, &request).await?;
-            match reply.status() {
-                StatusCode::NOT_FOUND => Err(Fault::deleted()),
-                StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
-                    let why = refusal(reply).await;
-                    let fix = "Check the node in the admin console. relayd keeps trying.";
-                    Err(Fault::rejected(format_args!("the control server withholds the netmap: {why}"), fix))
-                }
-                _ => success(reply).await,
-            }
-        };
-        within(if stream { WATCHDOG } else { REQUEST }, answer).await
-    }
 }

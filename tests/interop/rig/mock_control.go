@@ -1,7 +1,7 @@
 package rig
 
 import (
-	"encoding/binary"
+	byteorder "encoding/binary"
 	"encoding/json"
 	"maps"
 	"net"
@@ -248,7 +248,7 @@ func (c *MockControl) serveMap(w http.ResponseWriter, r *http.Request) {
 				return
 			}
 			frame, _ := json.Marshal(response)
-			w.Write(append(binary.LittleEndian.AppendUint32(nil, uint32(len(frame))), frame...))
+			w.Write(append(byteorder.LittleEndian.AppendUint32(nil, uint32(len(frame))), frame...))
 			w.(http.Flusher).Flush()
 		case <-r.Context().Done():
 			return
