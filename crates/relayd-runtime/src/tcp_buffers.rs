@@ -17,6 +17,9 @@ use socket2::SockRef;
 
 use crate::host::check;
 
+/// `SOCK_SNDBUF_LOCK | SOCK_RCVBUF_LOCK`.
+const BOTH_LOCKED: usize = 3;
+
 /// Makes a listener's connections start at the floor. Fails before Linux 5.14, and then changes nothing.
 pub fn start_at_floor(listener: &impl AsFd) -> io::Result<()> {
     let socket = listener.as_fd();
@@ -38,6 +41,8 @@ enum Size {
     /// In each direction.
     Fixed(usize),
     Autotuned,
+    /// At what autotuning reached, which may be more than a process without privilege could set.
+    Frozen,
 }
 
 const FLOOR: Size = Size::Fixed(TCP_FLOOR_BYTES);
@@ -62,7 +67,7 @@ impl TcpBuffers {
     pub fn write_limit(&self) -> usize {
         match self.size {
             Size::Fixed(bytes) => bytes / 2,
-            Size::Autotuned => usize::MAX,
+            Size::Autotuned | Size::Frozen => usize::MAX,
         }
     }
 
@@ -85,7 +90,10 @@ impl TcpBuffers {
         }
         let demand = if std::mem::take(&mut self.was_busy) { Demand::Steady } else { Demand::Idle };
         self.review(socket, demand);
-        stalled >= TCP_STALL && self.charge.amount() > TCP_FLOOR_BYTES && is_short(self.charge.share())
+        let share = self.charge.share();
+        stalled >= TCP_STALL
+            && self.charge.amount() > TCP_FLOOR_BYTES
+            && share.free() < share.limit() / TCP_FRACTION
     }
 
     #[cold]
@@ -93,7 +101,7 @@ impl TcpBuffers {
         self.moved = 0;
         let Ok(mut usage) = Usage::of(socket) else { return };
         let size = next_size(self.size, demand, usage.sizes(), &self.charge);
-        if size != self.size && apply(socket, size).is_ok() {
+        if size != self.size && apply(socket, self.size, size).is_ok() {
             self.size = size;
             usage = Usage::of(socket).unwrap_or(usage);
         }
@@ -104,8 +112,9 @@ impl TcpBuffers {
 
     /// Call it before the socket is closed, so that what its peer does not read is freed with it.
     pub fn release(&self, socket: BorrowedFd<'_>) {
+        let is_heavy = Usage::of(socket).is_ok_and(|usage| usage.unacknowledged as usize > TCP_FLOOR_BYTES);
         let socket = SockRef::from(&socket);
-        let _ = match self.charge.amount() > 0 && is_short(self.charge.share()) {
+        let _ = match is_heavy {
             true => socket.set_linger(Some(Duration::ZERO)),
             false => socket.set_tcp_user_timeout(Some(TCP_STALL)),
         };
@@ -130,16 +139,22 @@ fn next_size(size: Size, demand: Demand, actual: usize, charge: &Charge) -> Size
     let most = 1 << (allowed / 2).max(TCP_FLOOR_BYTES).ilog2();
     match (size, demand) {
         (_, Demand::Idle) if is_short(charge.share()) => FLOOR,
-        (Size::Autotuned, _) if actual <= allowed => size,
-        (Size::Autotuned, _) => Size::Fixed(most),
+        (Size::Autotuned | Size::Frozen, _) if actual <= allowed => Size::Autotuned,
+        (Size::Autotuned | Size::Frozen, _) if actual / 2 <= allowed => Size::Frozen,
+        (Size::Autotuned | Size::Frozen, _) => Size::Fixed(most),
         (FLOOR, Demand::Growing) if allowed >= TCP_AUTOTUNE_BYTES => Size::Autotuned,
         (Size::Fixed(bytes), Demand::Growing) => Size::Fixed(most.min(bytes.saturating_mul(4))),
         (Size::Fixed(bytes), _) => Size::Fixed(most.min(bytes)),
     }
 }
 
-fn apply(socket: BorrowedFd<'_>, size: Size) -> io::Result<()> {
-    let bytes = if let Size::Fixed(bytes) = size { bytes } else { TCP_INITIAL_BYTES };
+fn apply(socket: BorrowedFd<'_>, before: Size, size: Size) -> io::Result<()> {
+    let bytes = match (before, size) {
+        (_, Size::Fixed(bytes)) => bytes,
+        (_, Size::Frozen) => return set_option(socket, SOL_SOCKET, SO_BUF_LOCK, BOTH_LOCKED),
+        (Size::Frozen, Size::Autotuned) => return unlock(socket),
+        (_, Size::Autotuned) => TCP_INITIAL_BYTES,
+    };
     set_sizes(socket, bytes)?;
     // The window's ceiling was set from the first size, and does not follow a larger one.
     set_option(socket, libc::IPPROTO_TCP, libc::TCP_WINDOW_CLAMP, bytes)?;
@@ -258,6 +273,7 @@ mod tests {
         let charge = Share::new(64 * MIB).force(0);
         assert_eq!(next_size(FLOOR, Demand::Growing, 0, &charge), Size::Autotuned);
         assert_eq!(next_size(Size::Autotuned, Demand::Idle, 8 * MIB, &charge), Size::Autotuned);
-        assert_eq!(next_size(Size::Autotuned, Demand::Growing, 9 * MIB, &charge), Size::Fixed(4 * MIB));
+        assert_eq!(next_size(Size::Autotuned, Demand::Growing, 9 * MIB, &charge), Size::Frozen);
+        assert_eq!(next_size(Size::Frozen, Demand::Steady, 17 * MIB, &charge), Size::Fixed(4 * MIB));
     }
 }

@@ -23,12 +23,13 @@ pub(crate) struct Shares {
 
 /// What a logged-in client holds of the budget.
 pub(crate) struct Seat {
+    pub priority: Priority,
     _memory: Charge,
     _descriptor: Charge,
 }
 
 /// Who is first to be turned away.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Priority {
     /// Nobody vouches for it, on a relay that also has members.
     Stranger,
@@ -66,6 +67,7 @@ impl Shares {
             Priority::MeshPeer => Some(share.force(amount)),
         };
         Ok(Seat {
+            priority,
             _memory: take(&self.clients, self.budget.client_cost(tls)).ok_or(Close::MemoryBudget)?,
             _descriptor: take(&self.descriptors, 1).ok_or(Close::OpenFileLimit)?,
         })

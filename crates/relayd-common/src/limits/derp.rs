@@ -13,7 +13,7 @@ pub const PENDING_CONNECTIONS: usize = 8192;
 pub const PENDING_GRACE: Duration = Duration::from_secs(2);
 /// A network that has these places divided by this gives way to any other at once.
 pub const PENDING_HEAVY: usize = 8;
-/// Once the oldest connection of such a network is this old, its further ones are refused.
+/// Once none of such a network's connections has logged in for this long, its further ones are refused.
 pub const PENDING_STALL: Duration = Duration::from_millis(500);
 /// How soon a newcomer that found no place looks again.
 pub const PENDING_RETRY: Duration = Duration::from_millis(20);

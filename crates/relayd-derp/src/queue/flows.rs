@@ -27,6 +27,8 @@ struct Flow {
     /// What its chunks and their list take.
     bytes: usize,
     chunks: VecDeque<Chunk>,
+    /// Whether its sender may have older packets in the shared flow, which must go first.
+    follows_shared: bool,
 }
 
 #[derive(Debug, Default)]
@@ -73,10 +75,15 @@ impl Flows {
         };
         if let Some(tail) = flow.chunks.back_mut().filter(has_room) {
             flow.bytes -= tail.frames.capacity();
+            if memory.is_filling() {
+                // The next size of pooled buffer is eight times as large.
+                tail.frames.reserve(parcel.frames.len());
+            }
             tail.absorb(parcel, &mut memory.pool, now);
             flow.bytes += tail.frames.capacity();
         } else {
-            let Parcel { frames, load, .. } = memory.fit(parcel);
+            let Parcel { frames, load, .. } =
+                if memory.is_filling() { parcel.compacted(&mut memory.pool) } else { parcel };
             flow.bytes += frames.capacity() + ALLOCATION_OVERHEAD;
             flow.bytes -= flow.list_bytes();
             flow.chunks.push_back(Chunk { frames, load, since: now });
@@ -94,23 +101,27 @@ impl Flows {
         }
         let crowded = self.flows.len() >= QUEUE_FLOWS;
         self.flows.retain(|flow| !flow.chunks.is_empty() || (flow.start > self.clock && !crowded));
-        // While the shared flow has packets, a flow of its own could let a sender overtake itself.
         let shared = find(&self.flows, SHARED);
         let must_share = self.flows.len() >= QUEUE_FLOWS;
-        if let Some(place) = shared.filter(|&place| must_share || !self.flows[place].chunks.is_empty()) {
+        if let Some(place) = shared.filter(|_| must_share) {
             return place;
         }
         let id = if must_share { SHARED } else { id };
-        self.flows.push(Flow { id, start: self.clock, bytes: 0, chunks: VecDeque::new() });
+        let follows_shared = shared.is_some();
+        self.flows.push(Flow { id, start: self.clock, bytes: 0, chunks: VecDeque::new(), follows_shared });
         self.flows.len() - 1
     }
 
     /// Takes the chunk whose turn it is, unless it is longer than `room`.
     #[inline]
     pub fn serve(&mut self, room: usize, memory: &mut QueueMemory) -> Option<Chunk> {
+        let oldest_shared =
+            self.flows.iter().find(|flow| flow.id == SHARED).and_then(|flow| flow.chunks.front());
         let heads = self.flows.iter().enumerate().filter_map(|(place, flow)| {
-            let length = flow.chunks.front()?.frames.len();
-            Some((flow.start + length as u64, place, length))
+            let head = flow.chunks.front()?;
+            let must_wait =
+                flow.follows_shared && oldest_shared.is_some_and(|shared| shared.since <= head.since);
+            (!must_wait).then_some((flow.start + head.frames.len() as u64, place, head.frames.len()))
         });
         let (end, place, length) = heads.min().filter(|&(.., length)| length <= room)?;
         // The clock also creeps on by half an equal share, so that a run of newcomers cannot stop it.

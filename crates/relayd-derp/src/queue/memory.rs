@@ -8,7 +8,7 @@ use relayd_common::limits::shard::SPARE_FLOWS;
 use relayd_common::{Moment, Pool, Tally};
 
 use super::{Chunk, SendQueue};
-use crate::{Discard, Parcel};
+use crate::Discard;
 
 /// The longest list that is worth keeping for another flow.
 const SPARE_LIST_CHUNKS: usize = 16;
@@ -68,10 +68,10 @@ impl QueueMemory {
         self.spare = Vec::new();
     }
 
+    /// Whether buffers should fit their packets, at the price of a copy.
     #[inline]
-    pub(super) fn fit(&mut self, parcel: Parcel) -> Parcel {
-        let is_filling = self.used >= COMPACT_FROM_BYTES.min(self.budget / 4);
-        if is_filling { parcel.compacted(&mut self.pool) } else { parcel }
+    pub(super) fn is_filling(&self) -> bool {
+        self.used >= COMPACT_FROM_BYTES.min(self.budget / 4)
     }
 
     #[inline]

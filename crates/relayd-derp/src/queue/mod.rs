@@ -164,6 +164,19 @@ impl SendQueue {
         discards: &Tally<Discard>,
         now: Moment,
     ) -> Load {
+        self.take_up_to(usize::MAX, batch, memory, discards, now)
+    }
+
+    /// The same, but it adds no further buffer once it has `most` bytes.
+    #[inline]
+    pub fn take_up_to(
+        &mut self,
+        most: usize,
+        batch: &mut Vec<Vec<u8>>,
+        memory: &mut QueueMemory,
+        discards: &Tally<Discard>,
+        now: Moment,
+    ) -> Load {
         self.drop_stale(memory, discards, now);
         let mut load = Load::default();
         let mut bytes = 0;
@@ -173,7 +186,7 @@ impl SendQueue {
             bytes += chunk.frames.len();
             batch.push(chunk.frames);
         }
-        while bytes < self.burst.limit()
+        while bytes < self.burst.limit().min(most)
             && batch.len() < WRITE_BUFFERS
             && let Some(chunk) = self.data.serve(WRITE_BYTES.saturating_sub(bytes), memory)
         {

@@ -184,15 +184,13 @@ impl Shard {
         self.memory.borrow_mut().shed(&mut queues, &self.counters().discards, now);
     }
 
-    /// Closes those that have pinned the most for the longest. The relay's own links go last.
+    /// Closes those that have pinned the most for the longest, strangers first.
     #[cold]
     fn evict(&self, mut excess: usize, now: Moment) {
         let links = self.links.borrow();
         let mut holders: Vec<_> =
             links.iter().map(|(_, link)| link).filter(|link| link.pinned() > 0).collect();
-        holders.sort_by_cached_key(|link| {
-            (link.connection.is_mesh() || link.connection.traits.resident, Reverse(link.burden(now)))
-        });
+        holders.sort_by_cached_key(|link| (link.rank(), Reverse(link.burden(now))));
         for link in holders {
             link.evict();
             self.pressure.note_evicting();

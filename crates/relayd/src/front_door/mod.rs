@@ -137,8 +137,9 @@ impl FrontDoor {
             outcome = place.door.lead_to_shard(socket, &mut address) => outcome,
             _ = &mut place.lost => Err(Close::CrowdedOut),
         };
-        if let Err(reason) = outcome {
-            place.door.note_close(reason, address);
+        match outcome {
+            Ok(()) => place.door.places.lock().note_login(place.number, place.door.context.clock.now()),
+            Err(reason) => place.door.note_close(reason, address),
         }
     }
 
@@ -183,11 +184,11 @@ impl FrontDoor {
         let tls = self.context.identity.tls.clone();
         match (first.starts_with(&[TLS_HANDSHAKE_RECORD]), tls.is_some()) {
             (true, false) => {
-                let _ = socket.write_all(SPEAK_PLAIN).await;
+                hint(socket, SPEAK_PLAIN).await;
                 return Err(Close::TlsToPlainPort);
             }
             (false, true) => {
-                let _ = socket.write_all(SPEAK_TLS).await;
+                hint(socket, SPEAK_TLS).await;
                 return Err(Close::PlainHttpToTlsPort);
             }
             _ => {}
@@ -231,6 +232,12 @@ impl FrontDoor {
         }
         Ok(bytes)
     }
+}
+
+/// The answer ends where the connection does, so that must not be a reset.
+async fn hint(mut socket: TcpStream, answer: &[u8]) {
+    let _ = socket2::SockRef::from(&socket).set_linger(None);
+    let _ = socket.write_all(answer).await;
 }
 
 async fn read_more(socket: &mut TcpStream, bytes: &mut Vec<u8>) -> Result<(), Close> {

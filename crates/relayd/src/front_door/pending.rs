@@ -12,12 +12,18 @@ pub(super) type Network = Option<u64>;
 pub(super) struct Places<H> {
     /// By a number that counts up, so the oldest first.
     holders: BTreeMap<u64, Holder<H>>,
-    by_network: HashMap<u64, BTreeSet<u64>>,
+    by_network: HashMap<u64, Held>,
     /// The network that had the most when one of its connections last came.
     heaviest: u64,
     /// Holders that were told to leave and still have their socket.
     leaving: usize,
     last_number: u64,
+}
+
+struct Held {
+    numbers: BTreeSet<u64>,
+    /// When the first of them came, or one last logged in.
+    progressed: Moment,
 }
 
 struct Holder<H> {
@@ -55,7 +61,7 @@ impl<H> Places<H> {
         }
         let age = |number: &u64| self.holders.get(number).map(|holder| now.since(holder.since));
         let is_heavy = |network: u64| self.count(network) >= (places / PENDING_HEAVY).max(2);
-        let oldest_of = |network: u64| self.by_network.get(&network)?.first();
+        let oldest_of = |network: u64| self.by_network.get(&network)?.numbers.first();
 
         let own = network.filter(|&network| is_heavy(network));
         let rival = (own.is_none() && is_heavy(self.heaviest)).then(|| oldest_of(self.heaviest)).flatten();
@@ -63,11 +69,18 @@ impl<H> Places<H> {
         if let Some(&number) = rival.or(overdue) {
             self.remove(number);
             self.leaving += 1;
-        } else if own.and_then(oldest_of).and_then(age) >= Some(PENDING_STALL) {
+        } else if own.is_some_and(|own| now.since(self.by_network[&own].progressed) >= PENDING_STALL) {
             // Were it to wait, everyone behind it in the kernel's queue would too.
             return Answer::Refused;
         }
         Answer::Wait
+    }
+
+    pub fn note_login(&mut self, number: u64, now: Moment) {
+        let network = self.holders.get(&number).and_then(|holder| holder.network);
+        if let Some(held) = network.and_then(|network| self.by_network.get_mut(&network)) {
+            held.progressed = now;
+        }
     }
 
     pub fn release(&mut self, number: u64) {
@@ -77,13 +90,14 @@ impl<H> Places<H> {
     }
 
     fn count(&self, network: u64) -> usize {
-        self.by_network.get(&network).map_or(0, BTreeSet::len)
+        self.by_network.get(&network).map_or(0, |held| held.numbers.len())
     }
 
     fn insert(&mut self, holder: Holder<H>) -> u64 {
         self.last_number += 1;
         if let Some(network) = holder.network {
-            self.by_network.entry(network).or_default().insert(self.last_number);
+            let first = || Held { numbers: BTreeSet::new(), progressed: holder.since };
+            self.by_network.entry(network).or_insert_with(first).numbers.insert(self.last_number);
             if self.count(network) > self.count(self.heaviest) {
                 self.heaviest = network;
             }
@@ -95,7 +109,10 @@ impl<H> Places<H> {
     fn remove(&mut self, number: u64) -> bool {
         let Some(holder) = self.holders.remove(&number) else { return false };
         if let Some(network) = holder.network
-            && self.by_network.get_mut(&network).is_some_and(|own| own.remove(&number) && own.is_empty())
+            && self
+                .by_network
+                .get_mut(&network)
+                .is_some_and(|own| own.numbers.remove(&number) && own.numbers.is_empty())
         {
             self.by_network.remove(&network);
         }
@@ -122,6 +139,8 @@ mod tests {
         let mut places = full(|number| Some(if number == 1 { 5 } else { 6 }));
         assert_eq!(places.ask(Some(6), PLACES, Moment::START, || ()), Answer::Wait);
         assert_eq!(places.ask(Some(6), PLACES, Moment::START + PENDING_STALL, || ()), Answer::Refused);
+        places.note_login(9, Moment::START + PENDING_STALL);
+        assert_eq!(places.ask(Some(6), PLACES, Moment::START + PENDING_STALL, || ()), Answer::Wait);
         for _ in 0..3 {
             assert_eq!(places.ask(Some(7), PLACES, Moment::START, || ()), Answer::Wait);
         }

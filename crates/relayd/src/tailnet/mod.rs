@@ -179,7 +179,10 @@ impl Node {
             context.tailnets.netmap_changed.notify_waiters();
             grants::revoke(context, self, &netmap, now);
             for account in context.table.accounts() {
-                if before.0.admits(&account.key, before.1) && !netmap.admits(&account.key, now) {
+                // The tenant finds a key that came and went between two looks.
+                let was_listed =
+                    before.0.admits(&account.key, before.1) || account.tenant().as_ref() == Some(&self.name);
+                if was_listed && !netmap.admits(&account.key, now) {
                     tokio::spawn(crate::admission::recheck(context.clone(), account));
                 }
             }

@@ -125,6 +125,10 @@ impl Server {
                 Some(link) => drop(link.queue.push(parcel, &mut self.memory, &self.counters.discards, now)),
                 None => self.counters.discards.add(Discard::ReceiverGone, parcel.load.packets.into()),
             }
+            if self.memory.is_overdrawn() {
+                let mut queues: Vec<_> = self.links.values_mut().map(|link| &mut link.queue).collect();
+                self.memory.shed(&mut queues, &self.counters.discards, now);
+            }
         }
     }
 

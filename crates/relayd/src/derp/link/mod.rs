@@ -11,7 +11,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use relayd_common::Moment;
-use relayd_common::limits::derp::IDLE_SWEEPS;
+use relayd_common::limits::derp::{IDLE_SWEEPS, LIGHT_FLOW_BYTES};
 use relayd_derp::{
     Backlog, Close, Discard, Holds, Lane, Load, Parcel, SendQueue, Sender, Watcher, WebSocket,
 };
@@ -21,7 +21,7 @@ use relayd_sessions::Connection;
 use super::Signal;
 use super::pressure::Transit;
 use super::shard::Shard;
-use crate::budget::Seat;
+use crate::budget::{Priority, Seat};
 
 pub(super) struct Link {
     pub connection: Arc<Connection>,
@@ -45,7 +45,7 @@ pub(super) struct Link {
     /// Set once a mesh peer has asked who is connected.
     watcher: OnceCell<Arc<Watcher>>,
     waker: RefCell<Waker>,
-    _seat: Option<Seat>,
+    seat: Option<Seat>,
 }
 
 /// The start of a record or a frame whose rest has not arrived.
@@ -88,7 +88,7 @@ impl Link {
             idle: Cell::default(),
             watcher: OnceCell::new(),
             waker: RefCell::new(Waker::noop().clone()),
-            _seat: seat,
+            seat,
         }
     }
 
@@ -163,6 +163,14 @@ impl Link {
         weigh(reading.bytes, reading.since) + weigh(self.pinned.get() - reading.bytes, writing_since)
     }
 
+    /// The lowest is evicted first. A stranger that pins no more than a packet is as harmless as a member.
+    pub fn rank(&self) -> Priority {
+        match self.seat.as_ref().map_or(Priority::MeshPeer, |seat| seat.priority) {
+            Priority::Stranger if self.pinned.get() <= LIGHT_FLOW_BYTES => Priority::Member,
+            priority => priority,
+        }
+    }
+
     pub fn evict(&self) {
         self.evicted.set(true);
         self.close(Close::MemoryBudget);
@@ -176,7 +184,7 @@ impl Link {
         }
         if shard.context.settings.timeouts.is_stalled(stalled, self.connection.is_mesh()) {
             self.close(Close::WriteStalled);
-        } else if self.stream.sweep(stalled) {
+        } else if self.stream.sweep(stalled) && !self.connection.is_mesh() {
             self.close(Close::MemoryBudget);
         }
         let packets = self.connection.received.packets.get() + self.connection.sent.packets.get();

@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::task::Poll;
 
+use relayd_common::limits::derp::MIN_BURST_BYTES;
 use relayd_common::limits::front_door::WEBSOCKET_CLOSE;
 use relayd_derp::{Close, Parcel, WebSocket};
 
@@ -17,7 +18,11 @@ impl Link {
         let mut batch = Vec::new();
         loop {
             let has_work = poll_fn(|_| match (self.has_work(shard), shard.draining.get()) {
-                (false, false) => Poll::Pending,
+                (false, false) => {
+                    // What it was woken for may have been dropped meanwhile.
+                    self.set_woken(None, shard);
+                    Poll::Pending
+                }
                 (has_work, _) => Poll::Ready(has_work),
             });
             if !has_work.await {
@@ -66,7 +71,9 @@ impl Link {
     fn begin_write(&self, shard: &Shard, batch: &mut Vec<Vec<u8>>) -> Result<Write, Close> {
         let now = shard.context.clock.now();
         let mut memory = shard.memory.borrow_mut();
-        let load = self.queue().take(batch, &mut memory, &shard.counters().discards, now);
+        // What stays in the queue can be dropped, so that memory never has to be won back by a close.
+        let most = if shard.pressure.is_filling() { MIN_BURST_BYTES } else { usize::MAX };
+        let load = self.queue().take_up_to(most, batch, &mut memory, &shard.counters().discards, now);
         if let Some(websocket) = &self.websocket {
             websocket.borrow_mut().encode(batch, &mut memory.pool);
         }
