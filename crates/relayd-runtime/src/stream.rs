@@ -209,6 +209,11 @@ pub struct Received<'a> {
 }
 
 impl Received<'_> {
+    #[inline]
+    pub fn length(&self) -> usize {
+        self.length
+    }
+
     /// Hands over the plaintext, in one or more pieces.
     #[inline]
     pub fn deliver(mut self, mut on_plaintext: impl FnMut(&[u8])) -> Result<(), ReadError> {

@@ -21,9 +21,19 @@ pub(super) struct Pressure {
     /// What those hold. If all readers went first, they would fill the queues of receivers that keep up.
     unwritten: Cell<usize>,
     unwritten_limit: usize,
-    parked: RefCell<Vec<Waker>>,
+    /// Light readers first, or they would wait for every burst that came before them.
+    parked: RefCell<VecDeque<Waker>>,
     /// Counts the times that readers were let go, so that each parks once in between.
     round: Cell<u32>,
+}
+
+/// One reader's standing among those that wait.
+#[derive(Default)]
+pub(super) struct Parking {
+    /// The round in which it last had to wait.
+    round: Option<u32>,
+    /// Whether its last read was a small one.
+    pub is_light: bool,
 }
 
 impl Pressure {
@@ -38,14 +48,25 @@ impl Pressure {
             || self.unwritten.get() > self.unwritten_limit
     }
 
-    /// `parked_in` is the reader's own note of the round in which it last had to wait.
+    /// Well below, so that all who wait are not woken for the sake of one read.
+    fn is_low(&self) -> bool {
+        self.pinned.get() <= self.pinned_limit
+            && self.in_transit.get() <= TRANSIT_BYTES / 2
+            && self.unwritten.get() <= self.unwritten_limit / 2
+    }
+
     #[inline]
-    pub fn poll_may_read(&self, parked_in: &mut Option<u32>, cx: &Context<'_>) -> Poll<()> {
+    pub fn poll_may_read(&self, reader: &mut Parking, cx: &Context<'_>) -> Poll<()> {
         if !self.is_high() {
             return Poll::Ready(());
         }
-        if parked_in.replace(self.round.get()) != Some(self.round.get()) {
-            self.parked.borrow_mut().push(cx.waker().clone());
+        if reader.round.replace(self.round.get()) != Some(self.round.get()) {
+            let mut parked = self.parked.borrow_mut();
+            if reader.is_light {
+                parked.push_front(cx.waker().clone())
+            } else {
+                parked.push_back(cx.waker().clone())
+            }
         }
         Poll::Pending
     }
@@ -53,7 +74,7 @@ impl Pressure {
     #[inline]
     fn replace(&self, total: &Cell<usize>, before: usize, after: usize) {
         total.set(total.get() - before + after);
-        if after < before && !self.parked.borrow().is_empty() && !self.is_high() {
+        if after < before && !self.parked.borrow().is_empty() && self.is_low() {
             self.round.update(|round| round.wrapping_add(1));
             self.parked.take().into_iter().for_each(Waker::wake);
         }

@@ -7,13 +7,12 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::Duration;
 
-use relayd_common::Moment;
-use relayd_common::limits::derp::OVERFLOW_PAUSE;
+use relayd_common::limits::derp::{LIGHT_FLOW_BYTES, OVERFLOW_PAUSE};
 use relayd_derp::{Close, Command, Turn};
 use relayd_runtime::{ReadError, Received};
 
 use super::{HalfRead, Link};
-use crate::derp::pressure::Transit;
+use crate::derp::pressure::{Parking, Transit};
 use crate::derp::shard::Shard;
 use crate::derp::{close_key, metered};
 
@@ -29,7 +28,7 @@ impl Link {
             feed(&early_data);
             Ok(())
         })?;
-        let mut parked_in = None;
+        let mut parking = Parking::default();
         loop {
             if !transit.is_empty() {
                 Box::pin(shard.forward(transit)).await;
@@ -46,11 +45,12 @@ impl Link {
             }
             let mut read = pin!(reader.read(&shard.buffers));
             // Asked at every poll, since a read may have waited long before its bytes come.
-            let read = poll_fn(|cx| match shard.pressure.poll_may_read(&mut parked_in, cx) {
+            let read = poll_fn(|cx| match shard.pressure.poll_may_read(&mut parking, cx) {
                 Poll::Ready(()) => read.as_mut().poll(cx),
                 Poll::Pending => Poll::Pending,
             });
             let received = read.await.map_err(close_reason)?;
+            parking.is_light = received.length() <= LIGHT_FLOW_BYTES;
             pause = self.take_turn(shard, transit, |feed| self.unwrap(received, feed))?;
         }
     }
