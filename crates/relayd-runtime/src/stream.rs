@@ -209,11 +209,6 @@ pub struct Received<'a> {
 }
 
 impl Received<'_> {
-    #[inline]
-    pub fn length(&self) -> usize {
-        self.length
-    }
-
     /// Hands over the plaintext, in one or more pieces.
     #[inline]
     pub fn deliver(mut self, mut on_plaintext: impl FnMut(&[u8])) -> Result<(), ReadError> {

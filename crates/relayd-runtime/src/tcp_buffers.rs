@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use libc::{SO_BUF_LOCK, SO_RCVBUF, SO_RCVBUFFORCE, SO_SNDBUF, SO_SNDBUFFORCE, SOL_SOCKET, c_int};
 use relayd_common::limits::memory::{
-    TCP_AUTOTUNE_BYTES, TCP_FLOOR_BYTES, TCP_FRACTION, TCP_INITIAL_BYTES, TCP_STALL,
+    TCP_AUTOTUNE_BYTES, TCP_FLOOR_BYTES, TCP_FRACTION, TCP_INITIAL_BYTES, TCP_KEPT_BYTES, TCP_STALL,
 };
 use relayd_common::{Charge, Share};
 use socket2::SockRef;
@@ -143,8 +143,10 @@ fn next_size(size: Size, demand: Demand, actual: usize, charge: &Charge) -> Size
         (Size::Autotuned | Size::Frozen, _) if actual / 2 <= allowed => Size::Frozen,
         (Size::Autotuned | Size::Frozen, _) => Size::Fixed(most),
         (FLOOR, Demand::Growing) if allowed >= TCP_AUTOTUNE_BYTES => Size::Autotuned,
-        (Size::Fixed(bytes), Demand::Growing) => Size::Fixed(most.min(bytes.saturating_mul(4))),
-        (Size::Fixed(bytes), _) => Size::Fixed(most.min(bytes)),
+        (Size::Fixed(bytes), Demand::Growing) => {
+            Size::Fixed(most.min(bytes.saturating_mul(4)).max(bytes.min(TCP_KEPT_BYTES)))
+        }
+        (Size::Fixed(bytes), _) => Size::Fixed(most.max(TCP_KEPT_BYTES).min(bytes)),
     }
 }
 

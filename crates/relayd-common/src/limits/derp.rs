@@ -84,6 +84,8 @@ pub const QUEUE_FLOWS: usize = 512;
 pub const QUEUE_CREDIT_BYTES: usize = 64 * KIB;
 /// A sender with no more than this in a queue is light, and is the last to lose packets when memory is short.
 pub const LIGHT_FLOW_BYTES: usize = 4 * KIB;
+/// A client whose last read made no more parcels than this is light, and is the last that its shard stops reading.
+pub const LIGHT_READ_PARCELS: usize = 8;
 /// Packets that are queued, half read or half written, unless the budget allows less.
 pub const QUEUE_BUDGET_BYTES: usize = 512 * MIB;
 /// Once a shard's queues hold this much, a small packet waits in a buffer of its own size.

@@ -62,6 +62,8 @@ pub const CONFINED: usize = 3;
 pub const TCP_FLOOR_BYTES: usize = 8 * KIB;
 /// One connection's buffers may take what is free of their share divided by this.
 pub const TCP_FRACTION: usize = 8;
+/// What a busy connection keeps in each direction, once it has it, however many newcomers want the share.
+pub const TCP_KEPT_BYTES: usize = 128 * KIB;
 /// A connection that may take this much is left to the kernel's autotuning.
 pub const TCP_AUTOTUNE_BYTES: usize = 4 * MIB;
 /// The buffers with which autotuning starts, as Linux's own.

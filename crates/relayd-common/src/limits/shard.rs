@@ -18,9 +18,9 @@ pub const TURNS_PER_SUBMISSION: u32 = 128;
 pub const INBOX_MESSAGES: usize = 128;
 /// Of those, parcels that are larger than a TLS record.
 pub const INBOX_LARGE_PARCELS: usize = 8;
-/// Parcels that wait on one shard for room in another's inbox. Beyond it the shard reads from nobody.
-pub const TRANSIT_BYTES: usize = 512 * KIB;
-/// Packets for connections that are about to write. Beyond it the shard reads from nobody until they have.
+/// Parcels that wait on one shard for room in another's inbox. Beyond it the shard reads only from light clients, and beyond twice that from nobody.
+pub const TRANSIT_BYTES: usize = 256 * KIB;
+/// Packets for connections that are about to write. Beyond it the shard pauses its reading in the same way.
 pub const UNWRITTEN_BYTES: usize = 4 * MIB;
 /// Holds, releases and closes waiting for one shard. Each also takes effect by a timer if it is lost.
 pub const SIGNALS: usize = 16 * KIB;

@@ -51,8 +51,8 @@ pub(crate) struct Tether {
 /// What a shard receives in order. Whoever finds the inbox full waits.
 enum Message {
     Parcel(Parcel),
-    /// With its place among the few that an inbox takes.
-    LargeParcel(Parcel, OwnedSemaphorePermit),
+    /// Many small parcels, or a large one with its place among the few that an inbox takes.
+    Batch(Vec<Parcel>, Option<OwnedSemaphorePermit>),
     Arrival(Box<Arrival>),
     Ping(oneshot::Sender<()>),
 }

@@ -4,8 +4,11 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::task::{Context, Poll, Waker};
 
-use relayd_common::limits::shard::{TRANSIT_BYTES, UNWRITTEN_BYTES};
+use relayd_common::limits::shard::{BUFFER_SIZES, TRANSIT_BYTES, UNWRITTEN_BYTES};
 use relayd_derp::Parcel;
+
+/// What one place in an inbox may hold.
+const BATCH_BYTES: usize = BUFFER_SIZES[1];
 
 #[derive(Default)]
 pub(super) struct Pressure {
@@ -21,18 +24,33 @@ pub(super) struct Pressure {
     /// What those hold. If all readers went first, they would fill the queues of receivers that keep up.
     unwritten: Cell<usize>,
     unwritten_limit: usize,
-    /// Light readers first, or they would wait for every burst that came before them.
-    parked: RefCell<VecDeque<Waker>>,
-    /// Counts the times that readers were let go, so that each parks once in between.
+    /// Those that wait: the heavy, and the light.
+    parked: [Parked; 2],
+}
+
+#[derive(Default)]
+struct Parked {
+    wakers: RefCell<Vec<Waker>>,
+    /// Counts the times that they were let go, so that each parks once in between.
     round: Cell<u32>,
+}
+
+impl Parked {
+    #[inline]
+    fn wake_if(&self, may_go: impl FnOnce() -> bool) {
+        if !self.wakers.borrow().is_empty() && may_go() {
+            self.round.update(|round| round.wrapping_add(1));
+            self.wakers.take().into_iter().for_each(Waker::wake);
+        }
+    }
 }
 
 /// One reader's standing among those that wait.
 #[derive(Default)]
 pub(super) struct Parking {
-    /// The round in which it last had to wait.
-    round: Option<u32>,
-    /// Whether its last read was a small one.
+    /// The list and the round in which it last had to wait.
+    round: Option<(bool, u32)>,
+    /// Whether its last read was for few receivers. Each costs a write.
     pub is_light: bool,
 }
 
@@ -41,11 +59,13 @@ impl Pressure {
         Self { pinned_limit, unwritten_limit: (queue_limit / 4).min(UNWRITTEN_BYTES), ..Self::default() }
     }
 
+    /// Light readers have twice the room, so that they go on while a burst of others is worked off.
     #[inline]
-    fn is_high(&self) -> bool {
+    fn is_high(&self, is_light: bool) -> bool {
+        let room = 1 + usize::from(is_light);
         self.pinned.get() > self.pinned_limit
-            || self.in_transit.get() > TRANSIT_BYTES
-            || self.unwritten.get() > self.unwritten_limit
+            || self.in_transit.get() > room * TRANSIT_BYTES
+            || self.unwritten.get() > room * self.unwritten_limit
     }
 
     /// Well below, so that all who wait are not woken for the sake of one read.
@@ -57,16 +77,13 @@ impl Pressure {
 
     #[inline]
     pub fn poll_may_read(&self, reader: &mut Parking, cx: &Context<'_>) -> Poll<()> {
-        if !self.is_high() {
+        if !self.is_high(reader.is_light) {
             return Poll::Ready(());
         }
-        if reader.round.replace(self.round.get()) != Some(self.round.get()) {
-            let mut parked = self.parked.borrow_mut();
-            if reader.is_light {
-                parked.push_front(cx.waker().clone())
-            } else {
-                parked.push_back(cx.waker().clone())
-            }
+        let parked = &self.parked[usize::from(reader.is_light)];
+        let round = (reader.is_light, parked.round.get());
+        if reader.round.replace(round) != Some(round) {
+            parked.wakers.borrow_mut().push(cx.waker().clone());
         }
         Poll::Pending
     }
@@ -74,9 +91,10 @@ impl Pressure {
     #[inline]
     fn replace(&self, total: &Cell<usize>, before: usize, after: usize) {
         total.set(total.get() - before + after);
-        if after < before && !self.parked.borrow().is_empty() && self.is_low() {
-            self.round.update(|round| round.wrapping_add(1));
-            self.parked.take().into_iter().for_each(Waker::wake);
+        if after < before {
+            let [heavy, light] = &self.parked;
+            light.wake_if(|| !self.is_high(true));
+            heavy.wake_if(|| self.is_low());
         }
     }
 
@@ -90,6 +108,12 @@ impl Pressure {
         self.woken_writers
             .update(|count| count + usize::from(after.is_some()) - usize::from(before.is_some()));
         self.replace(&self.unwritten, before.unwrap_or(0), after.unwrap_or(0));
+    }
+
+    /// Whether writers should have their turn before more is queued.
+    #[inline]
+    pub fn are_writers_due(&self) -> bool {
+        self.unwritten.get() > self.unwritten_limit
     }
 
     #[inline]
@@ -141,12 +165,28 @@ impl Transit {
         self.0.push_back(parcel);
     }
 
-    pub fn pop(&mut self, pressure: &Pressure) -> Option<Parcel> {
-        let parcel = self.0.pop_front()?;
-        pressure.replace(&pressure.in_transit, parcel.bytes(), 0);
+    /// Takes the first parcel, and with it further ones for the same shard, up to one full parcel's worth.
+    pub fn pop_batch(&mut self, pressure: &Pressure) -> Vec<Parcel> {
+        let mut batch = Vec::from_iter(self.0.pop_front());
+        let Some(first) = batch.first() else { return batch };
+        let shard = first.to.shard();
+        let mut bytes = first.bytes();
+        let mut is_full = false;
+        for _ in 0..self.0.len() {
+            let Some(parcel) = self.0.pop_front() else { break };
+            // Once one has not fitted, a later one must not overtake it.
+            is_full |= parcel.to.shard() == shard && bytes + parcel.bytes() > BATCH_BYTES;
+            if is_full || parcel.to.shard() != shard {
+                self.0.push_back(parcel);
+            } else {
+                bytes += parcel.bytes();
+                batch.push(parcel);
+            }
+        }
+        pressure.replace(&pressure.in_transit, bytes, 0);
         if self.0.is_empty() {
             self.0 = VecDeque::new();
         }
-        Some(parcel)
+        batch
     }
 }

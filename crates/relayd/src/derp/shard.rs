@@ -29,6 +29,8 @@ pub(super) struct Shard {
     pub links_changed: Notify,
     pub memory: RefCell<QueueMemory>,
     pub outbox: RefCell<Outbox>,
+    /// How many parcels the latest read made.
+    pub last_parcels: Cell<usize>,
     pub buffers: Buffers,
     pub pressure: Pressure,
     /// What the queues and the rest held at the last sweep.
@@ -51,6 +53,7 @@ pub(crate) async fn serve_shard(context: Arc<Context>, index: usize, mailbox: Ma
         links_changed: Notify::new(),
         memory: RefCell::new(memory),
         outbox: RefCell::default(),
+        last_parcels: Cell::new(0),
         pressure: Pressure::new(half, half),
         draining: Cell::new(false),
     });
@@ -86,11 +89,17 @@ impl Shard {
     async fn receive_messages(self: Rc<Self>, mut inbox: mpsc::Receiver<Message>) {
         let mut messages = Vec::with_capacity(INBOX_MESSAGES);
         while inbox.recv_many(&mut messages, INBOX_MESSAGES).await > 0 {
-            let now = self.context.clock.now();
+            let mut now = self.context.clock.now();
             for message in messages.drain(..) {
                 match message {
                     Message::Parcel(parcel) => self.enqueue(parcel, now),
-                    Message::LargeParcel(parcel, _place) => self.enqueue(parcel, now),
+                    Message::Batch(parcels, _place) => {
+                        parcels.into_iter().for_each(|parcel| self.enqueue(parcel, now));
+                        if self.pressure.are_writers_due() {
+                            self.context.driver.end_turn().await;
+                            now = self.context.clock.now();
+                        }
+                    }
                     Message::Arrival(arrival) => self.adopt(*arrival, now),
                     Message::Ping(pong) => drop(pong.send(())),
                 }
@@ -121,11 +130,14 @@ impl Shard {
     /// Delivers the outbox. Parcels for a shard that is behind join `transit`, to be [forwarded](Self::forward).
     #[inline]
     pub fn dispatch(&self, transit: &mut Transit, now: Moment) {
-        for parcel in self.outbox.borrow_mut().parcels.drain(..) {
+        let mut outbox = self.outbox.borrow_mut();
+        // One read for many receivers would fill an inbox with single parcels, so those go in batches.
+        let is_batched = outbox.parcels.len() > INBOX_MESSAGES / 4;
+        for parcel in outbox.parcels.drain(..) {
             let shard = parcel.to.shard();
             if shard == self.index {
                 self.enqueue(parcel, now);
-            } else if !transit.is_empty() || parcel.is_large() {
+            } else if is_batched || !transit.is_empty() || parcel.is_large() {
                 transit.push(parcel.compacted(&mut self.memory.borrow_mut().pool), &self.pressure);
             } else if let Err(TrySendError::Full(refused) | TrySendError::Closed(refused)) =
                 self.context.derp.ports[shard].inbox.try_send(Message::Parcel(parcel))
@@ -145,11 +157,10 @@ impl Shard {
                 false => None,
             };
             let permit = port.inbox.reserve().await;
-            let Some(parcel) = transit.pop(&self.pressure) else { return };
-            match (permit, large) {
-                (Ok(permit), None) => permit.send(Message::Parcel(parcel)),
-                (Ok(permit), Some(place)) => permit.send(Message::LargeParcel(parcel, place)),
-                (Err(_), _) => self.lose(parcel),
+            let batch = transit.pop_batch(&self.pressure);
+            match permit {
+                Ok(permit) => permit.send(Message::Batch(batch, large)),
+                Err(_) => batch.into_iter().for_each(|parcel| self.lose(parcel)),
             }
         }
     }

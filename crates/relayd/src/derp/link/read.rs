@@ -7,7 +7,8 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::Duration;
 
-use relayd_common::limits::derp::{LIGHT_FLOW_BYTES, OVERFLOW_PAUSE};
+use relayd_common::Moment;
+use relayd_common::limits::derp::{LIGHT_READ_PARCELS, OVERFLOW_PAUSE};
 use relayd_derp::{Close, Command, Turn};
 use relayd_runtime::{ReadError, Received};
 
@@ -50,8 +51,8 @@ impl Link {
                 Poll::Pending => Poll::Pending,
             });
             let received = read.await.map_err(close_reason)?;
-            parking.is_light = received.length() <= LIGHT_FLOW_BYTES;
             pause = self.take_turn(shard, transit, |feed| self.unwrap(received, feed))?;
+            parking.is_light = shard.last_parcels.get() <= LIGHT_READ_PARCELS;
         }
     }
 
@@ -110,6 +111,7 @@ impl Link {
         drop(sender);
         self.count_pinned(shard);
 
+        shard.last_parcels.set(shard.outbox.borrow().parcels.len());
         shard.dispatch(transit, now);
         shard.relieve(now);
         while let Some(command) = shard.outbox.borrow_mut().commands.pop() {
