@@ -2,6 +2,8 @@ package soak
 
 import (
 	"context"
+	"crypto/tls"
+	"net"
 	"sync"
 	"time"
 
@@ -56,7 +58,7 @@ func (t *target) joinBurst(ctx context.Context, round *burst, place int, own key
 		return
 	}
 	t.count(burstAdmitted, 1)
-	go drain(client.reader)
+	go drainSocket(client.wire)
 	round.mu.Lock()
 	rank := len(round.keys)
 	round.keys = append(round.keys, client.PublicKey())
@@ -75,5 +77,18 @@ func (t *target) joinBurst(ctx context.Context, round *burst, place int, own key
 	}
 	if _, err := client.stream.Write(frames); err == nil {
 		t.count(burstPackets, peers)
+	}
+}
+
+// drainSocket reads everything, four times a second and without decrypting it. Waking for each packet would take so
+// much of this process that its checked receivers stopped reading too.
+func drainSocket(wire net.Conn) {
+	if secure, ok := wire.(*tls.Conn); ok {
+		wire = secure.NetConn()
+	}
+	for space := make([]byte, 16<<10); ; time.Sleep(250 * time.Millisecond) {
+		if _, err := wire.Read(space); err != nil {
+			return
+		}
 	}
 }

@@ -51,6 +51,8 @@ func BenchmarkHostile(b *testing.B) {
 		flows[t] = t.connectFlows(b.Context())
 	}
 
+	var longestStall time.Duration
+	watchers.Go(func() { longestStall = watchOwnStalls(watching) })
 	start, cpuBefore := time.Now(), ownCPUTime()
 	for _, t := range targets {
 		load, stop := context.WithTimeout(b.Context(), *duration)
@@ -70,9 +72,21 @@ func BenchmarkHostile(b *testing.B) {
 	time.Sleep(calm)
 	stopWatching()
 	watchers.Wait()
+	b.Logf("the load itself stood still for at most %v", longestStall.Round(time.Millisecond))
 	for _, t := range targets {
 		t.report()
 	}
+}
+
+// watchOwnStalls returns how late a goroutine of this process has been woken at worst. Every delay includes that.
+func watchOwnStalls(ctx context.Context) (longest time.Duration) {
+	const nap = 20 * time.Millisecond
+	for ctx.Err() == nil {
+		before := time.Now()
+		time.Sleep(nap)
+		longest = max(longest, time.Since(before)-nap)
+	}
+	return longest
 }
 
 func ownCPUTime() time.Duration {
