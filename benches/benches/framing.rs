@@ -15,9 +15,12 @@ const INPUT_BYTES: usize = 16 << 10;
 
 fn main() -> Result {
     measure(|criterion| {
-        let (table, counters) = (Table::default(), Counters::default());
-        let (mut outbox, mut pool) = (Outbox::default(), Pool::default());
-        let (mut sender, receiver) = (Sender::new(join(&table, 0)), join(&table, 1));
+        let table = Table::default();
+        let counters = Counters::default();
+        let mut outbox = Outbox::default();
+        let mut pool = Pool::default();
+        let mut sender = Sender::new(join(&table, 0));
+        let receiver = join(&table, 1);
         let mut group = criterion.benchmark_group("framing");
         group.throughput(Throughput::Elements(PACKETS.into()));
         for size in [128, 1400] {

@@ -14,7 +14,8 @@ fn main() -> Result {
     let keys: Vec<_> = (0..KEYS).map(|slot| join(&table, slot).account.key).collect();
     let done = Arc::new(AtomicBool::new(false));
     let writer = std::thread::spawn({
-        let (table, done) = (table.clone(), done.clone());
+        let table = table.clone();
+        let done = done.clone();
         move || {
             while !done.load(Relaxed) {
                 let connection = join(&table, KEYS);
@@ -25,7 +26,8 @@ fn main() -> Result {
     measure(|criterion| {
         let mut group = criterion.benchmark_group("lookup");
         for (name, peers) in [("cached, one peer", 1), ("cached, 32 peers", 32), ("uncached", KEYS)] {
-            let (sender, mut cache) = (join(&table, KEYS + 1), Destinations::default());
+            let sender = join(&table, KEYS + 1);
+            let mut cache = Destinations::default();
             let mut destinations = keys[..peers].iter().cycle();
             group.bench_function(name, |bencher| {
                 bencher.iter(|| {

@@ -119,7 +119,9 @@ mod tests {
     type Frames = Vec<(u8, Vec<u8>)>;
 
     fn decode(stream: &[u8], piece: usize) -> (Frames, Result<(), Close>) {
-        let (mut decoder, mut pool, mut frames) = (Decoder::default(), Pool::default(), Vec::new());
+        let mut decoder = Decoder::default();
+        let mut pool = Pool::default();
+        let mut frames = Vec::new();
         let outcome = stream.chunks(piece).try_for_each(|input| {
             decoder.feed(input, &mut pool, |kind, body, _| {
                 frames.push((kind, body.to_vec()));
@@ -150,7 +152,8 @@ mod tests {
             frames in prop::collection::vec((any::<bool>(), prop_oneof![0..40usize, 0..=MAX_PACKET_LEN]), 0..12),
             piece in prop_oneof![1..9usize, 1..70_000usize],
         ) {
-            let (mut stream, mut expected) = (Vec::new(), Frames::new());
+            let mut stream = Vec::new();
+            let mut expected = Frames::new();
             for (number, (known, length)) in frames.into_iter().enumerate() {
                 let body = vec![number as u8; length + if known { KEY_LEN } else { 0 }];
                 put_frame(&mut stream, if known { kind::SEND_PACKET } else { 0x77 }, [&body]);

@@ -1,5 +1,5 @@
 use relayd_common::{Moment, Pool};
-use relayd_sessions::{Connection, Route, Table, Traits};
+use relayd_sessions::{Connection, ConnectionFlags, Route, Table};
 use relayd_wire::derp::{kind, put_frame};
 use relayd_wire::key::NodeKey;
 
@@ -7,16 +7,22 @@ use crate::{Close, Counters, Discard, Outbox, Sender, Turn};
 
 /// How the stream ends, and the packets that it makes for the key of ones. `role` picks client, mesh peer or uplink.
 fn feed(role: u8, stream: &[u8], piece: usize) -> (Result<(), Close>, u64) {
-    let (table, counters, mut outbox, mut pool) =
-        (Table::default(), Counters::default(), Outbox::default(), Pool::default());
-    let connect = |byte: u8, route, traits| {
+    let table = Table::default();
+    let counters = Counters::default();
+    let mut outbox = Outbox::default();
+    let mut pool = Pool::default();
+    let connect = |byte: u8, route, flags| {
         let account = table.account(NodeKey::from_bytes([byte; 32]), None);
-        Connection::with(traits, account, route, ([192, 0, 2, byte], 1).into(), Moment::START)
+        Connection::with(flags, account, route, ([192, 0, 2, byte], 1).into(), Moment::START)
     };
-    let receiver = connect(1, Route::new(0, 1, 1), Traits::default());
+    let receiver = connect(1, Route::new(0, 1, 1), ConnectionFlags::default());
     receiver.account.join(receiver.clone());
     let route = if role % 3 == 2 { Route::new(0, 2, 2).as_uplink() } else { Route::new(0, 2, 2) };
-    let mut sender = Sender::new(connect(2, route, Traits { mesh_peer: role % 3 == 1, ..Traits::default() }));
+    let mut sender = Sender::new(connect(
+        2,
+        route,
+        ConnectionFlags { mesh_peer: role % 3 == 1, ..ConnectionFlags::default() },
+    ));
 
     let mut turn = Turn { table: &table, counters: &counters, outbox: &mut outbox, now: Moment::START };
     let outcome = stream.chunks(piece).try_for_each(|bytes| sender.feed(bytes, &mut turn, &mut pool));

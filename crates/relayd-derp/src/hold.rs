@@ -4,10 +4,10 @@ use relayd_common::Moment;
 use relayd_common::limits::derp::{HOLD, HOLD_DRAIN_RATE, HOLD_FROM_BYTES, HOLD_SENDER_BYTES, QUEUE_FLOWS};
 use relayd_sessions::Route;
 
-/// Decides when senders wait for one receiver rather than lose packets to it.
+/// Backpressure: decides when senders stop reading rather than lose packets to one receiver.
 ///
-/// A sender's connection carries its other peers too, so only a fast receiver may hold it. A receiver
-/// earns time by draining and loses it as time passes: below [`HOLD_DRAIN_RATE`] it never has any.
+/// A sender's connection carries its other peers too, so only a fast receiver may hold it. Each write
+/// extends `fast_until` by the time it would take at [`HOLD_DRAIN_RATE`], so a slower receiver never qualifies.
 #[derive(Debug, Default)]
 pub struct Holds {
     fast_until: Moment,
@@ -61,7 +61,8 @@ mod tests {
 
     /// A receiver that drained at this rate for a second, and the time of its last write.
     fn drained_at(bytes_per_second: u64) -> (Holds, Moment) {
-        let (mut holds, mut now) = (Holds::default(), Moment::from_micros(1_000_000));
+        let mut holds = Holds::default();
+        let mut now = Moment::from_micros(1_000_000);
         for _ in 0..bytes_per_second / WRITE as u64 {
             now = now + Duration::from_micros(WRITE as u64 * 1_000_000 / bytes_per_second);
             holds.note_written(WRITE, now);
@@ -71,7 +72,8 @@ mod tests {
 
     #[test]
     fn only_a_fast_receiver_holds_and_only_bulk_senders_and_only_briefly() {
-        let (sender, full) = (Route::new(0, 0, 1), HOLD_FROM_BYTES);
+        let sender = Route::new(0, 0, 1);
+        let full = HOLD_FROM_BYTES;
         let (mut slow, now) = drained_at(HOLD_DRAIN_RATE * 9 / 10);
         assert_eq!(slow.hold(sender, full, full, now), None);
 

@@ -18,7 +18,7 @@ mod websocket;
 
 pub use decoder::Decoder;
 pub use hold::Holds;
-pub use parcel::{Command, Lane, Load, Outbox, Parcel};
+pub use parcel::{Command, Lane, Outbox, PacketCount, Parcel};
 pub use presence::{Marked, Watcher};
 pub use queue::{Backlog, Burst, QueueMemory, SendQueue};
 pub use reasons::{Close, Counters, Discard};

@@ -9,7 +9,7 @@ use relayd_wire::key::{DiscoKey, NodeKey, SecretKey, SharedKey};
 
 use crate::Close;
 
-/// The frame with which the server opens.
+/// The frame with which the server opens: derpserver's `sendServerKey`.
 pub fn put_greeting(out: &mut Vec<u8>, server: &NodeKey) {
     put_frame(out, kind::SERVER_KEY, [MAGIC, server.as_bytes()]);
 }
@@ -30,6 +30,7 @@ pub struct Login {
 
 impl Login {
     /// Reads the client-info frame at the start of `bytes`, and says how long it was. `None` asks for more.
+    /// Follows derpserver's `recvClientKey`.
     pub fn read(bytes: &[u8], server: &SecretKey) -> Result<Option<(Self, usize)>, Close> {
         let Some(header) = Header::peek(bytes) else { return Ok(None) };
         if header.kind != kind::CLIENT_INFO {
@@ -45,7 +46,7 @@ impl Login {
         Ok(Some((Self { key, info, shared }, header.frame_len())))
     }
 
-    /// The server-info frame, which tells the client that it is in.
+    /// The server-info frame, which tells the client that it is in: derpserver's `sendServerInfo`.
     pub fn welcome(&self, allocator: Option<DiscoKey>) -> Vec<u8> {
         let mut frame = Vec::new();
         put_frame(
@@ -62,7 +63,8 @@ mod tests {
     use super::*;
 
     fn client_info(claimed: NodeKey, sealer: &SecretKey, server: &SecretKey, json: &str) -> Vec<u8> {
-        let (mut sealed, mut frame) = (Vec::new(), Vec::new());
+        let mut sealed = Vec::new();
+        let mut frame = Vec::new();
         sealer.shared_with(server.node_key().as_bytes()).seal(json.as_bytes(), &mut sealed);
         put_frame(&mut frame, kind::CLIENT_INFO, [claimed.as_bytes(), &sealed]);
         frame

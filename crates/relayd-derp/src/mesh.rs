@@ -15,7 +15,7 @@ use crate::Outbox;
 pub(crate) struct MeshState {
     /// On an uplink, the keys that are connected to the server at its other end.
     remote: HashMap<NodeKey, Arc<Account>>,
-    /// On a peer's connection, the pairs that need not be noted again, each with when it was.
+    /// On a peer's connection, a cache of the (source, destination) pairs already recorded, and when.
     noted: Vec<(u64, Moment)>,
     /// Secret, so that a sender cannot choose whose queue flow and disco rate it shares.
     hasher: foldhash::quality::RandomState,
@@ -23,23 +23,25 @@ pub(crate) struct MeshState {
 }
 
 impl MeshState {
+    /// The counterpart of derpserver's `AddPacketForwarder`.
     pub fn learn(&mut self, key: NodeKey, uplink: Route, table: &Table) {
         if self.remote.len() < REMOTE_KEYS {
             self.remote.entry(key).or_insert_with(|| table.account(key, None)).add_uplink(uplink);
         }
     }
 
+    /// The counterpart of derpserver's `RemovePacketForwarder`.
     pub fn forget(&mut self, key: &NodeKey, uplink: Route, table: &Table, outbox: &mut Outbox) {
         if let Some(account) = self.remote.remove(key) {
-            outbox.farewell(&account, uplink, table);
+            outbox.announce_gone(&account, uplink, table);
         }
     }
 
     pub fn forget_all(&mut self, uplink: Route, table: &Table, outbox: &mut Outbox) {
-        self.remote.drain().for_each(|(_, account)| outbox.farewell(&account, uplink, table));
+        self.remote.drain().for_each(|(_, account)| outbox.announce_gone(&account, uplink, table));
     }
 
-    /// What stands for a remote sender in the queues, and its disco rate.
+    /// A remote sender's pseudo-route in the queues, and its disco rate.
     #[inline]
     pub fn sender(&mut self, source: &NodeKey) -> (Route, &mut Bucket) {
         let hash = self.hasher.hash_one(source);
@@ -57,7 +59,7 @@ impl MeshState {
         if (*noted != pair || now.since(*since) > NOTED_FOR)
             && let Some(account) = table.find(source)
         {
-            account.note_recipient(*destination, table);
+            table.note_recipient(&account, *destination);
             (*noted, *since) = (pair, now);
         }
     }

@@ -4,7 +4,8 @@ use relayd_sessions::{Account, Route, Table};
 use relayd_wire::derp::{Gone, frame_len, kind, put_frame};
 use relayd_wire::key::NodeKey;
 
-use crate::queue::ALLOCATION_OVERHEAD;
+/// What the allocator adds to a buffer.
+pub(crate) const ALLOCATION_OVERHEAD: usize = 16;
 
 /// Frames are gathered up to one TLS record's worth.
 pub(crate) const PARCEL_BYTES: usize = BUFFER_SIZES[1];
@@ -25,19 +26,19 @@ pub enum Lane {
 
 /// Packets and their payload bytes. Control frames count as neither.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Load {
+pub struct PacketCount {
     pub packets: u32,
     pub bytes: u32,
 }
 
-impl Load {
+impl PacketCount {
     #[inline]
     pub(crate) fn packet(payload: &[u8]) -> Self {
         Self { packets: 1, bytes: payload.len() as u32 }
     }
 }
 
-impl std::ops::AddAssign for Load {
+impl std::ops::AddAssign for PacketCount {
     #[inline]
     fn add_assign(&mut self, other: Self) {
         self.packets += other.packets;
@@ -51,7 +52,7 @@ pub struct Parcel {
     pub from: Route,
     pub to: Route,
     pub lane: Lane,
-    pub load: Load,
+    pub load: PacketCount,
     pub frames: Vec<u8>,
 }
 
@@ -79,7 +80,7 @@ impl Parcel {
 
     /// Frames from the relay itself.
     pub fn control(to: Route, frames: Vec<u8>) -> Self {
-        Self { from: to, to, lane: Lane::Control, load: Load::default(), frames }
+        Self { from: to, to, lane: Lane::Control, load: PacketCount::default(), frames }
     }
 }
 
@@ -124,7 +125,7 @@ impl Outbox {
                     None if self.parcels.len() < POOLED_PARCELS => pool.take(length),
                     None => Vec::with_capacity(length),
                 };
-                self.parcels.push(Parcel { from, to, lane, load: Load::default(), frames });
+                self.parcels.push(Parcel { from, to, lane, load: PacketCount::default(), frames });
                 self.parcels.len() - 1
             }
         };
@@ -135,8 +136,9 @@ impl Outbox {
         put_frame(&mut self.open(to, to, Lane::Control, frame_len(&body), pool).frames, kind, body);
     }
 
-    /// Takes one way to a key out of the table. If it was the last, tells those here who had received from it.
-    pub(crate) fn farewell(&mut self, account: &Account, route: Route, table: &Table) {
+    /// Removes one route to a key. If it was the last, sends peer-gone to the local clients that had received from
+    /// it, as derpserver's `notePeerGoneFromRegionLocked` does.
+    pub(crate) fn announce_gone(&mut self, account: &Account, route: Route, table: &Table) {
         for recipient in account.leave(route) {
             if let Some(to) =
                 table.find(&recipient).and_then(|recipient| recipient.route()).filter(|to| !to.is_uplink())

@@ -36,7 +36,8 @@ impl Watcher {
         if changed.len() == 1 { Marked::First } else { Marked::Further }
     }
 
-    /// The frames for the next few changes. Empty if there are none.
+    /// The frames for the next few changes. Empty if there are none. The counterpart of derpserver's
+    /// `sendMeshUpdates`.
     pub fn next_frames(&self, table: &Table) -> Vec<u8> {
         let mut frames = Vec::new();
         for key in std::iter::from_fn(|| self.changed.lock().pop_first()).take(PRESENCE_BATCH) {
@@ -48,8 +49,8 @@ impl Watcher {
                 IpAddr::V4(ip) => ip.to_ipv6_mapped(),
                 IpAddr::V6(ip) => ip,
             };
-            let (port, flags) =
-                (connection.address.port().to_be_bytes(), [connection.traits.presence_flags()]);
+            let port = connection.address.port().to_be_bytes();
+            let flags = [connection.flags.presence_flags()];
             put_frame(&mut frames, kind::PEER_PRESENT, [key.as_bytes(), &ip.octets(), &port, &flags]);
         }
         frames

@@ -9,7 +9,7 @@ use relayd_wire::key::{KEY_LEN, NodeKey};
 
 use crate::decoder::Role;
 use crate::mesh::MeshState;
-use crate::{Close, Command, Counters, Decoder, Discard, Lane, Load, Outbox};
+use crate::{Close, Command, Counters, Decoder, Discard, Lane, Outbox, PacketCount};
 
 /// What a shard lends a sender while it handles one read.
 pub struct Turn<'a> {
@@ -28,7 +28,7 @@ pub struct Sender {
 struct Router {
     connection: Arc<Connection>,
     destinations: Destinations,
-    received: Load,
+    received: PacketCount,
     disco: Bucket,
     not_here: Bucket,
     mesh: Option<Box<MeshState>>,
@@ -36,16 +36,20 @@ struct Router {
 
 impl Sender {
     pub fn new(connection: Arc<Connection>) -> Self {
-        let role = match (connection.route.is_uplink(), connection.traits.mesh_peer) {
+        let role = match (connection.route.is_uplink(), connection.flags.mesh_peer) {
             (true, _) => Role::Uplink,
             (false, true) => Role::MeshPeer,
             (false, false) => Role::Client,
         };
-        let (destinations, received, disco, not_here, mesh) = Default::default();
-        Self {
-            decoder: Decoder::of(role),
-            router: Router { connection, destinations, received, disco, not_here, mesh },
-        }
+        let router = Router {
+            connection,
+            destinations: Destinations::default(),
+            received: PacketCount::default(),
+            disco: Bucket::default(),
+            not_here: Bucket::default(),
+            mesh: None,
+        };
+        Self { decoder: Decoder::of(role), router }
     }
 
     /// Handles the next bytes of the stream. The frames before a bad one are still delivered.
@@ -74,7 +78,7 @@ impl Sender {
             let Some(dropped) = packet.filter(|packet| !may_pass(packet)) else {
                 return self.router.handle(kind, body, turn, pool);
             };
-            self.router.received += Load::packet(dropped);
+            self.router.received += PacketCount::packet(dropped);
             turn.counters.discards.add(Discard::OverQuota, 1);
             Ok(())
         })
@@ -91,16 +95,16 @@ impl Sender {
         self.decoder = Decoder::default();
     }
 
-    /// Gives back what a busy sender keeps about its peers.
+    /// Frees the sender's caches of its peers.
     pub fn shrink(&mut self, table: &Table) {
         self.router.destinations.clear();
-        self.router.connection.account.forget_departed(table);
+        table.forget_departed(&self.router.connection.account);
     }
 
     /// Counts the turn's packets, once for all of them, and returns how many they were.
     #[inline]
     pub fn end_turn(&mut self, counters: &Counters) -> u32 {
-        let Load { packets, bytes } = std::mem::take(&mut self.router.received);
+        let PacketCount { packets, bytes } = std::mem::take(&mut self.router.received);
         self.router.connection.received.add(packets.into(), bytes.into());
         let total =
             if self.router.connection.is_mesh() { &counters.received_in_mesh } else { &counters.received };
@@ -111,7 +115,7 @@ impl Sender {
     /// Takes the connection, and every route through it, out of the table.
     pub fn leave(&mut self, table: &Table, outbox: &mut Outbox) {
         let Router { connection, mesh, .. } = &mut self.router;
-        outbox.farewell(&connection.account, connection.route, table);
+        outbox.announce_gone(&connection.account, connection.route, table);
         if let Some(mesh) = mesh {
             mesh.forget_all(connection.route, table, outbox);
         }
@@ -126,10 +130,11 @@ impl Router {
         }
     }
 
-    /// The decoder lets through only the kinds that the connection's role may send.
+    /// The dispatch of derpserver's `sclient.run`. The decoder lets through only the kinds that the connection's role may send.
     #[inline(always)]
     fn handle(&mut self, kind: u8, body: &[u8], turn: &mut Turn<'_>, pool: &mut Pool) -> Result<(), Close> {
-        let (route, keyed) = (self.connection.route, || split_key(body).ok_or(Close::MalformedFrame));
+        let route = self.connection.route;
+        let keyed = || split_key(body).ok_or(Close::MalformedFrame);
         match kind {
             kind::SEND_PACKET => {
                 let (destination, payload) = keyed()?;
@@ -163,10 +168,12 @@ impl Router {
         Ok(())
     }
 
+    /// Follows derpserver's `handleFrameSendPacket`.
     #[inline(always)]
     fn send(&mut self, destination: &NodeKey, payload: &[u8], turn: &mut Turn<'_>, pool: &mut Pool) {
-        self.received += Load::packet(payload);
-        let (from, source) = (self.connection.route, self.connection.account.key);
+        self.received += PacketCount::packet(payload);
+        let from = self.connection.route;
+        let source = self.connection.account.key;
         let Some(to) = self.destinations.route(destination, turn.table, &self.connection.account) else {
             return self.discard(destination, payload, turn, pool);
         };
@@ -185,7 +192,7 @@ impl Router {
         }
     }
 
-    /// A packet is forwarded one hop only.
+    /// Follows derpserver's `handleFrameForwardPacket`: a packet is forwarded one hop only.
     #[inline]
     fn deliver_forwarded(
         &mut self,
@@ -195,7 +202,7 @@ impl Router {
         turn: &mut Turn<'_>,
         pool: &mut Pool,
     ) {
-        self.received += Load::packet(payload);
+        self.received += PacketCount::packet(payload);
         turn.counters.forwarded_in.add(1);
         let route = self.destinations.route_forwarded(destination, turn.table);
         let Some(to) = route.filter(|to| !to.is_uplink()) else {
@@ -213,6 +220,7 @@ impl Router {
         );
     }
 
+    /// Answers "not here" within a rate, as derpserver's `requestPeerGoneWriteLimited` does.
     #[cold]
     fn discard(&mut self, destination: &NodeKey, payload: &[u8], turn: &mut Turn<'_>, pool: &mut Pool) {
         turn.counters.discards.add(Discard::UnknownDestination, 1);
@@ -242,5 +250,5 @@ fn post<const N: usize>(
 ) {
     let parcel = turn.outbox.open(from, to, lane, frame_len(&body), pool);
     put_frame(&mut parcel.frames, kind, body);
-    parcel.load += Load::packet(body[N - 1]);
+    parcel.load += PacketCount::packet(body[N - 1]);
 }

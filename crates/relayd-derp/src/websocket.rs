@@ -157,7 +157,8 @@ mod tests {
     }
 
     pub fn decode(stream: &[u8], piece: usize) -> (Vec<u8>, Option<Vec<u8>>, Result<(), Close>) {
-        let (mut socket, mut bytes) = (WebSocket::default(), Vec::new());
+        let mut socket = WebSocket::default();
+        let mut bytes = Vec::new();
         let outcome =
             stream.chunks(piece).try_for_each(|input| socket.decode(input, |more| bytes.extend(more)));
         assert!(socket.partial.capacity() <= 2 * CONTROL_BYTES);

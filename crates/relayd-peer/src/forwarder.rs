@@ -7,26 +7,11 @@ use foldhash::HashMap;
 use relayd_common::limits::udp::{MAX_ENDPOINTS, ROUTE_SWEEP};
 use relayd_common::{Moment, UdpPath};
 use relayd_sessions::metering::{Limiter, Refusal};
-use relayd_sessions::{Endpoint, Endpoints, Snapshot};
+use relayd_sessions::{Bindings, Endpoint, Endpoints};
 use relayd_wire::disco::looks_like_disco;
 use relayd_wire::geneve::{HEADER_LEN, Header};
 
-use crate::{Binder, PeerDrop};
-
-/// What to do with a run of datagrams.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Verdict {
-    /// Send them on unchanged.
-    Forward(UdpPath),
-    /// Send this back.
-    Reply(Vec<u8>),
-    /// Nothing: a side has bound the address that the datagram came from.
-    Bound {
-        vni: u32,
-        side: usize,
-    },
-    Drop(PeerDrop),
-}
+use crate::{Binder, PeerDrop, Verdict};
 
 /// Forwards from its own copy of each endpoint's paths, so that data takes no lock.
 pub struct Forwarder<'a> {
@@ -35,14 +20,14 @@ pub struct Forwarder<'a> {
     /// Set for each batch, while there is a limit.
     pub limiter: Option<&'a Limiter>,
     routes: HashMap<u32, Route>,
-    /// The routes that have traffic to settle.
+    /// The VNIs whose traffic in this batch is not counted yet.
     used: Vec<u32>,
     sweep_at: Moment,
 }
 
 struct Route {
     endpoint: Arc<Endpoint>,
-    snapshot: Snapshot,
+    bindings: Bindings,
     /// Packets and bytes from each side in this batch.
     unsettled: [(u64, u64); 2],
 }
@@ -72,7 +57,8 @@ impl<'a> Forwarder<'a> {
     ) -> (&'t [u8], Verdict) {
         let mut datagrams = train.chunks(segment.max(1));
         let first = datagrams.next().unwrap_or_default();
-        let (mut packets, mut bytes) = (1, first.len());
+        let mut packets = 1;
+        let mut bytes = first.len();
         let verdict = match Header::parse(first) {
             None => Err(PeerDrop::Malformed),
             Some((header, packet)) if header.control => self.control(from, header, packet, now),
@@ -91,7 +77,7 @@ impl<'a> Forwarder<'a> {
         (run, verdict.unwrap_or_else(Verdict::Drop))
     }
 
-    /// Adds the batch's traffic to the counters of its endpoints and their owners.
+    /// Adds the batch's traffic to the counters of its endpoints and their payers.
     pub fn settle(&mut self, now: Moment) {
         for vni in self.used.drain(..) {
             if let Some(route) = self.routes.get_mut(&vni) {
@@ -118,6 +104,7 @@ impl<'a> Forwarder<'a> {
         self.binder.handle(&endpoint, from, header, packet, now)
     }
 
+    /// Follows udprelay's `handleDataPacket`.
     #[inline]
     fn data(
         &mut self,
@@ -132,7 +119,7 @@ impl<'a> Forwarder<'a> {
             Some(route) if route.is_current() => route,
             _ => Self::look_up(&mut self.routes, self.endpoints, vni, now).ok_or(PeerDrop::UnknownVni)?,
         };
-        let paths = &route.snapshot.paths;
+        let paths = &route.bindings.paths;
         let is_source = |path: &Option<UdpPath>| path.as_ref().is_some_and(|path| path.remote == from.remote);
         let side = paths.iter().position(is_source).ok_or(PeerDrop::UnboundSource)?;
         let to = paths[1 - side].ok_or(PeerDrop::PeerUnbound)?;
@@ -158,20 +145,16 @@ impl<'a> Forwarder<'a> {
             stale.remove().settle(now);
         }
         let endpoint = endpoints.get(vni)?;
-        let snapshot = Some(endpoint.snapshot()).filter(|snapshot| !snapshot.ended)?;
-        Some(routes.entry(vni).or_insert(Route { endpoint, snapshot, unsettled: [(0, 0); 2] }))
+        let bindings = Some(endpoint.snapshot()).filter(|bindings| !bindings.ended)?;
+        Some(routes.entry(vni).or_insert(Route { endpoint, bindings, unsettled: [(0, 0); 2] }))
     }
 }
 
 impl Route {
-    /// Clients leave a path whose disco pings are lost, so those outlast the data.
+    /// Clients leave a path whose disco pings are lost, so those may still pass when data is refused.
     #[inline(never)]
     fn pay(&self, limiter: &Limiter, first: &[u8], bytes: u64, now: Moment) -> Result<(), PeerDrop> {
-        let is_disco = || looks_like_disco(first);
-        let paid = match &self.endpoint.owner {
-            Some(owner) => limiter.police(owner, bytes, now, is_disco),
-            None => limiter.police(&self.endpoint, bytes, now, is_disco),
-        };
+        let paid = limiter.police(&self.endpoint.payer, bytes, now, || looks_like_disco(first));
         paid.map_err(|refusal| match refusal {
             Refusal::OverRate => PeerDrop::OverRate,
             Refusal::OverQuota => PeerDrop::OverQuota,
@@ -180,16 +163,13 @@ impl Route {
 
     #[inline]
     fn is_current(&self) -> bool {
-        self.endpoint.is_current(&self.snapshot)
+        self.endpoint.is_current(&self.bindings)
     }
 
     fn settle(&mut self, now: Moment) {
         for (side, (packets, bytes)) in std::mem::take(&mut self.unsettled).into_iter().enumerate() {
             if packets > 0 {
                 self.endpoint.record(side, packets, bytes, now);
-                if let Some(owner) = &self.endpoint.owner {
-                    owner.relayed.add(packets, bytes);
-                }
             }
         }
     }
@@ -204,7 +184,8 @@ mod fuzz {
 
     #[test]
     fn trains() {
-        let (endpoints, binder) = (Endpoints::default(), Binder::generate());
+        let endpoints = Endpoints::default();
+        let binder = Binder::generate();
         let keys = [1, 2].map(|byte| DiscoKey::from_bytes([byte; 32]));
         let endpoint = endpoints.allocate(binder.key(), keys, None, Moment::START).unwrap().endpoint;
         let paths = [1, 2].map(|port| UdpPath::from(std::net::SocketAddr::from(([192, 0, 2, 1], port))));

@@ -18,7 +18,7 @@ pub struct Binder {
 }
 
 impl Binder {
-    /// The key is never stored: clients that see a known one take their old bindings for granted.
+    /// The key is never stored: a client that sees a key it knows skips the handshake.
     pub fn generate() -> Self {
         Self { key: SecretKey::generate(), secrets: Mutex::new(Secrets::new()) }
     }
@@ -28,7 +28,8 @@ impl Binder {
         &self.key
     }
 
-    /// Handles what follows a Geneve header with the control bit.
+    /// Handles what follows a Geneve header with the control bit, as udprelay's `handleSealedDiscoControlMsg` and
+    /// `handleDiscoControlMsg` do.
     pub(crate) fn handle(
         &self,
         endpoint: &Endpoint,

@@ -12,7 +12,7 @@ use subtle::ConstantTimeEq;
 
 type Secret = [u8; 32];
 
-/// What a challenge vouches for.
+/// What a challenge's MAC covers.
 #[derive(Clone, Copy, Debug)]
 pub struct Claim {
     pub vni: u32,
@@ -25,7 +25,7 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// Keyed BLAKE2s-256.
+    /// Keyed BLAKE2s-256, as in udprelay's `blakeMACFromBindMsg`, which does not cover `binds`.
     pub fn mac(&self, secret: &Secret) -> [u8; CHALLENGE_LEN] {
         let ip = match self.address.ip() {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
@@ -54,7 +54,7 @@ impl Secrets {
         Self { period: 0, current: rand::random(), previous: rand::random() }
     }
 
-    /// Catches up with the time, so that no timer is needed and a long pause retires both secrets.
+    /// Rotates on use, like udprelay's `maybeRotateMACSecretLocked`. A long pause retires both secrets.
     pub fn at(&mut self, now: Moment) -> Self {
         let period = now.since(Moment::START).as_secs() / SECRET_ROTATION.as_secs();
         if period > self.period {

@@ -70,8 +70,8 @@ mod tests {
     fn limits_an_address_or_a_link_and_no_other() {
         let server = StunServer::default();
         let answered = |count: u16, millis: u64, from: &dyn Fn(u16) -> String| {
-            let (request, now) =
-                (b"\0\x01\0\0\x21\x12\xa4\x42transaction!", Moment::from_micros(millis * 1000));
+            let request = b"\0\x01\0\0\x21\x12\xa4\x42transaction!";
+            let now = Moment::from_micros(millis * 1000);
             (0..count)
                 .filter(|&n| server.answer(from(n).parse().unwrap(), request, now, &mut Vec::new()).is_ok())
                 .count()

@@ -35,10 +35,12 @@ struct World<'a> {
 }
 
 fn world(test: impl FnOnce(&mut World)) {
-    let (table, binder) = (Table::default(), Binder::generate());
+    let table = Table::default();
+    let binder = Binder::generate();
     let keys = [1, 2].map(|n| SecretKey::from_bytes([n; 32]).disco_key());
     let allocation = table.endpoints.allocate(binder.key(), keys, Some(table.account(OWNER, None)), at(0));
-    let (shard, endpoint) = (Forwarder::new(&table.endpoints, &binder), allocation.unwrap().endpoint);
+    let shard = Forwarder::new(&table.endpoints, &binder);
+    let endpoint = allocation.unwrap().endpoint;
     test(&mut World { table: &table, binder: &binder, shard, endpoint, now: at(0) });
 }
 
@@ -54,7 +56,8 @@ impl World<'_> {
     }
 
     fn bind_message(&self, side: usize, generation: u32) -> Handshake {
-        let (vni, remote) = (self.endpoint.vni, self.endpoint.keys[1 - side]);
+        let vni = self.endpoint.vni;
+        let remote = self.endpoint.keys[1 - side];
         Handshake { step: Step::Bind, vni, generation, remote, challenge: [0; 32] }
     }
 
@@ -125,7 +128,8 @@ fn an_answer_counts_once_even_after_its_bind_is_replayed() {
 #[test]
 fn an_answer_must_come_from_the_address_of_the_latest_bind() {
     world(|world| {
-        let (superseded, answer) = (world.answer(0, 10, 1), world.answer(0, 10, 2));
+        let superseded = world.answer(0, 10, 1);
+        let answer = world.answer(0, 10, 2);
         assert_eq!(world.deliver(10, &superseded), Verdict::Drop(PeerDrop::BadAnswer));
         assert_eq!(world.deliver(11, &answer), Verdict::Drop(PeerDrop::BadAnswer));
         assert!(matches!(world.deliver(10, &answer), Verdict::Bound { .. }));
@@ -200,8 +204,8 @@ fn an_owner_pays_for_its_endpoints_and_loses_them_at_once() {
         world.bind(1, 20);
         assert_eq!([world.data(10), world.data(20)], [20, 10].map(|port| Verdict::Forward(path(port))));
         assert_eq!(world.table.account(OWNER, None).relayed.bytes.get(), 16);
-        assert!(world.table.endpoints.end_owned_by(&NodeKey::from_bytes([8; 32])).is_empty());
-        assert_eq!(world.table.endpoints.end_owned_by(&OWNER).len(), 1);
+        assert!(world.table.endpoints.end_involving(&NodeKey::from_bytes([8; 32])).is_empty());
+        assert_eq!(world.table.endpoints.end_involving(&OWNER).len(), 1);
         assert_eq!(world.data(10), Verdict::Drop(PeerDrop::UnknownVni));
     });
 }
@@ -209,7 +213,8 @@ fn an_owner_pays_for_its_endpoints_and_loses_them_at_once() {
 #[test]
 fn refuses_useless_keys_and_a_greedy_owner() {
     world(|world| {
-        let (server, known) = (world.binder.key(), world.endpoint.keys[0]);
+        let server = world.binder.key();
+        let known = world.endpoint.keys[0];
         let allocate =
             |other, owner| world.table.endpoints.allocate(server, [known, other], owner, at(0)).err();
         for useless in [known, server.disco_key(), DiscoKey::from_bytes([0; 32])] {

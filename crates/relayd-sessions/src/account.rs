@@ -1,24 +1,32 @@
+use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use relayd_common::limits::derp::CONNECTIONS_PER_KEY;
 use relayd_common::limits::memory::ACCOUNT_BYTES;
-use relayd_common::sync::{AtomicU64, Mutex};
+use relayd_common::sync::{AtomicU64, Mutex, RwLock};
 use relayd_common::{Charge, Reason, Volume};
-use relayd_wire::key::NodeKey;
+use relayd_wire::key::{KEY_LEN, NodeKey};
 
 use crate::logins::Logins;
-use crate::metering::{Meter, Payer};
+use crate::metering::Meter;
 use crate::recipients::Recipients;
-use crate::table::Stripe;
-use crate::{Connection, Pass, Route, Table};
+use crate::{ConnectionOf, Pass, Route};
+
+/// One DERP connection of a key.
+pub type Connection = ConnectionOf<Account>;
+
+/// One lock's part of the table. Strangers choose keys, so the map keeps the standard library's secretly seeded
+/// hash. An account takes this lock when it is dropped: never drop one while holding it.
+pub(crate) type Stripe = RwLock<HashMap<NodeKey, Weak<Account>>>;
 
 /// Everything that the relay holds for one key, on every protocol. It lasts while anything refers to it.
 pub struct Account {
     pub key: NodeKey,
-    /// What its peer-relay endpoints carried.
+    /// What the UDP flows that it pays for carried. Zero for a keyless account.
     pub relayed: Volume,
-    meter: Meter,
+    pub(crate) meter: Meter,
+    is_keyless: bool,
     /// Written only under the lock on `state`, and read without it for every packet.
     route: AtomicU64,
     state: Mutex<State>,
@@ -27,15 +35,15 @@ pub struct Account {
 
 #[derive(Default)]
 struct State {
-    logins: Logins,
-    /// It receives ahead of any connection, and is not one of them.
-    resident: Option<Route>,
+    logins: Logins<Account>,
+    /// A task of the relay's own. It takes precedence over the connections.
+    internal: Option<Route>,
     /// The last one receives.
     connections: Vec<Arc<Connection>>,
     /// The links to other servers that have this key, for when no connection here does.
     uplinks: Vec<Route>,
     recipients: Recipients,
-    /// For the account itself, from the key's leaving until the last of its peers lets go of it.
+    /// The account's own memory, charged while it has no route and only its peers' caches keep it alive.
     departed: Option<Charge>,
 }
 
@@ -53,6 +61,7 @@ impl Account {
             key,
             relayed: Volume::default(),
             meter: Meter::default(),
+            is_keyless: false,
             route: AtomicU64::new(0),
             state: Mutex::new(State { departed, ..State::default() }),
             stripe,
@@ -64,6 +73,21 @@ impl Account {
         let account = Self::new(key, Weak::new(), None);
         account.set_tenant(tenant);
         Arc::new(account)
+    }
+
+    /// A payer for traffic whose key the relay never learns. It has no tenant, and its `key` is all zeros.
+    pub fn keyless() -> Arc<Self> {
+        let mut account = Self::new(NodeKey::from_bytes([0; KEY_LEN]), Weak::new(), None);
+        account.is_keyless = true;
+        Arc::new(account)
+    }
+
+    /// Adds to `relayed`. No report lists a keyless account, so its traffic skips the shared write.
+    #[inline]
+    pub fn count_relayed(&self, packets: u64, bytes: u64) {
+        if !self.is_keyless {
+            self.relayed.add(packets, bytes);
+        }
     }
 
     /// Where packets for this key go now.
@@ -92,7 +116,7 @@ impl Account {
         self.state.lock().logins.pass().cloned()
     }
 
-    pub(crate) fn with_logins<T>(&self, act: impl FnOnce(&mut Logins) -> T) -> T {
+    pub(crate) fn with_logins<T>(&self, act: impl FnOnce(&mut Logins<Self>) -> T) -> T {
         act(&mut self.state.lock().logins)
     }
 
@@ -112,7 +136,7 @@ impl Account {
     pub fn is_present(&self) -> bool {
         let state = self.state.lock();
         let is_connected = state.connections.iter().any(|connection| !connection.is_closing());
-        is_connected || state.resident.is_some() || !state.uplinks.is_empty()
+        is_connected || state.internal.is_some() || !state.uplinks.is_empty()
     }
 
     pub fn connections(&self) -> Vec<Arc<Connection>> {
@@ -129,7 +153,8 @@ impl Account {
         crowded_out
     }
 
-    /// Of duplicates, the last to speak receives. Says whether that took the place of another.
+    /// Of duplicate connections the last to send receives, as in derpserver's `noteClientActivity`. Says whether
+    /// the receiver changed.
     #[inline]
     pub fn note_speaker(&self, speaker: Route) -> bool {
         self.route() != Some(speaker) && self.promote(speaker)
@@ -146,9 +171,9 @@ impl Account {
         place.is_some()
     }
 
-    pub fn set_resident(&self, route: Route) {
+    pub fn set_internal(&self, route: Route) {
         let mut state = self.state.lock();
-        state.resident = Some(route);
+        state.internal = Some(route);
         self.publish(&mut state);
     }
 
@@ -166,35 +191,20 @@ impl Account {
         state.logins.leave(route);
         state.connections.retain(|connection| connection.route != route);
         state.uplinks.retain(|&uplink| uplink != route);
-        state.resident.take_if(|resident| *resident == route);
+        state.internal.take_if(|internal| *internal == route);
         self.publish(&mut state);
         if self.route().is_none() { std::mem::take(&mut state.recipients).into_keys() } else { Vec::new() }
     }
 
-    pub fn note_recipient(&self, recipient: NodeKey, table: &Table) {
-        self.state.lock().recipients.insert(recipient, table);
-    }
-
-    pub fn forget_departed(&self, table: &Table) {
-        self.state.lock().recipients.forget_departed(table);
+    pub(crate) fn with_recipients(&self, act: impl FnOnce(&mut Recipients)) {
+        act(&mut self.state.lock().recipients);
     }
 
     fn publish(&self, state: &mut State) {
         let connected = state.connections.last().map(|connection| connection.route);
-        let route = state.resident.or(connected).or(state.uplinks.last().copied());
+        let route = state.internal.or(connected).or(state.uplinks.last().copied());
         self.route.store(Route::pack(route), Ordering::Release);
         state.departed.iter_mut().for_each(|charge| charge.resize(route.map_or(ACCOUNT_BYTES, |_| 0)));
-    }
-}
-
-impl Payer for Account {
-    #[inline]
-    fn meter(&self) -> &Meter {
-        &self.meter
-    }
-
-    fn tenant(&self) -> Option<Arc<str>> {
-        Account::tenant(self)
     }
 }
 

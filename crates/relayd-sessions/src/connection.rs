@@ -4,34 +4,34 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use relayd_common::{Moment, Reason, TlsMode, Volume};
 
-use crate::{Account, Route};
+use crate::Route;
 
 /// What a login showed about a client.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Traits {
+pub struct ConnectionFlags {
     /// It showed the mesh key.
     pub mesh_peer: bool,
     pub prober: bool,
     /// A task of the relay's own. It is routable, but is never listed, counted, charged or announced as a client.
-    pub resident: bool,
+    pub internal: bool,
     pub tls: TlsMode,
 }
 
-impl Traits {
-    /// The last byte of a peer-present frame.
+impl ConnectionFlags {
+    /// The last byte of a peer-present frame, as derpserver's `presentFlags` makes it.
     pub fn presence_flags(self) -> u8 {
         (u8::from(self.mesh_peer) << 1 | u8::from(self.prober) << 2).max(1)
     }
 }
 
-/// What other threads may know of one DERP connection.
+/// What other threads may know of one DERP connection. It keeps its account `A` alive and never looks into it.
 #[derive(Debug)]
-pub struct Connection {
-    pub account: Arc<Account>,
+pub struct ConnectionOf<A> {
+    pub account: Arc<A>,
     pub route: Route,
     pub address: SocketAddr,
     pub since: Moment,
-    pub traits: Traits,
+    pub flags: ConnectionFlags,
     pub received: Volume,
     pub sent: Volume,
     /// Whether it has been told that another client uses its key.
@@ -40,16 +40,16 @@ pub struct Connection {
     close_request: AtomicUsize,
 }
 
-impl Connection {
+impl<A> ConnectionOf<A> {
     const OPEN: usize = usize::MAX;
 
-    pub fn new(account: Arc<Account>, route: Route, address: SocketAddr, since: Moment) -> Arc<Self> {
-        Self::with(Traits::default(), account, route, address, since)
+    pub fn new(account: Arc<A>, route: Route, address: SocketAddr, since: Moment) -> Arc<Self> {
+        Self::with(ConnectionFlags::default(), account, route, address, since)
     }
 
     pub fn with(
-        traits: Traits,
-        account: Arc<Account>,
+        flags: ConnectionFlags,
+        account: Arc<A>,
         route: Route,
         address: SocketAddr,
         since: Moment,
@@ -59,7 +59,7 @@ impl Connection {
             route,
             address,
             since,
-            traits,
+            flags,
             received: Volume::default(),
             sent: Volume::default(),
             told_of_duplicate: AtomicBool::new(false),
@@ -71,7 +71,7 @@ impl Connection {
     /// Whether another server of the region is at the other end, whichever of the two dialled.
     #[inline]
     pub fn is_mesh(&self) -> bool {
-        self.traits.mesh_peer || self.route.is_uplink()
+        self.flags.mesh_peer || self.route.is_uplink()
     }
 
     pub fn is_home(&self) -> bool {

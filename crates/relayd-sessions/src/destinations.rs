@@ -28,7 +28,7 @@ impl Destinations {
         self.find(key, table, Some(sender))
     }
 
-    /// The same for a server that only passes a packet on, and of whose leaving `key` need not hear.
+    /// The same for a packet from a mesh peer, which records no sender.
     #[inline]
     pub fn route_forwarded(&mut self, key: &NodeKey, table: &Table) -> Option<Route> {
         self.find(key, table, None)
@@ -58,9 +58,9 @@ impl Destinations {
         let route = account.route()?;
         self.forget_departed(key);
         if let Some(sender) = sender {
-            sender.note_recipient(*key, table);
+            table.note_recipient(sender, *key);
         }
-        // An entry may outlive its peer, so none is added while departed peers overdraw the share.
+        // An entry can keep a departed peer's account alive, so none is added while that memory is over budget.
         if table.peer_memory.used() > table.peer_memory.limit() {
             return Some(route);
         }
@@ -110,12 +110,15 @@ mod tests {
 
     #[test]
     fn peers_that_have_left_take_no_room_from_those_that_come() {
-        let (table, mut cache, route) = (Table::default(), Destinations::default(), Route::new(0, 0, 0));
-        let (sender, mut last) = (table.account(NodeKey::from_bytes([0xff; 32]), None), None::<Arc<Account>>);
+        let table = Table::default();
+        let mut cache = Destinations::default();
+        let route = Route::new(0, 0, 0);
+        let sender = table.account(NodeKey::from_bytes([0xff; 32]), None);
+        let mut last = None::<Arc<Account>>;
         for number in 0..2 * PEERS_TOLD_OF_LEAVING as u16 {
             let peer = table
                 .account(NodeKey::from_bytes(std::array::from_fn(|at| number.to_be_bytes()[at % 2])), None);
-            peer.set_resident(route);
+            peer.set_internal(route);
             assert_eq!(cache.route(&peer.key, &table, &sender), Some(route));
             last.replace(peer).map(|gone| gone.leave(route));
         }
@@ -127,28 +130,31 @@ mod tests {
     fn a_spent_share_costs_lookups_and_no_packet_and_all_of_it_comes_back() {
         const SHARE: usize = 4096;
         let table = Table::new(relayd_common::Share::new(SHARE), usize::MAX);
-        let (mut cache, route) = (Destinations::default(), Route::new(0, 0, 0));
+        let mut cache = Destinations::default();
+        let route = Route::new(0, 0, 0);
         let sender = table.account(NodeKey::from_bytes([0xff; 32]), None);
         let peers: Vec<_> =
             (0..200).map(|number| table.account(NodeKey::from_bytes([number; 32]), None)).collect();
         for peer in &peers {
-            peer.set_resident(route);
+            peer.set_internal(route);
             assert_eq!(cache.route(&peer.key, &table, &sender), Some(route));
         }
         assert!((SHARE / 2..=SHARE).contains(&table.peer_memory.used()));
         peers.into_iter().for_each(|peer| drop(peer.leave(route)));
         assert!(table.peer_memory.used() > SHARE, "the departed are charged while the cache keeps them");
         cache.clear();
-        sender.forget_departed(&table);
+        table.forget_departed(&sender);
         assert_eq!(table.peer_memory.used(), 0);
     }
 
     #[test]
     fn a_new_peer_frees_the_accounts_of_all_that_have_left() {
-        let (table, mut cache, route) = (Table::default(), Destinations::default(), Route::new(0, 0, 0));
+        let table = Table::default();
+        let mut cache = Destinations::default();
+        let route = Route::new(0, 0, 0);
         let mut meet = |number| {
             let peer = table.account(NodeKey::from_bytes([number; 32]), None);
-            peer.set_resident(route);
+            peer.set_internal(route);
             assert_eq!(cache.route_forwarded(&peer.key, &table), Some(route));
             peer
         };

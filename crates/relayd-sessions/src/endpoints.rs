@@ -1,15 +1,16 @@
-//! Every peer-relay endpoint, by VNI, by pair of keys, by owner and by deadline.
+//! Every peer-relay endpoint, by VNI, by pair of keys, by owner, by party and by deadline.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use relayd_common::Moment;
-use relayd_common::limits::udp::{MAX_ENDPOINTS, MAX_ENDPOINTS_PER_OWNER};
+use relayd_common::limits::udp::{MAX_ENDPOINTS, MAX_ENDPOINTS_PER_OWNER, MAX_PARTIES};
 use relayd_common::sync::RwLock;
 use relayd_wire::geneve::MAX_VNI;
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey};
 
-use crate::{Account, Endpoint, EndpointEnd};
+use crate::endpoint::Service;
+use crate::{Account, Endpoint, EndpointEnd, Flows};
 
 /// Why no endpoint was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -34,7 +35,7 @@ pub struct Endpoints(RwLock<Index>);
 
 impl Default for Endpoints {
     fn default() -> Self {
-        Self::new(MAX_ENDPOINTS)
+        Self::new(MAX_ENDPOINTS, Flows::default())
     }
 }
 
@@ -44,8 +45,10 @@ struct Index {
     by_vni: BTreeMap<u32, Entry>,
     by_pair: BTreeMap<[DiscoKey; 2], Arc<Endpoint>>,
     by_owner: BTreeSet<(NodeKey, u32)>,
-    /// Traffic only moves a deadline later, so an endpoint is looked at again when its old one comes.
+    by_party: BTreeSet<(NodeKey, u32)>,
+    /// Traffic only moves a deadline later, so it is not updated here until the old one comes.
     by_check: BTreeSet<(Moment, u32)>,
+    service: Service,
     limit: usize,
     last_vni: u32,
     last_lamport_id: u64,
@@ -54,14 +57,23 @@ struct Index {
 struct Entry {
     endpoint: Arc<Endpoint>,
     check_at: Moment,
+    /// Whether [`Endpoints::name_parties_once`] has been called.
+    is_named: bool,
 }
 
 impl Endpoints {
-    pub(crate) fn new(limit: usize) -> Self {
-        Self(RwLock::new(Index { limit: limit.min(MAX_ENDPOINTS), ..Index::default() }))
+    pub(crate) fn new(limit: usize, flows: Flows) -> Self {
+        let service = Service { flows, port: 0 };
+        Self(RwLock::new(Index { service, limit: limit.min(MAX_ENDPOINTS), ..Index::default() }))
     }
 
-    /// Makes an endpoint for a pair of keys, or gives the one that it has a new bind lifetime.
+    /// Sets the local port that flows report. Call it before the first allocation.
+    pub fn serve_on(&self, port: u16) {
+        self.0.write().service.port = port;
+    }
+
+    /// Makes an endpoint for a pair of keys, or gives the one that it has a new bind lifetime. Follows udprelay's
+    /// `AllocateEndpoint`.
     pub fn allocate(
         &self,
         server: &SecretKey,
@@ -84,10 +96,16 @@ impl Endpoints {
         }
         let vni = index.next_vni();
         index.last_lamport_id += 1;
-        let endpoint = Arc::new(Endpoint::new(vni, index.last_lamport_id, keys, shared, owner, now));
+        let service = index.service.clone();
+        let endpoint = Arc::new(Endpoint::new(vni, index.last_lamport_id, keys, shared, owner, service, now));
         index.by_pair.insert(keys, endpoint.clone());
-        index.by_owner.extend(endpoint.owner.as_ref().map(|owner| (owner.key, vni)));
-        index.schedule(endpoint.clone(), endpoint.deadline().0);
+        if let Some(owner) = &endpoint.owner {
+            index.by_owner.insert((owner.key, vni));
+            index.by_party.insert((owner.key, vni));
+        }
+        let (check_at, _) = endpoint.deadline();
+        index.by_check.insert((check_at, vni));
+        index.by_vni.insert(vni, Entry { endpoint: endpoint.clone(), check_at, is_named: false });
         Ok(Allocation { endpoint, is_new: true })
     }
 
@@ -115,10 +133,13 @@ impl Endpoints {
             let mut index = self.0.write();
             index.by_check.first().filter(|&&(at, _)| at <= now)?;
             let (_, vni) = index.by_check.pop_first()?;
-            let endpoint = index.by_vni.get(&vni)?.endpoint.clone();
-            match endpoint.deadline() {
+            let entry = index.by_vni.get_mut(&vni)?;
+            match entry.endpoint.deadline() {
                 (deadline, why) if deadline <= now => return index.remove(vni).map(|ended| (ended, why)),
-                (deadline, _) => index.schedule(endpoint, deadline),
+                (deadline, _) => {
+                    entry.check_at = deadline;
+                    index.by_check.insert((deadline, vni));
+                }
             }
         }
     }
@@ -127,12 +148,35 @@ impl Endpoints {
         self.0.write().remove(vni)
     }
 
-    /// Ends the endpoints that a key owns.
-    pub fn end_owned_by(&self, key: &NodeKey) -> Vec<Arc<Endpoint>> {
+    /// Ends the endpoints that a key owns or is a party to.
+    pub fn end_involving(&self, key: &NodeKey) -> Vec<Arc<Endpoint>> {
         let mut index = self.0.write();
-        let owned: Vec<u32> = index.owned_by(*key).collect();
-        owned.into_iter().filter_map(|vni| index.remove(vni)).collect()
+        let involved: Vec<u32> = vnis_of(&index.by_party, *key).collect();
+        involved.into_iter().filter_map(|vni| index.remove(vni)).collect()
     }
+
+    /// The node keys that are known to use an endpoint, its owner first. None is ever removed.
+    pub fn parties(&self, vni: u32) -> Vec<NodeKey> {
+        self.get(vni).map(|endpoint| endpoint.parties()).unwrap_or_default()
+    }
+
+    /// False if the endpoint is gone, or if a key was left out because it has [`MAX_PARTIES`].
+    pub fn add_parties(&self, vni: u32, keys: &[NodeKey]) -> bool {
+        self.0.write().add_parties(vni, keys, MAX_PARTIES)
+    }
+
+    /// Adds the pair that a client names. Only the first call for an endpoint counts, so that neither side can
+    /// take its own name off or put a stranger's on. The pair always has room.
+    pub fn name_parties_once(&self, vni: u32, keys: [NodeKey; 2]) {
+        let mut index = self.0.write();
+        if index.by_vni.get_mut(&vni).is_some_and(|entry| !std::mem::replace(&mut entry.is_named, true)) {
+            index.add_parties(vni, &keys, MAX_PARTIES + keys.len());
+        }
+    }
+}
+
+fn vnis_of(index: &BTreeSet<(NodeKey, u32)>, key: NodeKey) -> impl Iterator<Item = u32> {
+    index.range((key, 0)..=(key, MAX_VNI)).map(|&(_, vni)| vni)
 }
 
 impl Index {
@@ -147,18 +191,24 @@ impl Index {
             Ok(Some(Allocation { endpoint: endpoint.clone(), is_new: false }))
         } else if self.by_vni.len() >= self.limit {
             Err(AllocateError::Full(self.limit))
-        } else if owner.is_some_and(|owner| self.owned_by(owner.key).count() >= MAX_ENDPOINTS_PER_OWNER) {
+        } else if owner
+            .is_some_and(|owner| vnis_of(&self.by_owner, owner.key).count() >= MAX_ENDPOINTS_PER_OWNER)
+        {
             Err(AllocateError::OwnerFull)
         } else {
             Ok(None)
         }
     }
 
-    fn owned_by(&self, key: NodeKey) -> impl Iterator<Item = u32> {
-        self.by_owner.range((key, 0)..=(key, MAX_VNI)).map(|&(_, vni)| vni)
+    fn add_parties(&mut self, vni: u32, keys: &[NodeKey], most: usize) -> bool {
+        let Some(Entry { endpoint, .. }) = self.by_vni.get(&vni) else { return false };
+        let has_all = endpoint.add_parties(keys, most);
+        self.by_party.extend(endpoint.parties().into_iter().map(|key| (key, vni)));
+        has_all
     }
 
-    /// Goes round from 1, so that a VNI rests as long as it can. There are far more than endpoints.
+    /// Counts up and wraps, as udprelay's `getNextVNILocked` does, so a VNI is reused as late as possible. There
+    /// are far more VNIs than endpoints, so the loop ends.
     fn next_vni(&mut self) -> u32 {
         loop {
             self.last_vni = self.last_vni % MAX_VNI + 1;
@@ -168,17 +218,15 @@ impl Index {
         }
     }
 
-    fn schedule(&mut self, endpoint: Arc<Endpoint>, check_at: Moment) {
-        self.by_check.insert((check_at, endpoint.vni));
-        self.by_vni.insert(endpoint.vni, Entry { endpoint, check_at });
-    }
-
     fn remove(&mut self, vni: u32) -> Option<Arc<Endpoint>> {
-        let Entry { endpoint, check_at } = self.by_vni.remove(&vni)?;
+        let Entry { endpoint, check_at, .. } = self.by_vni.remove(&vni)?;
         self.by_check.remove(&(check_at, vni));
         self.by_pair.remove(&endpoint.keys);
         if let Some(owner) = &endpoint.owner {
             self.by_owner.remove(&(owner.key, vni));
+        }
+        for party in endpoint.parties() {
+            self.by_party.remove(&(party, vni));
         }
         endpoint.end();
         Some(endpoint)
@@ -191,7 +239,8 @@ mod tests {
 
     #[test]
     fn vnis_wrap_past_zero_and_past_those_in_use() {
-        let (endpoints, server) = (Endpoints::default(), SecretKey::generate());
+        let endpoints = Endpoints::default();
+        let server = SecretKey::generate();
         let allocate = |n: u8| {
             let keys = [[n; 32], [0xff; 32]].map(DiscoKey::from_bytes);
             endpoints.allocate(&server, keys, None, Moment::START).unwrap().endpoint.vni

@@ -1,40 +1,41 @@
 //! One key's logins, each from before admission is asked until its connection ends.
 //!
-//! They stand under the account's lock, so whoever removes a key finds every one of them, at whatever stage.
+//! The account's lock guards them, so removing a key finds every one of them, at any stage.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use relayd_common::Reason;
 
-use crate::{Connection, Pass, Route};
+use crate::{ConnectionOf, Pass, Route};
 
-enum Stage {
+enum Stage<A> {
     Deciding,
     /// Something changed while admission was being asked, so its answer may be out of date.
     Overtaken,
-    OnItsWay,
+    /// Admitted, and being handed to its shard.
+    Admitted,
     /// Ended before it arrived, for the reason with this index.
     Ended(usize),
-    Connected(Arc<Connection>),
-    /// Kept only for its pass, on which endpoints may still rest.
+    Connected(Arc<ConnectionOf<A>>),
+    /// Closed, and kept only because endpoints may still depend on its pass.
     Departed,
 }
 
-struct Login {
+struct Login<A> {
     id: u32,
     address: SocketAddr,
     pass: Option<Pass>,
-    stage: Stage,
+    stage: Stage<A>,
 }
 
-impl Login {
+impl<A> Login<A> {
     fn is_checked_at(&self, ip: IpAddr) -> bool {
         self.pass.is_some() && self.address.ip() == ip
     }
 
     /// Returns its connection, if it has one.
-    fn end(&mut self, reason: impl Reason) -> Option<Arc<Connection>> {
+    fn end(&mut self, reason: impl Reason) -> Option<Arc<ConnectionOf<A>>> {
         match &self.stage {
             Stage::Connected(connection) => {
                 connection.request_close(reason);
@@ -47,21 +48,26 @@ impl Login {
     }
 }
 
-#[derive(Default)]
-pub(crate) struct Logins {
+pub(crate) struct Logins<A> {
     /// The oldest first.
-    list: Vec<Login>,
+    list: Vec<Login<A>>,
     last_id: u32,
-    /// Counts the times that answers under way became void.
+    /// Goes up whenever the admission answers in flight become stale.
     pub epoch: u32,
-    /// It follows the pass. It outlasts a revocation, because the key's last bytes are still to be billed.
+    /// Taken from the pass. It is kept after a revocation, because the key's last bytes are still to be billed.
     pub tenant: Option<Arc<str>>,
     /// For a pass that names none.
     pub default_tenant: Option<Arc<str>>,
 }
 
-impl Logins {
-    /// That of the latest login which has one.
+impl<A> Default for Logins<A> {
+    fn default() -> Self {
+        Self { list: Vec::new(), last_id: 0, epoch: 0, tenant: None, default_tenant: None }
+    }
+}
+
+impl<A> Logins<A> {
+    /// The pass of the latest login that has one.
     pub fn pass(&self) -> Option<&Pass> {
         self.list.iter().rev().find_map(|login| login.pass.as_ref())
     }
@@ -74,7 +80,7 @@ impl Logins {
         self.last_id
     }
 
-    fn find(&mut self, id: u32) -> Option<&mut Login> {
+    fn find(&mut self, id: u32) -> Option<&mut Login<A>> {
         self.list.iter_mut().find(|login| login.id == id)
     }
 
@@ -87,7 +93,8 @@ impl Logins {
                 return false;
             }
             Stage::Deciding => {
-                (login.stage, login.pass) = (Stage::OnItsWay, pass);
+                login.stage = Stage::Admitted;
+                login.pass = pass;
                 self.tenant = self.default_tenant.clone();
                 self.settle();
             }
@@ -96,7 +103,7 @@ impl Logins {
         true
     }
 
-    pub fn arrive<R: Reason>(&mut self, id: u32, connection: &Arc<Connection>) -> Result<(), R> {
+    pub fn arrive<R: Reason>(&mut self, id: u32, connection: &Arc<ConnectionOf<A>>) -> Result<(), R> {
         let Some(login) = self.find(id) else { return Ok(()) };
         if let Stage::Ended(index) = login.stage {
             return Err(R::ALL[index]);
@@ -116,7 +123,7 @@ impl Logins {
         );
     }
 
-    fn depart(&mut self, is_meant: impl Fn(&Login) -> bool) {
+    fn depart(&mut self, is_meant: impl Fn(&Login<A>) -> bool) {
         if let Some(login) = self.list.iter_mut().find(|login| is_meant(login)) {
             login.stage = Stage::Departed;
             self.settle();
@@ -147,8 +154,8 @@ impl Logins {
     }
 
     /// Ends the logins from `ip`, and returns their connections.
-    pub fn revoke(&mut self, ip: IpAddr, reason: impl Reason) -> Vec<Arc<Connection>> {
-        // A login may be holding a yes from before this no.
+    pub fn revoke(&mut self, ip: IpAddr, reason: impl Reason) -> Vec<Arc<ConnectionOf<A>>> {
+        // A login in flight may have been allowed before this refusal.
         self.overtake();
         let mut connections = Vec::new();
         for login in self.list.iter_mut().filter(|login| login.is_checked_at(ip)) {
@@ -168,9 +175,9 @@ impl Logins {
         self.settle();
     }
 
-    /// Forgets the departed, unless one holds the key's only pass, and has the tenant follow the pass.
+    /// Drops closed logins, unless one holds the key's only pass, and updates the tenant from the pass.
     fn settle(&mut self) {
-        let has_departed = |login: &Login| matches!(login.stage, Stage::Departed);
+        let has_departed = |login: &Login<A>| matches!(login.stage, Stage::Departed);
         let holders = self.list.iter().filter(|login| login.pass.is_some());
         let holder = holders.max_by_key(|login| !has_departed(login)).map(|login| login.id);
         self.list.retain(|login| !has_departed(login) || Some(login.id) == holder);

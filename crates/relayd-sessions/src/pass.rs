@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 /// How a key got in, from the weakest way to the strongest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Grounds {
+pub enum AdmittedBy {
     /// The relay admits anyone.
     Open,
     /// Its verify URL could not be reached.
@@ -13,7 +13,7 @@ pub enum Grounds {
     Vouched,
 }
 
-impl Grounds {
+impl AdmittedBy {
     pub fn label(self) -> &'static str {
         match self {
             Self::Open => "open",
@@ -27,8 +27,8 @@ impl Grounds {
 /// What admission last decided for a key at one address.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pass {
-    pub grounds: Grounds,
-    /// Stands for the source that let it in.
+    pub admitted_by: AdmittedBy,
+    /// Identifies the admission source that allowed it.
     pub source: u64,
     pub tenant: Option<Arc<str>>,
 }

@@ -1,9 +1,7 @@
-use relayd_common::Charge;
 use relayd_common::limits::derp::PEERS_TOLD_OF_LEAVING;
 use relayd_common::limits::memory::FREE_PEER_BYTES;
+use relayd_common::{Charge, Share};
 use relayd_wire::key::NodeKey;
-
-use crate::Table;
 
 /// The keys that have received from one key, and are told when it leaves. Without room in the budget a key is
 /// left out, and finds out by its own timers.
@@ -17,35 +15,35 @@ pub(crate) struct Recipients {
 }
 
 impl Recipients {
-    /// Now and then it forgets the keys that `table` no longer holds, or a lasting client would fill up with them.
-    pub fn insert(&mut self, key: NodeKey, table: &Table) {
+    /// Now and then it prunes the keys that are no longer known, or a long-lived client would fill up with them.
+    pub fn insert(&mut self, key: NodeKey, memory: &Share, is_known: impl Fn(&NodeKey) -> bool) {
         if self.keys.binary_search(&key).is_ok() {
             return;
         }
         self.newcomers += 1;
         if self.newcomers * 2 > self.keys.len() {
-            self.forget_departed(table);
+            self.forget_departed(is_known);
         }
-        if (self.keys.len() < self.keys.capacity() || self.grow(table))
+        if (self.keys.len() < self.keys.capacity() || self.grow(memory))
             && let Err(place) = self.keys.binary_search(&key)
         {
             self.keys.insert(place, key);
         }
     }
 
-    pub fn forget_departed(&mut self, table: &Table) {
+    pub fn forget_departed(&mut self, is_known: impl Fn(&NodeKey) -> bool) {
         self.newcomers = 0;
-        self.keys.retain(|key| table.holds(key));
+        self.keys.retain(is_known);
         if self.keys.len() * 2 < self.keys.capacity() {
             self.keys.shrink_to_fit();
             self.charge.iter_mut().for_each(|charge| charge.resize(cost(self.keys.capacity())));
         }
     }
 
-    fn grow(&mut self, table: &Table) -> bool {
+    fn grow(&mut self, memory: &Share) -> bool {
         let length = self.keys.len();
         let capacity = (length + (length / 4).max(4)).min(PEERS_TOLD_OF_LEAVING);
-        let charge = self.charge.get_or_insert_with(|| table.peer_memory.force(0));
+        let charge = self.charge.get_or_insert_with(|| memory.force(0));
         let has_room = capacity > length && charge.try_resize(cost(capacity));
         if has_room {
             self.keys.reserve_exact(capacity - length);

@@ -7,14 +7,14 @@ use relayd_common::limits::admission::RECHECKED_ADDRESSES;
 use crate::logins::Logins;
 use crate::{Account, Connection, Pass};
 
-/// One recheck of a key, address by address. Whatever voids it must see to a later one.
+/// One recheck of a key, address by address. Whoever makes it stale must schedule another.
 pub struct Review {
     account: Arc<Account>,
     epoch: u32,
     checked: Vec<IpAddr>,
 }
 
-/// What is left to do after a no.
+/// What the caller must still do after admission refused a key.
 pub struct Revocation {
     /// They are marked for closing, and their shards must be woken.
     pub connections: Vec<Arc<Connection>>,
@@ -51,7 +51,7 @@ impl Review {
         })
     }
 
-    fn unless_void<T>(&self, act: impl FnOnce(&mut Logins) -> T) -> Option<T> {
+    fn unless_void<T>(&self, act: impl FnOnce(&mut Logins<Account>) -> T) -> Option<T> {
         self.account.with_logins(|logins| (logins.epoch == self.epoch).then(|| act(logins)))
     }
 }

@@ -27,8 +27,8 @@ impl Route {
         self.0.get() & Self::UPLINK != 0
     }
 
-    /// Stands for a sender on another server. Queues tell such senders apart by it, and it leads nowhere, so
-    /// that one of them can never hold up the link that they share.
+    /// A pseudo-route for a sender on another server, by which queues tell such senders apart. It names no
+    /// connection, so backpressure on one of them never pauses the mesh connection that they share.
     #[inline]
     pub fn of_remote(hash: u32) -> Self {
         Self::new(0, Self::NOWHERE, hash)

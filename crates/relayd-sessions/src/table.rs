@@ -1,23 +1,20 @@
-use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use relayd_common::Share;
-use relayd_common::sync::RwLock;
 use relayd_wire::key::NodeKey;
 
+use crate::account::Stripe;
 use crate::logins::Logins;
-use crate::{Account, Connection, Endpoints};
+use crate::{Account, Connection, Endpoints, Flows};
 
 const STRIPES: usize = 64;
-
-/// Strangers choose keys, so the map keeps the standard library's secretly seeded hash.
-/// An account takes this lock when it is dropped: never drop one while holding it.
-pub(crate) type Stripe = RwLock<HashMap<NodeKey, Weak<Account>>>;
 
 /// The sessions of every protocol.
 pub struct Table {
     stripes: [Arc<Stripe>; STRIPES],
     pub endpoints: Endpoints,
+    /// The open flows of every UDP service.
+    pub flows: Flows,
     /// Pays for what keys remember of their peers.
     pub peer_memory: Share,
 }
@@ -31,7 +28,8 @@ impl Default for Table {
 impl Table {
     pub fn new(peer_memory: Share, most_endpoints: usize) -> Self {
         let stripes = std::array::from_fn(|_| Arc::default());
-        Self { stripes, endpoints: Endpoints::new(most_endpoints), peer_memory }
+        let flows = Flows::default();
+        Self { stripes, endpoints: Endpoints::new(most_endpoints, flows.clone()), flows, peer_memory }
     }
 
     fn stripe(&self, key: &NodeKey) -> &Arc<Stripe> {
@@ -42,8 +40,18 @@ impl Table {
         self.stripe(key).read().get(key)?.upgrade()
     }
 
-    pub(crate) fn holds(&self, key: &NodeKey) -> bool {
+    fn holds(&self, key: &NodeKey) -> bool {
         self.stripe(key).read().contains_key(key)
+    }
+
+    /// Records that `recipient` has received from `sender`, and so must be told when `sender` leaves.
+    pub fn note_recipient(&self, sender: &Account, recipient: NodeKey) {
+        sender.with_recipients(|list| list.insert(recipient, &self.peer_memory, |key| self.holds(key)));
+    }
+
+    /// Drops the recipients of `sender` that have no account any more.
+    pub fn forget_departed(&self, sender: &Account) {
+        sender.with_recipients(|list| list.forget_departed(|key| self.holds(key)));
     }
 
     /// The account of `key`, made if need be. A tenant given here stands until admission next decides.
@@ -73,7 +81,7 @@ impl Table {
         accounts
     }
 
-    /// Voids every answer of admission that is under way. Call it after the sources have changed, and then review
+    /// Marks every admission answer in flight as stale. Call it after the sources have changed, and then review
     /// every key that has a pass.
     pub fn void_answers(&self) {
         self.accounts().iter().for_each(|account| account.with_logins(Logins::void_answers));
@@ -127,7 +135,8 @@ mod tests {
         #[test]
         fn cached_lookups_agree_with_a_model(steps in prop::collection::vec((0..4, 0..48u8, any::<usize>()), 0..400)) {
             let table = Table::default();
-            let (sender, mut cache) = (table.account(key(200), None), Destinations::default());
+            let sender = table.account(key(200), None);
+            let mut cache = Destinations::default();
             let mut model: Vec<Vec<Route>> = vec![Vec::new(); 48];
             for (generation, (action, number, pick)) in steps.into_iter().enumerate() {
                 let routes = &mut model[usize::from(number)];
@@ -135,7 +144,8 @@ mod tests {
                     routes.push(Route::new(0, 0, generation as u32));
                     connect(&table, number, Route::new(0, 0, generation as u32));
                 } else if !routes.is_empty() {
-                    let (route, account) = (routes.remove(pick % routes.len()), table.find(&key(number)).unwrap());
+                    let route = routes.remove(pick % routes.len());
+                    let account = table.find(&key(number)).unwrap();
                     if action == 2 {
                         account.leave(route);
                         account.leave(route);

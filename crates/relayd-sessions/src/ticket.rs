@@ -21,7 +21,7 @@ impl Ticket {
         &self.account
     }
 
-    /// Records admission's yes. Without a pass the login is exempt, and is never checked again.
+    /// Records that admission allowed it. Without a pass the login is exempt, and is never checked again.
     ///
     /// False if something changed while admission was being asked: then ask it again.
     #[must_use]

@@ -40,7 +40,7 @@ pub struct Clients<S> {
     all: HashMap<SocketAddr, Client<S>>,
     /// The oldest first.
     unanswered: VecDeque<(SocketAddr, Moment)>,
-    /// How many of the others each network has.
+    /// The number of answered clients in each network.
     answered: HashMap<u64, usize>,
     room: usize,
 }
@@ -60,6 +60,10 @@ impl<S> Clients<S> {
         self.all.len()
     }
 
+    pub fn sessions(&self) -> impl Iterator<Item = &S> {
+        self.all.values().map(|client| &client.session)
+    }
+
     /// The session of a client that has sent something, and whether the target has left it waiting too long.
     #[inline]
     pub fn hear(&mut self, address: &SocketAddr, expects_answer: bool, now: Moment) -> Option<(&S, bool)> {
@@ -70,14 +74,18 @@ impl<S> Clients<S> {
         Some((&client.session, is_overdue))
     }
 
+    /// Records that the target answered a client. True the first time, which is when its flow opens.
     #[inline]
-    pub fn note_answer(&mut self, address: &SocketAddr, now: Moment) {
-        let Some(client) = self.all.get_mut(address) else { return };
-        (client.last_seen, client.waiting_since) = (now, None);
-        if !std::mem::replace(&mut client.answered, true) {
+    pub fn note_answer(&mut self, address: &SocketAddr, now: Moment) -> bool {
+        let Some(client) = self.all.get_mut(address) else { return false };
+        client.last_seen = now;
+        client.waiting_since = None;
+        let is_first = !std::mem::replace(&mut client.answered, true);
+        if is_first {
             self.unanswered.retain(|(waiting, _)| waiting != address);
             *self.answered.entry(network(address)).or_default() += 1;
         }
+        is_first
     }
 
     /// Adds a client that has no session yet. `open` is called only if there is room.
@@ -109,9 +117,11 @@ impl<S> Clients<S> {
         Ok(())
     }
 
-    pub fn expire(&mut self, now: Moment) {
+    /// Drops idle clients. `last_seen` tells of traffic that did not pass through here, and the later time counts.
+    pub fn expire(&mut self, now: Moment, last_seen: impl Fn(&S) -> Moment) {
         self.all.retain(|_, client| {
-            now.since(client.last_seen) < if client.answered { CLIENT_IDLE } else { UNANSWERED_IDLE }
+            now.since(client.last_seen.max(last_seen(&client.session)))
+                < if client.answered { CLIENT_IDLE } else { UNANSWERED_IDLE }
         });
         self.unanswered.retain(|(address, _)| self.all.contains_key(address));
         self.answered.clear();
@@ -133,7 +143,8 @@ mod tests {
 
     #[test]
     fn junk_crowds_out_neither_an_answered_client_nor_a_newcomer_from_elsewhere() {
-        let (mut clients, real) = (Clients::new(CLIENTS), SocketAddr::from(([10, 0, 0, 1], 1)));
+        let mut clients = Clients::new(CLIENTS);
+        let real = SocketAddr::from(([10, 0, 0, 1], 1));
         clients.admit(real, at(0), || Some(())).unwrap();
         clients.note_answer(&real, at(1));
         for port in 0..5000 {
@@ -148,9 +159,9 @@ mod tests {
                 });
         }
         assert_eq!(clients.count(), 1 + UNANSWERED);
-        clients.expire(at(55_000) + UNANSWERED_IDLE);
+        clients.expire(at(55_000) + UNANSWERED_IDLE, |()| Moment::START);
         assert!(clients.count() == 1 && clients.hear(&real, false, at(90_000)).is_some());
-        clients.expire(at(90_000) + CLIENT_IDLE);
+        clients.expire(at(90_000) + CLIENT_IDLE, |()| Moment::START);
         assert_eq!(clients.count(), 0);
     }
 
@@ -162,7 +173,7 @@ mod tests {
             .filter(|address| {
                 clients
                     .admit(*address, at(0), || Some(()))
-                    .inspect(|()| clients.note_answer(address, at(0)))
+                    .inspect(|()| _ = clients.note_answer(address, at(0)))
                     .is_ok()
             });
         assert_eq!(admitted.count(), CLIENTS_PER_IP);
@@ -170,7 +181,8 @@ mod tests {
 
     #[test]
     fn a_retried_handshake_is_overdue_unless_it_was_answered() {
-        let (mut clients, address) = (Clients::new(CLIENTS), SocketAddr::from(([10, 0, 0, 1], 1)));
+        let mut clients = Clients::new(CLIENTS);
+        let address = SocketAddr::from(([10, 0, 0, 1], 1));
         clients.admit(address, at(0), || Some(())).unwrap();
         let overdue = |clients: &mut Clients<()>, handshake, millis| {
             clients.hear(&address, handshake, at(millis)).unwrap().1

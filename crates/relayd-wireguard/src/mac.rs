@@ -8,10 +8,12 @@ use relayd_wire::wireguard::{MAC_LEN, split_mac1};
 pub struct Mac1([u8; 32]);
 
 impl Mac1 {
+    /// Derives the key as wireguard-go's `CookieChecker.Init` does.
     pub fn of(public_key: &[u8; KEY_LEN]) -> Self {
         Self(Blake2s256::new().chain_update(b"mac1----").chain_update(public_key).finalize().into())
     }
 
+    /// The check of wireguard-go's `CheckMAC1`.
     pub fn matches(&self, datagram: &[u8]) -> bool {
         split_mac1(datagram).is_some_and(|(covered, mac)| self.over(covered).verify_slice(mac).is_ok())
     }

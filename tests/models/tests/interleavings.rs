@@ -35,7 +35,8 @@ fn log_out(connection: Arc<Connection>) {
 fn a_late_close_never_hides_a_new_login_from_the_table_or_from_a_cache() {
     for is_cached in [false, true] {
         model(move || {
-            let (table, mut cache) = (Arc::new(Table::default()), Destinations::default());
+            let table = Arc::new(Table::default());
+            let mut cache = Destinations::default();
             let old = log_in(&table, 0);
             is_cached.then(|| cache.route_forwarded(&KEY, &table));
             let closing = thread::spawn(move || log_out(old));
@@ -54,7 +55,8 @@ fn a_late_close_never_hides_a_new_login_from_the_table_or_from_a_cache() {
 fn a_duplicate_that_speaks_as_it_is_closed_leaves_the_other_routable() {
     model(|| {
         let table = Table::default();
-        let (old, new) = (log_in(&table, 0), log_in(&table, 1));
+        let old = log_in(&table, 0);
+        let new = log_in(&table, 1);
         let speaker = old.clone();
         let speaking = thread::spawn(move || speaker.account.note_speaker(speaker.route));
         log_out(old);
@@ -67,8 +69,10 @@ fn a_duplicate_that_speaks_as_it_is_closed_leaves_the_other_routable() {
 #[test]
 fn a_watcher_is_woken_for_a_change_that_it_has_not_reported() {
     model(|| {
-        let (table, watcher) = (Arc::new(Table::default()), Arc::new(Watcher::default()));
-        let (connection, marking) = (log_in(&table, 0), watcher.clone());
+        let table = Arc::new(Table::default());
+        let watcher = Arc::new(Watcher::default());
+        let connection = log_in(&table, 0);
+        let marking = watcher.clone();
         watcher.mark(KEY);
         let leaving = thread::spawn(move || {
             log_out(connection);
@@ -89,8 +93,10 @@ fn a_watcher_is_woken_for_a_change_that_it_has_not_reported() {
 fn both_sides_asking_at_once_get_one_endpoint_and_no_stale_path_passes_for_current() {
     let server = SecretKey::generate();
     model(move || {
-        let (table, keys) = (Arc::new(Table::default()), [1, 2].map(|byte| DiscoKey::from_bytes([byte; 32])));
-        let (other_table, other_server) = (table.clone(), server.clone());
+        let table = Arc::new(Table::default());
+        let keys = [1, 2].map(|byte| DiscoKey::from_bytes([byte; 32]));
+        let other_table = table.clone();
+        let other_server = server.clone();
         let binding = thread::spawn(move || {
             let endpoint = other_table.endpoints.allocate(&other_server, keys, None, NOW).unwrap().endpoint;
             endpoint.begin_handshake(0, 1);

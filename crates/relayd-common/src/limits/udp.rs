@@ -33,6 +33,8 @@ pub const SEND_BYTES: usize = 65_507;
 pub const MAX_ENDPOINTS: usize = 65_536;
 /// Endpoints that one key may own.
 pub const MAX_ENDPOINTS_PER_OWNER: usize = 1024;
+/// Node keys that are recorded as parties to one endpoint, besides the pair that a library client names.
+pub const MAX_PARTIES: usize = 8;
 /// Addresses that the peer relay advertises. Clients try every one.
 pub const MAX_ADVERTISED: usize = 32;
 /// IPv6 interface addresses that are advertised from one /64.

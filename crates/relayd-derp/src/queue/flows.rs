@@ -9,10 +9,10 @@ use std::collections::VecDeque;
 use relayd_common::Moment;
 use relayd_common::limits::derp::{QUEUE_CREDIT_BYTES, QUEUE_FILL, QUEUE_FLOWS};
 
+use super::chunk::Chunk;
 use super::memory::QueueMemory;
-use super::{ALLOCATION_OVERHEAD, Chunk};
 use crate::Parcel;
-use crate::parcel::PARCEL_BYTES;
+use crate::parcel::{ALLOCATION_OVERHEAD, PARCEL_BYTES};
 
 /// The flow of every sender beyond [`QUEUE_FLOWS`]. No route's generation is this large.
 const SHARED: u64 = u64::MAX;

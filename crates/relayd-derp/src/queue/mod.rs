@@ -1,8 +1,10 @@
 //! What waits to be written to one receiver.
 
 mod burst;
+mod chunk;
 mod flows;
 mod memory;
+mod shed;
 #[cfg(test)]
 mod tests;
 
@@ -10,45 +12,13 @@ use relayd_common::limits::derp::{
     CONTROL_LANE_BYTES, DISCO_LANE_BYTES, QUEUE_AGE, QUEUE_BEHIND, QUEUE_BYTES,
 };
 use relayd_common::limits::shard::{WRITE_BUFFERS, WRITE_BYTES};
-use relayd_common::{Moment, Pool, Tally};
+use relayd_common::{Moment, Tally};
 
 pub use self::burst::Burst;
+use self::chunk::Chunk;
 use self::flows::Flows;
 pub use self::memory::QueueMemory;
-use crate::{Discard, Lane, Load, Parcel};
-
-/// What the allocator adds to a buffer.
-pub(crate) const ALLOCATION_OVERHEAD: usize = 16;
-
-#[derive(Debug, Default)]
-struct Chunk {
-    frames: Vec<u8>,
-    load: Load,
-    since: Moment,
-}
-
-impl Chunk {
-    #[inline]
-    fn absorb(&mut self, parcel: Parcel, pool: &mut Pool, now: Moment) {
-        if self.frames.is_empty() {
-            *self = Self { frames: parcel.frames, load: parcel.load, since: now };
-        } else {
-            pool.grow(&mut self.frames, parcel.frames.len());
-            self.frames.extend_from_slice(&parcel.frames);
-            self.load += parcel.load;
-            pool.give(parcel.frames);
-        }
-    }
-
-    fn is_stale(&self, now: Moment) -> bool {
-        now.since(self.since) > QUEUE_AGE
-    }
-
-    fn discard(self, reason: Discard, pool: &mut Pool, discards: &Tally<Discard>) {
-        discards.add(reason, self.load.packets.into());
-        pool.give(self.frames);
-    }
-}
+use crate::{Discard, Lane, PacketCount, Parcel};
 
 /// How a queue stands for the sender that has just added to it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -163,7 +133,7 @@ impl SendQueue {
         memory: &mut QueueMemory,
         discards: &Tally<Discard>,
         now: Moment,
-    ) -> Load {
+    ) -> PacketCount {
         self.take_up_to(usize::MAX, batch, memory, discards, now)
     }
 
@@ -176,9 +146,9 @@ impl SendQueue {
         memory: &mut QueueMemory,
         discards: &Tally<Discard>,
         now: Moment,
-    ) -> Load {
+    ) -> PacketCount {
         self.drop_stale(memory, discards, now);
-        let mut load = Load::default();
+        let mut load = PacketCount::default();
         let mut bytes = 0;
         for lane in [&mut self.control, &mut self.disco].into_iter().filter(|lane| !lane.frames.is_empty()) {
             let chunk = std::mem::take(lane);

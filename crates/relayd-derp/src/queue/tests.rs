@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use relayd_common::Reason;
 use relayd_common::limits::derp::QUEUE_FLOWS;
+use relayd_common::{Pool, Reason};
 use relayd_sessions::Route;
 
 use super::*;
@@ -18,8 +18,13 @@ struct Rig {
 
 impl Rig {
     fn new(budget: usize) -> Self {
-        let (queue, discards, now, next_number) = Default::default();
-        Self { queue, memory: QueueMemory::new(Pool::default(), budget), discards, now, next_number }
+        Self {
+            queue: SendQueue::default(),
+            memory: QueueMemory::new(Pool::default(), budget),
+            discards: Tally::default(),
+            now: Moment::START,
+            next_number: 0,
+        }
     }
 
     /// Queues one packet: its length, its sender, a number that counts up, and padding.
@@ -28,7 +33,8 @@ impl Rig {
         frames.extend([length as u32, sender, self.next_number].map(u32::to_le_bytes).as_flattened());
         frames.resize(length, 0);
         self.next_number += 1;
-        let (from, load) = (Route::new(0, 0, sender), Load::packet(&frames));
+        let from = Route::new(0, 0, sender);
+        let load = PacketCount::packet(&frames);
         self.queue.push(
             Parcel { from, to: from, lane, load, frames },
             &mut self.memory,
@@ -41,13 +47,18 @@ impl Rig {
     fn take(&mut self) -> Vec<(u32, u32)> {
         let mut batch = Vec::new();
         let load = self.queue.take(&mut batch, &mut self.memory, &self.discards, self.now);
-        let (written, mut packets, mut at) = (batch.concat(), Vec::new(), 0);
+        let written = batch.concat();
+        let mut packets = Vec::new();
+        let mut at = 0;
         let word = |at: usize| u32::from_le_bytes(written[at..at + 4].try_into().unwrap());
         while at < written.len() {
             packets.push((word(at + 4), word(at + 8)));
             at += word(at) as usize;
         }
-        assert_eq!((at, load), (written.len(), Load { packets: packets.len() as u32, bytes: at as u32 }));
+        assert_eq!(
+            (at, load),
+            (written.len(), PacketCount { packets: packets.len() as u32, bytes: at as u32 })
+        );
         assert!(at <= WRITE_BYTES);
         packets
     }
@@ -119,7 +130,8 @@ fn a_small_packet_is_charged_what_it_takes_and_takes_little_once_queues_fill() {
 
 #[test]
 fn senders_beyond_the_last_flow_keep_their_order() {
-    let (mut rig, mut written) = (Rig::new(usize::MAX), Vec::new());
+    let mut rig = Rig::new(usize::MAX);
+    let mut written = Vec::new();
     let senders = 0..QUEUE_FLOWS as u32 + 100;
     for _ in 0..4 {
         senders.clone().for_each(|sender| rig.push(sender, Lane::Data, 1000));
@@ -136,8 +148,11 @@ fn light_senders_wait(bulk: u32, stride: u32, bulk_size: usize, size: usize) -> 
     const LIGHT: u32 = 0;
     let mut rig = Rig::new(usize::MAX);
     let mut waiting = std::collections::VecDeque::new();
-    let (mut longest, mut busy_until) = (Duration::ZERO, Moment::START);
-    let (mut bulk_due, mut light_due, mut turn) = (0, 0, 0);
+    let mut longest = Duration::ZERO;
+    let mut busy_until = Moment::START;
+    let mut bulk_due = 0;
+    let mut light_due = 0;
+    let mut turn = 0;
     for millisecond in 0..21_000 {
         rig.now = Moment::START + Duration::from_millis(millisecond);
         bulk_due += 3000;
@@ -189,7 +204,8 @@ proptest! {
         budget in prop_oneof![Just(usize::MAX), 0..500_000usize],
         steps in prop::collection::vec((0..20, 0..5u32, prop_oneof![12..1500usize, 12..65_600usize]), 0..400),
     ) {
-        let (mut rig, mut written) = (Rig::new(budget), Vec::new());
+        let mut rig = Rig::new(budget);
+        let mut written = Vec::new();
         for (action, sender, size) in steps {
             match action {
                 0 => written.extend(rig.take()),

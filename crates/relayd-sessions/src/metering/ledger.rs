@@ -6,10 +6,12 @@ use std::sync::Arc;
 use relayd_common::Moment;
 use relayd_common::limits::metering::{METERED_TENANTS, TICK};
 
+use super::Rules;
+use super::grant::Grant;
 use super::meter::Reading;
 use super::share::SharedRate;
 use super::tokens::UNLIMITED;
-use super::{Flow, Payer, Rules};
+use crate::Account;
 
 /// The name under which the tenants beyond [`METERED_TENANTS`] are counted.
 const OTHERS: &str = "(others)";
@@ -54,28 +56,6 @@ impl Usage {
     }
 }
 
-/// What one key may do until the next tick.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Grant {
-    key_rate: Option<Flow>,
-    pub share: f64,
-    pub over_quota: bool,
-}
-
-impl Default for Grant {
-    fn default() -> Self {
-        Self { key_rate: None, share: UNLIMITED, over_quota: false }
-    }
-}
-
-impl Grant {
-    /// The key's own rate, its share, and the part of them that is kept for datagrams.
-    pub fn flows(self) -> (Flow, Flow, Flow) {
-        let (own, share) = (self.key_rate.unwrap_or(Flow::of_share(UNLIMITED)), Flow::of_share(self.share));
-        (own, share, Flow { rate: own.rate.min(share.rate) / 2.0, burst: own.burst.min(share.burst) / 2.0 })
-    }
-}
-
 /// Every key's grant until the next tick.
 #[derive(Debug, Default)]
 pub struct Terms {
@@ -106,8 +86,8 @@ impl Terms {
 pub(super) struct Ledger {
     pub rules: Rules,
     pub usage: Usage,
-    /// Holding them also keeps a key from shedding its overdraft by logging in again.
-    pub payers: Vec<Arc<dyn Payer>>,
+    /// Holding their accounts also stops a key from clearing its token debt by logging in again.
+    pub payers: Vec<Arc<Account>>,
     relay_rate: SharedRate,
     tenant_rates: HashMap<String, SharedRate>,
     last_tick: Moment,
@@ -135,20 +115,22 @@ impl Ledger {
         let share = self.relay_rate.divide(self.rules.relay_rate, seconds);
         let over_quota = self.rules.relay_quota.is_some_and(|quota| self.usage.relay >= quota);
         for grant in terms.tenants.values_mut().chain([&mut terms.no_tenant, &mut terms.unlisted_tenant]) {
-            (grant.share, grant.over_quota) = (grant.share.min(share), grant.over_quota || over_quota);
+            grant.share = grant.share.min(share);
+            grant.over_quota = grant.over_quota || over_quota;
         }
         for payer in &self.payers {
             let grant = terms.grant(payer.tenant().as_deref());
-            payer.meter().0.lock().iter_mut().for_each(|buckets| buckets.apply(grant));
+            payer.meter.0.lock().iter_mut().for_each(|buckets| buckets.apply(grant));
         }
         terms
     }
 
-    /// Lets go of the payers that have come to rest.
+    /// Drops the payers that are idle with full buckets.
     fn read_meters(&mut self, now: Moment, seconds: f64) -> Vec<(Option<Arc<str>>, Reading)> {
         let mut readings = Vec::with_capacity(self.payers.len());
         self.payers.retain(|payer| {
-            let (tenant, mut buckets) = (payer.tenant(), payer.meter().0.lock());
+            let tenant = payer.tenant();
+            let mut buckets = payer.meter.0.lock();
             match buckets.as_mut().and_then(|buckets| buckets.read(now, seconds)) {
                 Some(reading) => readings.push((tenant, reading)),
                 None => *buckets = None,
@@ -176,7 +158,8 @@ impl Ledger {
         let Self { rules, usage, tenant_rates, .. } = self;
         tenant_rates.retain(|name, _| usage.tenants.contains_key(name));
         let mut grant = |name: &str| {
-            let (rules, used) = (rules.of(name), usage.tenants.get(name).copied().unwrap_or(0));
+            let rules = rules.of(name);
+            let used = usage.tenants.get(name).copied().unwrap_or(0);
             let share = match tenant_rates.get_mut(name) {
                 Some(shared) => shared.divide(rules.rate, seconds),
                 None => rules.rate.map_or(UNLIMITED, |rate| rate as f64),

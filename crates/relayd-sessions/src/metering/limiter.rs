@@ -12,7 +12,8 @@ use relayd_wire::disco::looks_like_disco;
 
 use super::ledger::Ledger;
 use super::meter::{Buckets, trickle_of};
-use super::{Month, Payer, Rules, Terms, Tokens, Usage};
+use super::{Month, Rules, Terms, Tokens, Usage};
+use crate::Account;
 
 /// Why datagrams may not pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,22 +25,22 @@ pub enum Refusal {
 /// Charges traffic to its payers. A service asks [`Limiter::if_on`] once a turn or batch, and then calls
 /// [`Limiter::shape`] for a stream or [`Limiter::police`] for datagrams.
 ///
-/// Locks are taken in this order: the ledger, a meter, the entrance.
+/// Locks are taken in this order: the ledger, a meter, the intake.
 #[derive(Default)]
 pub struct Limiter {
     is_on: CachePadded<AtomicBool>,
     ledger: Mutex<Ledger>,
-    entrance: Mutex<Entrance>,
+    intake: Mutex<Intake>,
     is_relay_over_quota: AtomicBool,
     mesh_bytes: AtomicU64,
     mesh_trickle: Mutex<Option<Tokens>>,
 }
 
-/// Where a payer at rest gets its first grant, without waiting for a tick to end.
+/// Lets an idle payer get its first grant without waiting for the next tick.
 #[derive(Default)]
-struct Entrance {
+struct Intake {
     terms: Arc<Terms>,
-    arrivals: Vec<Arc<dyn Payer>>,
+    arrivals: Vec<Arc<Account>>,
 }
 
 impl Limiter {
@@ -52,7 +53,7 @@ impl Limiter {
     /// Charges bytes that were read already. Returns how long to read no more, after which the caller asks
     /// again with no bytes.
     #[inline]
-    pub fn shape(&self, payer: &Arc<impl Payer>, bytes: u64, now: Moment) -> Option<Duration> {
+    pub fn shape(&self, payer: &Arc<Account>, bytes: u64, now: Moment) -> Option<Duration> {
         self.with_buckets(payer, now, |buckets| {
             buckets.charge(bytes);
             buckets.pause()
@@ -64,7 +65,7 @@ impl Limiter {
     #[inline]
     pub fn police(
         &self,
-        payer: &Arc<impl Payer>,
+        payer: &Arc<Account>,
         bytes: u64,
         now: Moment,
         is_vital: impl FnOnce() -> bool,
@@ -79,7 +80,7 @@ impl Limiter {
     }
 
     #[inline]
-    pub fn is_over_quota(&self, payer: &Arc<impl Payer>, now: Moment) -> bool {
+    pub fn is_over_quota(&self, payer: &Arc<Account>, now: Moment) -> bool {
         self.with_buckets(payer, now, |buckets| buckets.over_quota)
     }
 
@@ -88,7 +89,7 @@ impl Limiter {
     }
 
     /// Whether a packet of a stream that is over quota may pass all the same.
-    pub fn trickle(&self, payer: &Arc<impl Payer>, packet: &[u8], now: Moment) -> bool {
+    pub fn trickle(&self, payer: &Arc<Account>, packet: &[u8], now: Moment) -> bool {
         is_small_disco(packet)
             && self.with_buckets(payer, now, |buckets| buckets.take_trickle(packet.len() as u64, now))
     }
@@ -108,37 +109,33 @@ impl Limiter {
     }
 
     #[inline]
-    fn with_buckets<T>(
-        &self,
-        payer: &Arc<impl Payer>,
-        now: Moment,
-        act: impl FnOnce(&mut Buckets) -> T,
-    ) -> T {
-        let mut buckets = payer.meter().0.lock();
+    fn with_buckets<T>(&self, payer: &Arc<Account>, now: Moment, act: impl FnOnce(&mut Buckets) -> T) -> T {
+        let mut buckets = payer.meter.0.lock();
         let buckets = buckets.get_or_insert_with(|| self.enter(payer.clone()));
         buckets.refill(now);
         act(buckets)
     }
 
     #[cold]
-    fn enter(&self, payer: Arc<dyn Payer>) -> Box<Buckets> {
-        let (tenant, mut entrance) = (payer.tenant(), self.entrance.lock());
-        entrance.arrivals.push(payer);
-        let mut grant = entrance.terms.grant(tenant.as_deref());
-        // The share was reckoned without the newcomers, and a crowd of them must not get it each.
-        grant.share /= entrance.arrivals.len() as f64;
+    fn enter(&self, payer: Arc<Account>) -> Box<Buckets> {
+        let tenant = payer.tenant();
+        let mut intake = self.intake.lock();
+        intake.arrivals.push(payer);
+        let mut grant = intake.terms.grant(tenant.as_deref());
+        // The last tick computed the share without the new payers, so they split one share until the next.
+        grant.share /= intake.arrivals.len() as f64;
         Box::new(Buckets::new(grant))
     }
 
     /// Adds up usage and divides the shared rates anew. Call it every `TICK`. Returns whether any payer is
-    /// still not at rest.
+    /// still active.
     pub fn tick(&self, now: Moment, month: Month) -> bool {
         let mut ledger = self.ledger.lock();
-        let arrivals = std::mem::take(&mut self.entrance.lock().arrivals);
+        let arrivals = std::mem::take(&mut self.intake.lock().arrivals);
         ledger.payers.extend(arrivals);
         let terms = Arc::new(ledger.tick(now, month, self.mesh_bytes.swap(0, Relaxed)));
         self.is_relay_over_quota.store(terms.is_over_quota(None), Relaxed);
-        let _replaced = std::mem::replace(&mut self.entrance.lock().terms, terms);
+        let _replaced = std::mem::replace(&mut self.intake.lock().terms, terms);
         // Every shard reads this for every turn, so its cache line is left alone unless it changes.
         if self.if_on().is_some() != ledger.rules.limit_anything() {
             self.is_on.store(ledger.rules.limit_anything(), Relaxed);
@@ -165,7 +162,7 @@ impl Limiter {
     }
 
     pub fn terms(&self) -> Arc<Terms> {
-        self.entrance.lock().terms.clone()
+        self.intake.lock().terms.clone()
     }
 }
 

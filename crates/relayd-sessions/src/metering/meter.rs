@@ -1,24 +1,16 @@
-use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use relayd_common::Moment;
 use relayd_common::limits::metering::{PAUSE_RECHECK, TRICKLE_BURST_BYTES, TRICKLE_RATE};
 
-use super::ledger::Grant;
+use super::grant::Grant;
 use super::tokens::UNLIMITED;
-use super::{Flow, Tokens};
-
-/// Whoever is charged for traffic: a key's account, or a session that has none.
-pub trait Payer: Send + Sync + 'static {
-    fn meter(&self) -> &Meter;
-
-    fn tenant(&self) -> Option<Arc<str>>;
-}
+use super::{ByteRate, Tokens};
 
 /// One payer's buckets. They exist only from its first charge until all are full again.
 #[derive(Default)]
-pub struct Meter(pub(super) Mutex<Option<Box<Buckets>>>);
+pub(crate) struct Meter(pub(super) Mutex<Option<Box<Buckets>>>);
 
 pub(super) struct Buckets {
     /// The key's own rate.
@@ -46,12 +38,12 @@ pub(super) struct Reading {
 }
 
 pub(super) fn trickle_of(keys: usize) -> Tokens {
-    Tokens::new(Flow { rate: (keys * TRICKLE_RATE) as f64, burst: (keys * TRICKLE_BURST_BYTES) as f64 })
+    Tokens::new(ByteRate { rate: (keys * TRICKLE_RATE) as f64, burst: (keys * TRICKLE_BURST_BYTES) as f64 })
 }
 
 impl Buckets {
     pub fn new(grant: Grant) -> Self {
-        let (own, share, reserve) = grant.flows();
+        let (own, share, reserve) = grant.rates();
         Self {
             own: Tokens::new(own),
             share: Tokens::new(share),
@@ -85,7 +77,7 @@ impl Buckets {
     /// How long until the overdraft is paid off, or until it is time to look again.
     #[inline]
     pub fn pause(&self) -> Option<Duration> {
-        let seconds = (self.own.debt() / self.own.flow.rate).max(self.share.debt() / self.share.flow.rate);
+        let seconds = (self.own.debt() / self.own.limit.rate).max(self.share.debt() / self.share.limit.rate);
         (seconds > 0.0).then(|| Duration::from_secs_f64(seconds.min(PAUSE_RECHECK.as_secs_f64())))
     }
 
@@ -112,11 +104,12 @@ impl Buckets {
     pub fn read(&mut self, now: Moment, seconds: f64) -> Option<Reading> {
         self.refill(now);
         self.trickle.refill(now);
-        let (charged, billed) = (std::mem::take(&mut self.charged), std::mem::take(&mut self.billed));
+        let charged = std::mem::take(&mut self.charged);
+        let billed = std::mem::take(&mut self.billed);
         let debt = self.share.debt();
         let drawn = charged as f64 + std::mem::replace(&mut self.debt_at_last_reading, debt) - debt;
         let demand = if std::mem::take(&mut self.wanted_more) || debt > 0.0 {
-            (self.own.flow.rate + self.own.balance.max(0.0) / seconds).min(UNLIMITED)
+            (self.own.limit.rate + self.own.balance.max(0.0) / seconds).min(UNLIMITED)
         } else {
             drawn / seconds
         };
@@ -126,7 +119,7 @@ impl Buckets {
     }
 
     pub fn apply(&mut self, grant: Grant) {
-        let (own, share, reserve) = grant.flows();
+        let (own, share, reserve) = grant.rates();
         self.own.set_flow(own);
         self.share.set_flow(share);
         self.datagram_reserve.set_flow(reserve);

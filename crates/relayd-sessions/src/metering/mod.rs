@@ -1,8 +1,9 @@
 //! Byte rates and the monthly quota, for every protocol.
 //!
-//! The packet path locks only the [`Meter`] of whoever pays. Every tick the [`Limiter`] reads the meters
+//! The packet path locks only the meter of whoever pays. Every tick the [`Limiter`] reads the meters
 //! that are in use, divides the shared rates between them, and writes each its share.
 
+mod grant;
 mod ledger;
 mod limiter;
 mod meter;
@@ -14,6 +15,6 @@ mod tokens;
 
 pub use ledger::{Month, Terms, Usage};
 pub use limiter::{Limiter, Refusal};
-pub use meter::{Meter, Payer};
+pub(crate) use meter::Meter;
 pub use rules::{Rules, TenantRules};
-pub use tokens::{Flow, Tokens};
+pub use tokens::{ByteRate, Tokens};

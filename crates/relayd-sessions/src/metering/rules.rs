@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use super::Flow;
+use super::ByteRate;
 
 /// Every limit on bytes. Rates are bytes a second, and quotas bytes a month.
 #[derive(Clone, Debug, Default)]
@@ -14,7 +14,7 @@ pub struct Rules {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct TenantRules {
-    pub key_rate: Option<Flow>,
+    pub key_rate: Option<ByteRate>,
     pub rate: Option<u64>,
     pub quota: Option<u64>,
 }

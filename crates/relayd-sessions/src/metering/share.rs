@@ -22,12 +22,14 @@ impl SharedRate {
 
     /// Ends a tick. Returns the rate that any one key may have in the next.
     pub fn divide(&mut self, rate: Option<u64>, seconds: f64) -> f64 {
-        let (drawn, mut demands) = (std::mem::take(&mut self.drawn), std::mem::take(&mut self.demands));
+        let drawn = std::mem::take(&mut self.drawn);
+        let mut demands = std::mem::take(&mut self.demands);
         let Some(rate) = rate.map(|rate| rate as f64) else {
             self.balance = 0.0;
             return UNLIMITED;
         };
-        let (burst, debt) = (SHARED_BURST.as_secs_f64(), SHARED_DEBT.as_secs_f64());
+        let burst = SHARED_BURST.as_secs_f64();
+        let debt = SHARED_DEBT.as_secs_f64();
         self.balance = (self.balance + rate * seconds - drawn).clamp(-rate * debt, rate * burst);
         fair_level((rate + self.balance / burst).max(rate * SHARED_FLOOR), &mut demands).min(UNLIMITED)
     }
@@ -36,7 +38,8 @@ impl SharedRate {
 /// Max-min fairness: small demands are met in full, and the others get equal parts of what is left.
 fn fair_level(capacity: f64, demands: &mut [f64]) -> f64 {
     demands.sort_unstable_by(f64::total_cmp);
-    let (mut left, mut level) = (capacity, capacity);
+    let mut left = capacity;
+    let mut level = capacity;
     for (met, &demand) in demands.iter().enumerate() {
         level = left / (demands.len() - met) as f64;
         if demand >= level {

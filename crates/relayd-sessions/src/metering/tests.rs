@@ -102,7 +102,8 @@ impl Source {
                 while self.backlog > 0 && self.paused_until.is_none_or(|until| until < now) {
                     let read =
                         if self.paused_until.is_some() { 0 } else { self.backlog.min(READ_BYTES as u64) };
-                    (self.backlog, self.passed) = (self.backlog - read, self.passed + read);
+                    self.backlog -= read;
+                    self.passed += read;
                     self.paused_until = limiter.shape(&self.account, read, now).map(|pause| now + pause);
                 }
             }
@@ -115,7 +116,7 @@ fn is_near(rate: u64, expected: u64) -> bool {
 }
 
 fn key_rate(rate: u64) -> TenantRules {
-    TenantRules { key_rate: Some(Flow::of_bytes(rate as f64, rate as f64)), ..TenantRules::default() }
+    TenantRules { key_rate: Some(ByteRate::of_bytes(rate as f64, rate as f64)), ..TenantRules::default() }
 }
 
 fn for_each_tenant(each_tenant: TenantRules) -> Rules {
@@ -222,7 +223,8 @@ fn a_quota_leaves_a_trickle_until_the_month_ends() {
         Usage { month: DECEMBER, relay: 3 * MB, tenants: [("a".into(), MB)].into() }
     );
 
-    let (account, mut trickled) = (world.account(3, "b"), 0);
+    let account = world.account(3, "b");
+    let mut trickled = 0;
     assert_eq!(world.limiter.police(&account, 1, world.now, || false), Err(Refusal::OverQuota));
     for _ in 0..10 {
         world.run(1);

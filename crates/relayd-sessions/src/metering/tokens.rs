@@ -4,14 +4,14 @@ use relayd_common::limits::metering::{MIN_BURST_BYTES, SHARE_BURST};
 /// A rate that nothing reaches. Unlike infinity, it is safe to calculate with.
 pub(super) const UNLIMITED: f64 = 1e15;
 
-/// So much a second, and so much at once after a pause.
+/// A token bucket's parameters: bytes a second, and the burst in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Flow {
+pub struct ByteRate {
     pub rate: f64,
     pub burst: f64,
 }
 
-impl Flow {
+impl ByteRate {
     pub fn of_bytes(rate: f64, burst: f64) -> Self {
         Self { rate: rate.clamp(1.0, UNLIMITED), burst: burst.clamp(MIN_BURST_BYTES as f64, UNLIMITED) }
     }
@@ -24,14 +24,14 @@ impl Flow {
 /// A token bucket whose rate may change, and which may be overdrawn. It starts full.
 #[derive(Clone, Copy, Debug)]
 pub struct Tokens {
-    pub(super) flow: Flow,
+    pub(super) limit: ByteRate,
     pub(super) balance: f64,
     at: Moment,
 }
 
 impl Tokens {
-    pub fn new(flow: Flow) -> Self {
-        Self { flow, balance: flow.burst, at: Moment::START }
+    pub fn new(limit: ByteRate) -> Self {
+        Self { limit, balance: limit.burst, at: Moment::START }
     }
 
     /// Takes `amount` if it is there.
@@ -45,25 +45,27 @@ impl Tokens {
     }
 
     /// Keeps the balance, as far as it fits.
-    pub fn set_flow(&mut self, flow: Flow) {
-        (self.flow, self.balance) = (flow, self.balance.min(flow.burst));
+    pub fn set_flow(&mut self, limit: ByteRate) {
+        self.limit = limit;
+        self.balance = self.balance.min(limit.burst);
     }
 
     /// Threads read the clock before they lock, so `now` may be a little earlier than last time.
     #[inline]
     pub(super) fn refill(&mut self, now: Moment) {
-        let earned = self.flow.rate * now.since(self.at).as_secs_f64();
-        (self.balance, self.at) = ((self.balance + earned).min(self.flow.burst), self.at.max(now));
+        let earned = self.limit.rate * now.since(self.at).as_secs_f64();
+        self.balance = (self.balance + earned).min(self.limit.burst);
+        self.at = self.at.max(now);
     }
 
     /// A full bucket covers anything, or a train larger than the burst could never pass.
     #[inline]
     pub(super) fn covers(&self, amount: f64) -> bool {
-        self.balance >= amount.min(self.flow.burst)
+        self.balance >= amount.min(self.limit.burst)
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.balance >= self.flow.burst
+        self.balance >= self.limit.burst
     }
 
     #[inline]

@@ -31,7 +31,7 @@ impl Callers {
         self.recent.iter().any(|(known, _)| known.remote == address)
     }
 
-    /// Adds to `to` those that it lacks, but not `from`.
+    /// Appends the callers to `to`, within the fan-out rate, except for `from` and the address already there.
     pub fn fan_out(&mut self, from: SocketAddr, now: Moment, to: &mut Vec<UdpPath>) {
         let home = to.first().map(|path| path.remote);
         let others = self

@@ -1,4 +1,4 @@
-//! Handshakes under way, and the links that they made.
+//! Handshakes under way, and the rates that limit them.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -6,13 +6,15 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 
 use relayd_common::limits::wireguard::{
-    BAD_MAC_COST, COLLISIONS, HANDSHAKES_PER_SOURCE, LINK_LIFETIME, LINKS, OFFER_LIFETIME, OFFERS,
-    RETRY_WINDOW, SOURCE_BUCKETS, SWEEP,
+    BAD_MAC_COST, COLLISIONS, HANDSHAKES_PER_SOURCE, OFFER_LIFETIME, OFFERS, RETRY_WINDOW, SOURCE_BUCKETS,
+    SWEEP,
 };
 use relayd_common::{Bucket, Moment, Rate, UdpPath};
+use relayd_wire::key::NodeKey;
 
 use super::HubDrop;
 use super::callers::Callers;
+use super::sessions::{DataRoute, HalfSession, Sessions, Stage};
 
 /// An initiation that was passed on.
 struct Offer {
@@ -21,40 +23,19 @@ struct Offer {
     group: usize,
     sent_home: Option<SocketAddr>,
     fanned_out: bool,
-    /// Each may answer only a few times, and none can use up another's turn.
+    /// The sources of its responses. The limit is per source, so that none can use up another's.
     answered_by: Vec<SocketAddr>,
     expires: Moment,
-}
-
-/// Where the data goes that one address sends to one index.
-struct Link {
-    to: UdpPath,
-    sender: usize,
-    receiver: usize,
-    expires: Moment,
-    /// The initiator's index, until its first data confirms the link and makes the one that leads back.
-    unconfirmed: Option<u32>,
-}
-
-/// A link, or several if their indices collide.
-pub(super) struct Found {
-    pub to: Vec<UdpPath>,
-    pub sender: usize,
-    pub expires: Moment,
 }
 
 /// Strangers choose the maps' keys, so these keep the standard library's secretly seeded hash.
 pub(super) struct State {
     /// Each member's last confirmed address.
     pub homes: Vec<Option<UdpPath>>,
-    /// Set when a link joins another under the same key.
-    pub collided: bool,
-    /// Sessions that the memory budget allows.
-    pub room: usize,
+    pub sessions: Sessions,
     callers: Vec<Callers>,
     attempts: HashMap<(SocketAddr, usize), Moment>,
     offers: HashMap<u32, Vec<Offer>>,
-    links: HashMap<(SocketAddr, u32), Vec<Link>>,
     sources: Vec<Bucket>,
     source_hash: RandomState,
     strangers: Bucket,
@@ -69,22 +50,17 @@ impl Offer {
 }
 
 impl State {
-    pub fn new(members: usize, groups: usize) -> Self {
-        let (collided, attempts, offers, links, source_hash, strangers, sweep_at) = Default::default();
-        let (homes, callers) = (vec![None; members], (0..groups).map(|_| Callers::default()).collect());
-        let sources = vec![Bucket::default(); SOURCE_BUCKETS];
+    pub fn new(members: Vec<NodeKey>, groups: usize) -> Self {
         Self {
-            homes,
-            collided,
-            room: usize::MAX,
-            callers,
-            attempts,
-            offers,
-            links,
-            sources,
-            source_hash,
-            strangers,
-            sweep_at,
+            homes: vec![None; members.len()],
+            sessions: Sessions::new(members),
+            callers: (0..groups).map(|_| Callers::default()).collect(),
+            attempts: HashMap::new(),
+            offers: HashMap::new(),
+            sources: vec![Bucket::default(); SOURCE_BUCKETS],
+            source_hash: RandomState::new(),
+            strangers: Bucket::default(),
+            sweep_at: Moment::START,
         }
     }
 
@@ -100,12 +76,12 @@ impl State {
             [self.source_hash.hash_one(relayd_common::network(&source)) as usize % SOURCE_BUCKETS]
     }
 
-    /// Without this, a few addresses that know no key could use up the rate that all strangers share.
-    pub fn fine(&mut self, source: SocketAddr, now: Moment) {
+    /// Charges for a bad MAC. Without this, a few addresses that know no key could use up the rate that all strangers share.
+    pub fn penalize(&mut self, source: SocketAddr, now: Moment) {
         self.bucket_of(source).owe(HANDSHAKES_PER_SOURCE, BAD_MAC_COST, now);
     }
 
-    /// Forged sources share one rate, which a member at its known address does not depend on.
+    /// Unknown sources, which may be forged, share one rate. A member at its confirmed address is exempt from it.
     pub fn pay_for_initiation(
         &mut self,
         source: SocketAddr,
@@ -132,7 +108,7 @@ impl State {
         now: Moment,
         to: &mut Vec<UdpPath>,
     ) -> Result<(), HubDrop> {
-        let room = OFFERS.min(self.room);
+        let room = OFFERS.min(self.sessions.room);
         if self.offers.len() >= room || self.attempts.len() >= 2 * room {
             return Err(HubDrop::Full);
         }
@@ -158,7 +134,8 @@ impl State {
         if offers.len() >= COLLISIONS {
             return Err(HubDrop::Full);
         }
-        let (sent_home, expires) = (home.map(|home| home.remote), now + OFFER_LIFETIME);
+        let sent_home = home.map(|home| home.remote);
+        let expires = now + OFFER_LIFETIME;
         offers.reserve_exact(1);
         offers.push(Offer {
             initiator: from,
@@ -192,12 +169,10 @@ impl State {
             }
         }
         for &(path, receiver) in &responders {
-            let (expires, unconfirmed) = (now + OFFER_LIFETIME, Some(indices[0]));
-            self.link(
-                (path.remote, indices[1]),
-                Link { to: from, sender: initiator, receiver, expires, unconfirmed },
-                now,
-            )?;
+            let stage = Stage::Unconfirmed { initiator_index: indices[0] };
+            let half =
+                HalfSession { to: from, sender: initiator, receiver, expires: now + OFFER_LIFETIME, stage };
+            self.sessions.insert((path.remote, indices[1]), half, now)?;
             to.push(path);
         }
         if to.is_empty() { Err(HubDrop::BadMac) } else { Ok(()) }
@@ -215,80 +190,37 @@ impl State {
         to.extend(
             offers.filter(|offer| offer.reached(from, &self.callers, now)).map(|offer| offer.initiator),
         );
-        let links = self.links.get(&(from, index)).into_iter().flatten();
-        to.extend(links.filter(|link| link.unconfirmed.is_some() && now < link.expires).map(|link| link.to));
+        to.extend(self.sessions.unconfirmed((from, index), now));
         if to.is_empty() { Err(HubDrop::UnknownIndex) } else { self.pay(from, now) }
     }
 
-    /// Finds the links for a data message, which confirms them.
-    pub fn route_data(&mut self, from: UdpPath, index: u32, now: Moment) -> Option<Found> {
-        let (links, mut ways_back) = (self.links.get_mut(&(from.remote, index))?, Vec::new());
-        links.retain(|link| now < link.expires);
-        for link in links.iter_mut() {
-            let Some(own_index) = link.unconfirmed.take() else { continue };
-            link.expires = now + LINK_LIFETIME;
-            (self.homes[link.sender], self.homes[link.receiver]) = (Some(from), Some(link.to));
-            let back = Link { to: from, sender: link.receiver, receiver: link.sender, ..*link };
-            ways_back.push(((link.to.remote, own_index), back));
-        }
-        let (sender, expires) = (links.first()?.sender, links.iter().map(|link| link.expires).min()?);
-        let found = Found { to: links.iter().map(|link| link.to).collect(), sender, expires };
-        for (key, back) in ways_back {
+    /// Routes a data message, which confirms the sessions that it belongs to.
+    pub fn route_data(&mut self, from: UdpPath, index: u32, now: Moment) -> Option<DataRoute> {
+        self.sessions.route(from, index, now, |half, initiator_index| {
+            self.homes[half.sender] = Some(from);
+            self.homes[half.receiver] = Some(half.to);
             // The initiator has accepted a response, so it wants no other.
-            if let Entry::Occupied(mut offers) = self.offers.entry(key.1) {
+            if let Entry::Occupied(mut offers) = self.offers.entry(initiator_index) {
                 offers.get_mut().retain(|offer| offer.initiator.remote != from.remote);
                 if offers.get().is_empty() {
                     offers.remove();
                 }
             }
-            // Without room the session carries nothing back, and the peers make a new one.
-            let _ = self.link(key, back, now);
-        }
-        Some(found)
+        })
     }
 
-    fn link(&mut self, key: (SocketAddr, u32), link: Link, now: Moment) -> Result<(), HubDrop> {
-        if self.links.len() >= LINKS.min(self.room.saturating_mul(2)) {
-            return Err(HubDrop::Full);
-        }
-        let links = self.links.entry(key).or_default();
-        self.collided |= !links.is_empty();
-        links.retain(|old| now < old.expires && old.to.remote != link.to.remote);
-        if links.len() >= COLLISIONS {
-            return Err(HubDrop::Full);
-        }
-        links.reserve_exact(1);
-        links.push(link);
-        Ok(())
-    }
-
-    pub fn unlink(&mut self, member: usize) -> bool {
+    pub fn disconnect(&mut self, member: usize) -> bool {
         self.homes[member] = None;
-        let mut had_any = false;
-        for links in self.links.values_mut() {
-            had_any |=
-                links.extract_if(.., |link| link.sender == member || link.receiver == member).count() > 0;
-        }
-        had_any
+        self.sessions.disconnect(member)
     }
 
-    pub fn sessions(&self, now: Moment) -> usize {
-        self.links
-            .values()
-            .flatten()
-            .filter(|link| link.unconfirmed.is_none() && now < link.expires)
-            .count()
-            .div_ceil(2)
-    }
-
-    fn sweep(&mut self, now: Moment) {
+    pub fn sweep(&mut self, now: Moment) {
         self.sweep_at = now + SWEEP;
         self.attempts.retain(|_, last| now.since(*last) < RETRY_WINDOW);
         self.offers.retain(|_, offers| offers.iter().any(|offer| now < offer.expires));
-        self.links.retain(|_, links| links.iter().any(|link| now < link.expires));
+        self.sessions.expire(now);
         // A burst of handshakes should not cost memory for good.
         self.attempts.shrink_to(2 * self.attempts.len());
         self.offers.shrink_to(2 * self.offers.len());
-        self.links.shrink_to(2 * self.links.len());
     }
 }

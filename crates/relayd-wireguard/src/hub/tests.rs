@@ -1,10 +1,13 @@
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use relayd_common::Moment;
 use relayd_common::limits::wireguard::{CALLERS, LINK_LIFETIME};
 
 use super::*;
+use crate::Mac1;
 
 const A: u8 = 0;
 const B: u8 = 1;

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use rand::Rng;
 use rand::rngs::StdRng;
 use relayd_derp::Close;
-use relayd_sessions::{Connection, Grounds, Pass, Review, Table, Ticket};
+use relayd_sessions::{AdmittedBy, Connection, Pass, Review, Table, Ticket};
 use relayd_wire::key::NodeKey;
 
 const ADDRESSES: u8 = 3;
@@ -52,7 +52,7 @@ pub struct Door {
 impl Door {
     fn answer(&self, key: &NodeKey, address: SocketAddr) -> Option<Pass> {
         let rule = self.rules.get(key).copied().unwrap_or_default();
-        let pass = Pass { grounds: Grounds::Vouched, source: 1, tenant: rule.tenant.map(Into::into) };
+        let pass = Pass { admitted_by: AdmittedBy::Vouched, source: 1, tenant: rule.tenant.map(Into::into) };
         (rule.barred >> address.port() & 1 == 0).then_some(pass)
     }
 

@@ -51,24 +51,23 @@ struct Region {
 
 impl Region {
     fn new(seed: u64) -> Self {
-        let (links, clients, deadlines, sent, delivered, now) = Default::default();
-        let (servers, relay_key) = ([Server::new(), Server::new()], SecretKey::from_bytes([9; 32]));
         Self {
-            servers,
+            servers: [Server::new(), Server::new()],
             doors: Default::default(),
-            links,
-            clients,
-            deadlines,
-            relay_key,
-            sent,
-            delivered,
+            links: [None; 2],
+            clients: Vec::new(),
+            deadlines: BTreeMap::new(),
+            relay_key: SecretKey::from_bytes([9; 32]),
+            sent: Vec::new(),
+            delivered: BTreeSet::new(),
             random: StdRng::seed_from_u64(seed),
-            now,
+            now: Moment::START,
         }
     }
 
     fn step(&mut self) {
-        let (server, number) = (self.random.random_range(0..2), self.random.random_range(0..KEYS));
+        let server = self.random.random_range(0..2);
+        let number = self.random.random_range(0..KEYS);
         let place = self.random.random_range(0..MOST_CLIENTS);
         match (self.random.random_range(0..100), self.clients.get(place).copied()) {
             (0..10, None) => {
@@ -97,7 +96,8 @@ impl Region {
     }
 
     fn step_door(&mut self, server: usize) {
-        let (door, shard) = (&mut self.doors[server], &mut self.servers[server]);
+        let door = &mut self.doors[server];
+        let shard = &mut self.servers[server];
         let Some((ticket, address)) = door.step(&shard.table, &mut self.random) else { return };
         let key = ticket.account().key.as_bytes()[0];
         match shard.arrive(ticket, address, self.now) {
@@ -136,8 +136,9 @@ impl Region {
     }
 
     fn send(&mut self, from: Client, to: u8) {
-        let (number, words, mut frame) =
-            (self.sent.len() as u32, self.random.random_range(1..4000), Vec::new());
+        let number = self.sent.len() as u32;
+        let words = self.random.random_range(1..4000);
+        let mut frame = Vec::new();
         self.sent.push((from.key, to, 4 * words));
         put_frame(&mut frame, kind::SEND_PACKET, [key(to).as_bytes(), &number.to_be_bytes().repeat(words)]);
         self.servers[from.server].read(from.id, &frame, self.now);

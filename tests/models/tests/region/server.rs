@@ -8,7 +8,7 @@ use relayd_common::{Moment, Pool, Reason};
 use relayd_derp::{
     Close, Command, Counters, Discard, Outbox, Parcel, QueueMemory, SendQueue, Sender, Turn, Watcher,
 };
-use relayd_sessions::{Connection, Route, Table, Ticket, Traits};
+use relayd_sessions::{Connection, ConnectionFlags, Route, Table, Ticket};
 use relayd_wire::key::NodeKey;
 
 /// So small that the budget is often spent.
@@ -21,7 +21,7 @@ pub enum Role {
     Uplink,
 }
 
-struct Link {
+struct Session {
     connection: Arc<Connection>,
     sender: Sender,
     queue: SendQueue,
@@ -32,7 +32,7 @@ struct Link {
 pub struct Server {
     pub table: Table,
     pub counters: Counters,
-    links: BTreeMap<u32, Link>,
+    sessions: BTreeMap<u32, Session>,
     /// Parcels between shards, which may outlast their receiver.
     inbox: Outbox,
     memory: QueueMemory,
@@ -41,14 +41,13 @@ pub struct Server {
 
 impl Server {
     pub fn new() -> Self {
-        let (table, counters, links, inbox, generation) = Default::default();
         Self {
-            table,
-            counters,
-            links,
-            inbox,
+            table: Table::default(),
+            counters: Counters::default(),
+            sessions: BTreeMap::new(),
+            inbox: Outbox::default(),
             memory: QueueMemory::new(Pool::default(), QUEUE_BUDGET),
-            generation,
+            generation: 0,
         }
     }
 
@@ -64,7 +63,7 @@ impl Server {
     }
 
     pub fn connection(&self, id: u32) -> &Connection {
-        &self.links[&id].connection
+        &self.sessions[&id].connection
     }
 
     fn new_connection(
@@ -75,11 +74,12 @@ impl Server {
         now: Moment,
     ) -> Arc<Connection> {
         self.generation += 1;
-        let is_free = |slot: &usize| self.links.values().all(|link| link.connection.route.slot() != *slot);
+        let is_free =
+            |slot: &usize| self.sessions.values().all(|session| session.connection.route.slot() != *slot);
         let route = Route::new(0, (0..Route::SLOTS).find(is_free).unwrap(), self.generation);
         let route = if role == Role::Uplink { route.as_uplink() } else { route };
-        let traits = Traits { mesh_peer: role == Role::MeshPeer, ..Traits::default() };
-        Connection::with(traits, self.table.account(key, None), route, address, now)
+        let flags = ConnectionFlags { mesh_peer: role == Role::MeshPeer, ..ConnectionFlags::default() };
+        Connection::with(flags, self.table.account(key, None), route, address, now)
     }
 
     fn adopt(&mut self, connection: Arc<Connection>) -> u32 {
@@ -88,31 +88,33 @@ impl Server {
             self.note_presence(connection.account.key);
         }
         let sender = Sender::new(connection.clone());
-        self.links
-            .insert(self.generation, Link { connection, sender, queue: SendQueue::default(), watcher: None });
+        self.sessions.insert(
+            self.generation,
+            Session { connection, sender, queue: SendQueue::default(), watcher: None },
+        );
         self.generation
     }
 
     pub fn close(&mut self, id: u32) {
-        let mut link = self.links.remove(&id).unwrap();
-        link.sender.leave(&self.table, &mut self.inbox);
-        link.queue.abandon(&mut self.memory, &self.counters.discards);
-        self.note_presence(link.connection.account.key);
+        let mut session = self.sessions.remove(&id).unwrap();
+        session.sender.leave(&self.table, &mut self.inbox);
+        session.queue.abandon(&mut self.memory, &self.counters.discards);
+        self.note_presence(session.connection.account.key);
     }
 
     fn note_presence(&self, key: NodeKey) {
-        for watcher in self.links.values().filter_map(|link| link.watcher.as_ref()) {
+        for watcher in self.sessions.values().filter_map(|session| session.watcher.as_ref()) {
             watcher.mark(key);
         }
     }
 
     pub fn read(&mut self, id: u32, bytes: &[u8], now: Moment) {
-        let link = self.links.get_mut(&id).unwrap();
+        let session = self.sessions.get_mut(&id).unwrap();
         let mut turn = Turn { table: &self.table, counters: &self.counters, outbox: &mut self.inbox, now };
-        link.sender.feed(bytes, &mut turn, &mut self.memory.pool).unwrap();
-        link.sender.end_turn(&self.counters);
+        session.sender.feed(bytes, &mut turn, &mut self.memory.pool).unwrap();
+        session.sender.end_turn(&self.counters);
         if self.inbox.commands.drain(..).any(|command| command == Command::Watch) {
-            let watcher = link.watcher.insert(Watcher::default());
+            let watcher = session.watcher.insert(Watcher::default());
             for (present, _) in self.table.connections() {
                 watcher.mark(present.account.key);
             }
@@ -121,24 +123,28 @@ impl Server {
 
     pub fn empty_inbox(&mut self, now: Moment) {
         for parcel in self.inbox.parcels.drain(..) {
-            match self.links.get_mut(&parcel.to.generation()) {
-                Some(link) => drop(link.queue.push(parcel, &mut self.memory, &self.counters.discards, now)),
+            match self.sessions.get_mut(&parcel.to.generation()) {
+                Some(session) => {
+                    session.queue.push(parcel, &mut self.memory, &self.counters.discards, now);
+                }
                 None => self.counters.discards.add(Discard::ReceiverGone, parcel.load.packets.into()),
             }
             if self.memory.is_overdrawn() {
-                let mut queues: Vec<_> = self.links.values_mut().map(|link| &mut link.queue).collect();
+                let mut queues: Vec<_> =
+                    self.sessions.values_mut().map(|session| &mut session.queue).collect();
                 self.memory.shed(&mut queues, &self.counters.discards, now);
             }
         }
     }
 
     pub fn write(&mut self, id: u32, now: Moment) -> Vec<u8> {
-        let (link, mut batch) = (self.links.get_mut(&id).unwrap(), Vec::new());
-        if let Some(watcher) = &link.watcher {
-            let news = Parcel::control(link.connection.route, watcher.next_frames(&self.table));
-            link.queue.push(news, &mut self.memory, &self.counters.discards, now);
+        let session = self.sessions.get_mut(&id).unwrap();
+        let mut batch = Vec::new();
+        if let Some(watcher) = &session.watcher {
+            let news = Parcel::control(session.connection.route, watcher.next_frames(&self.table));
+            session.queue.push(news, &mut self.memory, &self.counters.discards, now);
         }
-        link.queue.take(&mut batch, &mut self.memory, &self.counters.discards, now);
+        session.queue.take(&mut batch, &mut self.memory, &self.counters.discards, now);
         batch.concat()
     }
 
