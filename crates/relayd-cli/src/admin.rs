@@ -1,19 +1,13 @@
 //! A client of the admin listener that the options name.
 
-use std::error::Error;
 use std::net::SocketAddr;
 
-use http_body_util::{BodyExt, Limited};
-use hyper::header::{AUTHORIZATION, HOST};
-use hyper::{Method, Request, StatusCode};
-use hyper_util::rt::TokioIo;
 use relayd_common::limits::admin::REQUEST_TIME;
 use relayd_common::limits::operator::ADMIN_REPLY_BYTES;
 use relayd_common::text::printable;
+use relayd_dial::http_client::{self, HttpClient, HttpError, Method, Route, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::net::TcpStream;
-use tokio::time::timeout;
 
 use crate::address::from_this_host;
 use crate::config::ADMIN_TOKEN_VARIABLE;
@@ -44,10 +38,10 @@ impl Admin {
 
     async fn ask<T: DeserializeOwned>(&self, method: Method, path: &str, body: String) -> Result<T, String> {
         let address = self.address;
-        let answer = timeout(REQUEST_TIME, self.exchange(method, path, body)).await;
-        let (status, body) = answer.unwrap_or_else(|late| Err(late.into())).map_err(|cause| {
+        let (status, body) = self.exchange(method, path, body).await.map_err(|cause| {
             format!(
-                "no relay answers at {address}: {cause}. Start relayd, or give the --config or --admin that it runs with."
+                "no relay answers at {address}: {}. Start relayd, or give the --config or --admin that it runs with.",
+ cause.to_string().trim_end_matches('.')
             )
         })?;
         let foreign =
@@ -68,15 +62,19 @@ impl Admin {
         method: Method,
         path: &str,
         body: String,
-    ) -> Result<(StatusCode, Vec<u8>), Box<dyn Error + Send + Sync>> {
-        let mut request = Request::builder().method(method).uri(path).header(HOST, self.address.to_string());
+    ) -> Result<(StatusCode, Vec<u8>), HttpError> {
+        let client = HttpClient::new(http_client::Options {
+            route: Route::Direct,
+            tls: None,
+            timeout: REQUEST_TIME,
+            reply_bytes: ADMIN_REPLY_BYTES,
+            pool: None,
+        })?;
+        let mut request = client.request(method, format!("http://{}{path}", self.address)).body(body);
         if let Some(token) = &self.token {
-            request = request.header(AUTHORIZATION, format!("Bearer {token}"));
+            request = request.bearer_auth(token);
         }
-        let stream = TokioIo::new(TcpStream::connect(self.address).await?);
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-        tokio::spawn(connection);
-        let (head, body) = sender.send_request(request.body(body)?).await?.into_parts();
-        Ok((head.status, Limited::new(body, ADMIN_REPLY_BYTES).collect().await?.to_bytes().into()))
+        let reply = client.fetch(request).await?;
+        Ok((reply.status(), reply.into_body().into()))
     }
 }

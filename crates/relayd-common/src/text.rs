@@ -16,22 +16,16 @@ pub fn read(path: &Path, max_bytes: usize) -> Result<String, String> {
     if bytes.len() > max_bytes {
         return Err(failed(format!("it is larger than {max_bytes} bytes; check the path")));
     }
-    decode(bytes).ok_or_else(|| failed("it is not UTF-8 text; save it as UTF-8".to_owned()))
+    decode(&bytes).ok_or_else(|| failed("it is not UTF-8 text; save it as UTF-8".to_owned()))
 }
 
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let text = text.filter(|text| !text.contains('\0'))?;
+fn decode(bytes: &[u8]) -> Option<String> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // UTF-16 without a byte-order mark can pass for UTF-8 that is full of NULs.
+    if is_malformed || text.contains('\0') {
+        return None;
+    }
     Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
 }
 
 /// Escapes whatever could start a new line or steer a terminal, and leaves quotes alone.
@@ -39,6 +33,27 @@ pub fn printable(text: &str) -> String {
     let escape =
         |c: char| if matches!(c, '"' | '\'' | '\\') { c.into() } else { c.escape_debug().to_string() };
     text.chars().map(escape).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_byte_order_mark_picks_the_encoding_and_damage_is_refused() {
+        for (bytes, text) in [
+            (&b"\xc3\xa9\r\nb\r"[..], Some("é\nb\n")),
+            (b"\xef\xbb\xbfa", Some("a")),
+            (b"\xff\xfea\0\r\0\n\0", Some("a\n")),
+            (b"\xfe\xff\0a\xd8\x3d\xde\x00", Some("a\u{1f600}")),
+            (b"\xe9", None),
+            (b"a\0b\0", None),
+            (b"\xff\xfea\0b", None),
+            (b"\xfe\xff\xd8\x3d", None),
+        ] {
+            assert_eq!(decode(bytes).as_deref(), text, "{bytes:?}");
+        }
+    }
 }
 
 #[cfg(test)]
@@ -50,7 +65,7 @@ mod fuzz {
         relayd_fuzz::bytes(
             &[b"\xef\xbb\xbfa = 'b'\r\n\x1b", b"\xff\xfea\0\r\0\n\0", b"\xfe\xff\0a\xd8\x3d\xde\x00"],
             |bytes| {
-                if let Some(text) = decode(bytes.to_vec()) {
+                if let Some(text) = decode(bytes) {
                     assert!(!text.contains(['\r', '\0']) && !printable(&text).contains(char::is_control));
                 }
             },

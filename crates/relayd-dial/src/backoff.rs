@@ -1,9 +1,9 @@
 use std::time::Duration;
 
-/// Pauses between dials. They double, with jitter so that those who failed together do not return together.
+/// Pauses between dials. They double, with jitter so that clients do not all redial at once.
 #[derive(Debug)]
 pub struct Backoff {
-    /// The first and the longest.
+    /// The first pause and the longest.
     bounds: [Duration; 2],
     next: Duration,
 }
@@ -13,7 +13,7 @@ impl Backoff {
         Self { bounds, next: bounds[0] }
     }
 
-    /// Starts afresh if a connection has outlasted the longest pause, and says whether it had.
+    /// Resets the pause, and returns true, if a connection lasted longer than the longest pause.
     pub fn note_connection(&mut self, lasted: Duration) -> bool {
         let was_steady = lasted > self.bounds[1];
         if was_steady {

@@ -2,7 +2,7 @@ use std::fmt::{self, Display};
 
 use relayd_common::limits::dial::STEP;
 
-/// A part of reaching a server, in the order in which they are taken.
+/// The steps of a dial, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     Url,
@@ -34,20 +34,21 @@ impl Display for Step {
 pub enum Error {
     #[error("{step} failed: {cause}. {fix}")]
     Failed { step: Step, cause: String, fix: &'static str },
-    /// It says nothing about the server.
+    /// This host lacked resources, so the server may be up.
     #[error("{step} failed: {cause}. This host is short of descriptors, memory or local ports.")]
     Shortage { step: Step, cause: String },
+    /// The server closed the connection after it got the client's key.
+    #[error("{step} failed: {0}. The server may not admit this key: its log says why.", step = Step::Login)]
+    HungUp(String),
     /// The server's own words, which are printed escaped.
     #[error("the server refused the login: {0:?}. Ask its operator to admit this key.")]
     Refused(String),
 }
 
-pub(crate) const TURNED_AWAY: &str = "The server may not admit this key: its log says why.";
-
 impl Error {
-    /// Whether the server closed the connection on hearing the key, which is how derper refuses one.
+    /// Whether the server closed the connection after it got the key, which is how derper refuses one.
     pub fn is_hang_up(&self) -> bool {
-        matches!(self, Self::Failed { fix: TURNED_AWAY, .. })
+        matches!(self, Self::HungUp(_))
     }
 }
 
@@ -56,7 +57,7 @@ impl Step {
         Error::Failed { step: self, cause: cause.to_string(), fix }
     }
 
-    pub(crate) fn fell_short(self, cause: impl Display) -> Error {
+    pub(crate) fn shortage(self, cause: impl Display) -> Error {
         Error::Shortage { step: self, cause: cause.to_string() }
     }
 

@@ -65,7 +65,7 @@ impl FrameReader {
 
     async fn fill(&mut self, stream: &mut (impl AsyncRead + Unpin)) -> io::Result<()> {
         self.buffer.drain(..std::mem::take(&mut self.start));
-        // Room follows the bytes that came, not the length that the server claims.
+        // Grow with the bytes received, not with the length that the server claims.
         if self.buffer.capacity() - self.buffer.len() < READ_BYTES / 2 {
             self.buffer.reserve_exact(READ_BYTES);
         }
@@ -108,25 +108,26 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 48, ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 48, ..Default::default() })]
 
-        #[test]
-        fn cancelled_reads_lose_nothing(
-            lengths in prop::collection::vec(prop_oneof![0..9usize, 0..70_000usize], 0..5),
-            piece in prop_oneof![3..9usize, 1..90_000usize],
-        ) {
-            let sent: Vec<_> = (0u8..).zip(lengths).map(|(kind, length)| (kind, vec![kind; length])).collect();
-            let mut bytes = Vec::new();
-            sent.iter().for_each(|(kind, body)| put_frame(&mut bytes, *kind, [body]));
-            let (mut server, mut client) = tokio::io::duplex(piece);
-            let (mut reader, mut received) = (FrameReader::new(Vec::new()), Vec::new());
-            for piece in bytes.chunks(piece) {
-                at_once(server.write_all(piece)).unwrap().unwrap();
-                while let Some(frame) = at_once(reader.read(&mut client)).transpose().unwrap() {
-                    received.push((frame.kind, frame.body.to_vec()));
+            #[test]
+            fn cancelled_reads_lose_nothing(
+                lengths in prop::collection::vec(prop_oneof![0..9usize, 0..70_000usize], 0..5),
+                piece in prop_oneof![3..9usize, 1..90_000usize],
+            ) {
+                let sent: Vec<_> = (0u8..).zip(lengths).map(|(kind, length)| (kind, vec![kind; length])).collect();
+                let mut bytes = Vec::new();
+                sent.iter().for_each(|(kind, body)| put_frame(&mut bytes, *kind, [body]));
+                let (mut server, mut client) = tokio::io::duplex(piece);
+                let mut reader = FrameReader::new(Vec::new());
+    let mut received = Vec::new();
+                for piece in bytes.chunks(piece) {
+                    at_once(server.write_all(piece)).unwrap().unwrap();
+                    while let Some(frame) = at_once(reader.read(&mut client)).transpose().unwrap() {
+                        received.push((frame.kind, frame.body.to_vec()));
+                    }
                 }
+                prop_assert!(received == sent);
             }
-            prop_assert!(received == sent);
         }
-    }
 }

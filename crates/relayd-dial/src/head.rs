@@ -1,4 +1,4 @@
-//! An HTTP/1.1 request after whose reply the stream carries something else.
+//! An HTTP/1.1 upgrade or CONNECT, after which the caller keeps the stream.
 
 use relayd_common::limits::dial::{REPLY_HEAD_BYTES, REPLY_HEADERS};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
@@ -34,7 +34,7 @@ where
     Err(Fault::Broken(format!("the head of the reply is over {REPLY_HEAD_BYTES} bytes")))
 }
 
-/// `None` asks for more.
+/// `None` means that the head is incomplete.
 fn head_length(reply: &[u8], is_wanted: fn(u16) -> bool) -> Result<Option<usize>, Fault> {
     let mut headers = [httparse::EMPTY_HEADER; REPLY_HEADERS];
     let mut head = httparse::Response::new(&mut headers);

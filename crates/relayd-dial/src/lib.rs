@@ -1,4 +1,4 @@
-//! Reaches a DERP server as a client. Portable, and not a public API.
+//! Reaches a DERP server as a client, and holds the one HTTP client. Portable, and not a public API.
 //!
 //! [`Dialer::dial`] takes every step. A caller that reports on each, or that brings its own stream, takes
 //! them one by one: [`connect_tcp`], [`Dialer::secure`], [`upgrade`] and [`login`]. Each is bounded in time.
@@ -8,21 +8,29 @@ mod connect;
 mod error;
 mod frames;
 mod head;
+#[cfg(feature = "http-client")]
+pub mod http_client;
 mod leaf;
 mod login;
+mod pin;
 mod proxy;
+mod tcp;
+mod tls_error;
 mod trust;
 mod upgrade;
 mod url;
 mod verify;
 
 pub use backoff::Backoff;
-pub use connect::{Dialer, Transport, connect_tcp, explain_tls};
+pub use connect::{Dialer, Transport};
 pub use error::{Error, Step};
 pub use frames::{Frame, FrameReader};
 pub use leaf::Leaf;
 pub use login::{Welcome, login};
+pub use pin::Pin;
 pub use proxy::{HttpProxy, basic_authorization};
-pub use trust::{Pin, Trust};
+pub use tcp::connect_tcp;
+pub use tls_error::explain_tls;
+pub use trust::Trust;
 pub use upgrade::upgrade;
 pub use url::ServerUrl;

@@ -5,11 +5,10 @@ use relayd_wire::derp::{ClientInfo, MAGIC, ServerInfo, kind, open_info, put_fram
 use relayd_wire::key::{NodeKey, SecretKey};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::error::TURNED_AWAY;
 use crate::frames::send;
 use crate::{Error, FrameReader, Step};
 
-/// What a client knows once it is in.
+/// The result of a login.
 #[derive(Debug)]
 pub struct Welcome {
     /// The server has proved that it holds this key.
@@ -19,7 +18,7 @@ pub struct Welcome {
     pub early: Vec<u8>,
 }
 
-/// Logs in on an upgraded stream, of which `early` has been read already.
+/// Logs in on an upgraded stream, of which `early` has been read already. Follows `derp.NewClient`.
 pub async fn login<S>(
     stream: &mut S,
     early: Vec<u8>,
@@ -36,18 +35,19 @@ where
             .filter(|_| greeting.kind == kind::SERVER_KEY)
             .ok_or_else(|| not_derp("the first frame is not a server key"))?;
 
-        let (shared, mut hello) = (key.shared_with(server_key.as_bytes()), Vec::new());
+        let shared = key.shared_with(server_key.as_bytes());
+        let mut hello = Vec::new();
         put_frame(&mut hello, kind::CLIENT_INFO, [key.node_key().as_bytes(), &seal_info(&shared, info)]);
-        send(stream, &hello).await.map_err(turned_away)?;
+        send(stream, &hello).await.map_err(hung_up)?;
         loop {
-            let frame = frames.read(stream).await.map_err(turned_away)?;
+            let frame = frames.read(stream).await.map_err(hung_up)?;
             match frame.kind {
                 kind::SERVER_INFO => {
                     let info = open_info(&shared, frame.body)
                         .ok_or_else(|| not_derp("the server's answer is not sealed with its key"))?;
                     return Ok(Welcome { server_key, info, early: frames.into_unread() });
                 }
-                // An empty one says that all is well.
+                // An empty Health frame reports no problem.
                 kind::HEALTH if !frame.body.is_empty() => {
                     let text = &frame.body[..frame.body.len().min(HEALTH_TEXT_BYTES)];
                     return Err(Error::Refused(String::from_utf8_lossy(text).into_owned()));
@@ -64,7 +64,7 @@ fn not_derp(cause: impl Display) -> Error {
         .failed(cause, "Check that this is a DERP server, and that any proxy passes bytes on unchanged.")
 }
 
-/// derper refuses a client by closing its connection.
-fn turned_away(cause: impl Display) -> Error {
-    Step::Login.failed(cause, TURNED_AWAY)
+/// derper refuses a client by closing its connection, in `derpserver.Server.accept`.
+fn hung_up(cause: impl Display) -> Error {
+    Error::HungUp(cause.to_string())
 }

@@ -1,4 +1,4 @@
-//! Tunnels through an HTTP proxy, with CONNECT.
+//! Tunnels through an HTTP proxy, with CONNECT, as `derphttp.Client.dialNodeUsingProxy` does.
 
 use std::str::FromStr;
 
@@ -51,7 +51,7 @@ impl HttpProxy {
             let not_a_proxy = "Check that this port is an HTTP proxy.";
             match exchange(&mut stream, &request, |code| code / 100 == 2).await {
                 Ok(early) if early.is_empty() => Ok(()),
-                // Both TLS and the upgrade begin with the client.
+                // The client speaks first in both TLS and the upgrade, so no bytes may follow.
                 Ok(_) => Err(failed("it sent more than its reply", not_a_proxy)),
                 Err(Fault::Broken(cause)) => Err(failed(&cause, not_a_proxy)),
                 Err(Fault::Status(407)) => {

@@ -1,56 +1,18 @@
-use std::fmt;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::sync::Arc;
 
-use aws_lc_rs::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
 use rustls::client::Resumption;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 
 use crate::verify::{Rule, Verifier};
-use crate::{Error, Step};
-
-/// The SHA-256 of a whole certificate. Its text form is `sha256-raw:<hex>`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pin([u8; SHA256_OUTPUT_LEN]);
-
-impl Pin {
-    const PREFIX: &str = "sha256-raw:";
-
-    pub fn of(certificate: &[u8]) -> Self {
-        let mut hash = [0; SHA256_OUTPUT_LEN];
-        hash.copy_from_slice(digest(&SHA256, certificate).as_ref());
-        Self(hash)
-    }
-}
-
-impl FromStr for Pin {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let (text, mut hash) = (text.trim().to_ascii_lowercase(), [0; SHA256_OUTPUT_LEN]);
-        match text.strip_prefix(Self::PREFIX).map(|digits| hex::decode_to_slice(digits, &mut hash)) {
-            Some(Ok(())) => Ok(Self(hash)),
-            _ => Err(Step::Trust.failed(
-                "the pin is not \"sha256-raw:\" followed by 64 hexadecimal digits",
-                "Copy it from the server's entry in the DERP map.",
-            )),
-        }
-    }
-}
-
-impl fmt::Display for Pin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", Self::PREFIX, hex::encode(self.0))
-    }
-}
+use crate::{Error, Pin, Step};
 
 /// Which certificate a server must show.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Trust {
-    /// This very one.
+    /// Exactly this one.
     Pin(Pin),
     /// One that is among the roots or signed by them. The roots are the system's, or those in
     /// `SSL_CERT_FILE` and `SSL_CERT_DIR` if either is set, and those in a further PEM file.
@@ -65,25 +27,29 @@ impl Trust {
         pin.map_or(Ok(Self::Roots { ca_file: ca_file.map(Path::to_owned) }), |pin| pin.parse().map(Self::Pin))
     }
 
-    /// May read files: keep the result.
+    /// May read files, so keep the result.
     pub fn client_config(&self) -> Result<ClientConfig, Error> {
         let rule = match self {
             Self::Pin(pin) => Rule::Pin(*pin),
             Self::Anything => Rule::Anything,
             Self::Roots { ca_file } => load_roots(ca_file.as_deref())?,
         };
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let verifier = Verifier { rule, algorithms: provider.signature_verification_algorithms };
-        let mut config = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
-            .map_err(|error| Step::Trust.failed(error, "This is a bug: please report it."))?
-            .dangerous()
-            .with_custom_certificate_verifier(Arc::new(verifier))
-            .with_no_client_auth();
-        // A resumed session shows no certificate, so it would hide one that has expired.
-        config.resumption = Resumption::disabled();
-        Ok(config)
+        tls_config(rule)
     }
+}
+
+pub(crate) fn tls_config(rule: Rule) -> Result<ClientConfig, Error> {
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let verifier = Verifier { rule, algorithms: provider.signature_verification_algorithms };
+    let mut config = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(|error| Step::Trust.failed(error, "This is a bug: please report it."))?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(verifier))
+        .with_no_client_auth();
+    // A resumed session shows no certificate, so it would hide one that has expired.
+    config.resumption = Resumption::disabled();
+    Ok(config)
 }
 
 fn load_roots(ca_file: Option<&Path>) -> Result<Rule, Error> {

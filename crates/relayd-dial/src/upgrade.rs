@@ -3,7 +3,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use crate::head::{Fault, exchange};
 use crate::{Error, ServerUrl, Step};
 
-/// Asks for DERP over HTTP/1.1, and returns the bytes that were read beyond the reply.
+/// Asks for DERP over HTTP/1.1, and returns the bytes that were read beyond the reply. Follows
+/// `derphttp.Client.connect`.
 pub async fn upgrade<S>(stream: &mut S, url: &ServerUrl) -> Result<Vec<u8>, Error>
 where
     S: AsyncRead + AsyncWrite + Unpin,

@@ -1,4 +1,4 @@
-//! Accepts the certificates that Tailscale's client accepts.
+//! Accepts the certificates that Tailscale's client accepts: see `tlsdial.SetConfigExpectedCertHash`.
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
@@ -16,7 +16,7 @@ const META_NAME_PREFIX: &str = "derpkey";
 pub(crate) enum Rule {
     Pin(Pin),
     Anything,
-    /// `pins` has one for each root.
+    /// `pins` holds each root's hash.
     Roots {
         store: RootCertStore,
         pins: Vec<Pin>,
@@ -38,7 +38,8 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let (parsed, shown) = (ParsedCertificate::try_from(leaf)?, Pin::of(leaf));
+        let parsed = ParsedCertificate::try_from(leaf)?;
+        let shown = Pin::of(leaf);
         match &self.rule {
             Rule::Anything => return Ok(ServerCertVerified::assertion()),
             Rule::Pin(pin) if *pin != shown => {
@@ -85,6 +86,7 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
+/// The extra certificate that carries a DERP server's key: `derpserver.Server.initMetacert`.
 fn is_meta(certificate: &[u8]) -> bool {
     parse_x509_certificate(certificate).is_ok_and(|(_, parsed)| {
         let mut names = parsed.subject().iter_common_name();

@@ -70,11 +70,12 @@ async fn a_pin_covers_one_certificate_and_its_dns_name() {
 
 #[tokio::test]
 async fn roots_admit_what_they_signed() {
-    let (authority, key) = (params("ca", true), KeyPair::generate().unwrap());
+    let authority = params("ca", true);
+    let key = KeyPair::generate().unwrap();
     let (root, root_key) = self_signed(&authority);
     let leaf = params("a.example", false).signed_by(&key, &Issuer::new(authority, root_key)).unwrap();
-    let ((trust, _file), (stranger, stranger_key)) =
-        (rooted(&root), self_signed(&params("a.example", false)));
+    let (trust, _file) = rooted(&root);
+    let (stranger, stranger_key) = self_signed(&params("a.example", false));
     handshake("a.example", &trust, &[&leaf], &key).await.unwrap();
     assert_fails(handshake("b.example", &trust, &[&leaf], &key).await, Step::Tls, "Use a name");
     assert_fails(handshake("a.example", &trust, &[&stranger], &stranger_key).await, Step::Tls, "pin");

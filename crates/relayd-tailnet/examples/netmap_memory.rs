@@ -38,7 +38,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let netmaps = [receive()?, receive()?];
     let status = std::fs::read_to_string("/proc/self/status")?;
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).ok_or("no VmHWM")?;
-    let (peers, bytes) = (netmaps[1].peer_count(), node(PEERS).to_string().len());
+    let peers = netmaps[1].peer_count();
+    let bytes = node(PEERS).to_string().len();
     println!("two netmaps of {peers} peers, {bytes} bytes of JSON a peer: peak {}", peak.trim());
     Ok(())
 }

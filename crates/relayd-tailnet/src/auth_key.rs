@@ -1,4 +1,4 @@
-//! What an operator gives as the auth key, taken apart.
+//! Parses the configured auth key.
 
 use blake2::{Blake2s256, Digest};
 use relayd_dial::ServerUrl;
@@ -37,7 +37,7 @@ impl AuthKey {
     }
 }
 
-/// Tells one auth key from another, and from none, without giving it away.
+/// A hash that can be stored to notice when the auth key changes. Having no key has a hash too.
 pub fn fingerprint(key: Option<&AuthKey>) -> String {
     hex::encode(Blake2s256::digest(key.map_or("", |key| &key.secret)))
 }

@@ -2,25 +2,27 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use http::header::{CONNECTION, CONTENT_TYPE, HOST, UPGRADE};
-use http::{Request, Response, StatusCode};
+use http::header::{CONNECTION, CONTENT_TYPE, UPGRADE};
+use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
-use hyper::client::conn::{http1, http2};
+use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use relayd_common::limits::tailnet::{PIPE_BYTES, REPLY_BYTES, REQUEST, WATCHDOG};
-use relayd_dial::{Dialer, ServerUrl, connect_tcp};
+use relayd_dial::ServerUrl;
+use relayd_dial::http_client::HttpClient;
 use relayd_wire::key::{NodeKey, SecretKey};
 use serde_json::Value;
 use tokio::task::JoinSet;
 
 use crate::fault::Fault;
 use crate::noise::{self, Handshake};
-use crate::{CAPABILITY_VERSION, retry_after};
+use crate::retry_after;
+use crate::version::CAPABILITY_VERSION;
 
 pub struct Server {
     pub url: ServerUrl,
-    pub dialer: Dialer,
+    pub client: HttpClient,
 }
 
 pub struct Control {
@@ -29,7 +31,7 @@ pub struct Control {
     _tasks: JoinSet<()>,
 }
 
-/// Sends on a connection for as long as that lasts.
+/// A handle for sending requests. It does not keep the connection open.
 #[derive(Clone)]
 pub struct Requests {
     sender: http2::SendRequest<Full<Bytes>>,
@@ -37,25 +39,30 @@ pub struct Requests {
 }
 
 impl Server {
+    /// Follows `controlhttp.Dialer.Dial`.
     pub async fn connect(&self, machine: &SecretKey) -> Result<Control, Fault> {
         let mut tasks = JoinSet::new();
-        let (handshake, first) = Handshake::start(machine, self.public_key(&mut tasks).await?)?;
-        let upgrade = Request::post("/ts2021")
+        let (handshake, first) = Handshake::start(machine, self.public_key().await?)?;
+        let upgrade = self
+            .client
+            .request(Method::POST, format!("{}/ts2021", self.url))
             .header(UPGRADE, "tailscale-control-protocol")
             .header(CONNECTION, "upgrade")
             .header("X-Tailscale-Handshake", BASE64_STANDARD.encode(first));
-        let reply = self.ask(upgrade, &mut tasks).await?;
+        let reply = self.client.send(upgrade).await?;
         if reply.status() != StatusCode::SWITCHING_PROTOCOLS {
             let wait = retry_after::of(reply.status(), reply.headers());
-            let why = refusal(reply).await;
+            let status = reply.status();
+            let body = self.client.read(reply).await.unwrap_or_default().into_body();
+            let why = status_text(status, &body);
             let cause = format!("/ts2021 gave no upgrade (a proxy must pass it on): {why}");
             return Err(Fault::unreachable(cause).retry_after(wait));
         }
-        let mut network = TokioIo::new(hyper::upgrade::on(reply).await?);
+        let mut network = reply.upgrade().await.map_err(Fault::unreachable)?;
         let keys = handshake.finish(&mut network).await?;
-        let (ours, theirs) = tokio::io::duplex(PIPE_BYTES);
+        let (http_end, noise_end) = tokio::io::duplex(PIPE_BYTES);
         tasks.spawn(async move {
-            if let Err(error) = noise::carry(network, keys, theirs).await {
+            if let Err(error) = noise::copy_records(network, keys, noise_end).await {
                 tracing::debug!(kind = %error.kind(), "the control connection ended");
             }
         });
@@ -63,36 +70,28 @@ impl Server {
             .timer(TokioTimer::new())
             .keep_alive_interval(WATCHDOG)
             .keep_alive_timeout(REQUEST)
-            .handshake(TokioIo::new(ours))
+            .handshake(TokioIo::new(http_end))
             .await?;
-        // A connection's error reaches its requests too.
+        // The requests report the connection's error.
         tasks.spawn(async move { drop(connection.await) });
         Ok(Control { requests: Requests { sender, authority: self.url.authority() }, _tasks: tasks })
     }
 
-    async fn public_key(&self, tasks: &mut JoinSet<()>) -> Result<[u8; 32], Fault> {
-        let reply = self.ask(Request::get(format!("/key?v={CAPABILITY_VERSION}")), tasks).await?;
-        let keys: Value =
-            serde_json::from_slice(&read_body(success(reply).await?).await?).unwrap_or_default();
+    /// Follows `controlclient.loadServerPubKeys`.
+    async fn public_key(&self) -> Result<[u8; 32], Fault> {
+        let request = self.client.request(Method::GET, format!("{}/key?v={CAPABILITY_VERSION}", self.url));
+        let reply = self.client.fetch(request).await?;
+        if !reply.status().is_success() {
+            let wait = retry_after::of(reply.status(), reply.headers());
+            return Err(Fault::unreachable(status_text(reply.status(), reply.body())).retry_after(wait));
+        }
+        let keys: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
         let digits = keys.get("publicKey").and_then(Value::as_str).and_then(|key| key.strip_prefix("mkey:"));
         let mut key = [0; 32];
         match digits.map(|digits| hex::decode_to_slice(digits, &mut key)) {
             Some(Ok(())) => Ok(key),
             _ => Err(Fault::unreachable("/key holds no key, so this is not a control server")),
         }
-    }
-
-    async fn ask(
-        &self,
-        request: http::request::Builder,
-        tasks: &mut JoinSet<()>,
-    ) -> Result<Response<Incoming>, Fault> {
-        let request = request.header(HOST, self.url.authority()).body(Full::<Bytes>::default());
-        let tcp = connect_tcp(&self.url.host, self.url.port).await.map_err(Fault::unreachable)?;
-        let stream = self.dialer.secure(tcp).await.map_err(Fault::of_tls)?;
-        let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-        tasks.spawn(async move { drop(connection.with_upgrades().await) });
-        Ok(sender.send_request(request.map_err(Fault::unreachable)?).await?)
     }
 }
 
@@ -127,11 +126,15 @@ pub async fn success(reply: Response<Incoming>) -> Result<Incoming, Fault> {
     }
 }
 
-/// The status and the server's words.
+/// The status and the body, as text.
 pub async fn refusal(reply: Response<Incoming>) -> String {
     let status = reply.status();
     let body = read_body(reply.into_body()).await.unwrap_or_default();
-    format!("status {status}: {}", String::from_utf8_lossy(&body).trim())
+    status_text(status, &body)
+}
+
+pub fn status_text(status: StatusCode, body: &[u8]) -> String {
+    format!("status {status}: {}", String::from_utf8_lossy(body).trim())
 }
 
 pub async fn read_body(body: Incoming) -> Result<Bytes, Fault> {

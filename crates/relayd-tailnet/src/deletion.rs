@@ -3,14 +3,14 @@
 use relayd_wire::key::SecretKey;
 use tracing::warn;
 
-use crate::Tailnet;
 use crate::auth_key::fingerprint;
+use crate::tailnet::Tailnet;
 
 impl Tailnet {
-    /// Drops the netmap of a deleted node, and says whether to join again. That takes a deed of the operator's: a
-    /// restart with another auth key, or one with none, which leads to a login. The keys stay until then, so a
-    /// restart also mends a deletion that the control server has taken back.
-    pub(crate) async fn leave(&self, was_member: bool) -> bool {
+    /// Drops the netmap of a deleted node, and returns whether to join again. It rejoins only after a restart with
+    /// another auth key, or with none, which leads to a login. The keys are kept until then, so a restart also
+    /// recovers if the control server has restored the node.
+    pub(crate) async fn handle_deletion(&self, was_member: bool) -> bool {
         self.forget_netmap().await;
         let given = fingerprint(self.auth_key.as_ref());
         let known = self.keys.lock().auth_key_fingerprint.clone();
@@ -21,7 +21,9 @@ impl Tailnet {
         }
         warn!("this node was deleted from the tailnet, so relayd asks to join as a new one");
         let mut keys = self.keys.lock();
-        (keys.node, keys.successor, keys.registered) = (SecretKey::generate(), None, false);
+        keys.node = SecretKey::generate();
+        keys.successor = None;
+        keys.registered = false;
         true
     }
 }

@@ -4,54 +4,60 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use relayd_common::limits::tailnet::CAUSE_CHARS;
+use relayd_dial::http_client::HttpError;
 
 const REDACTED: &str = "[auth key]";
 const REJOIN: &str = "relayd has dropped its netmap and does not join again by itself. To join again, restart \
                       it with a new auth key, or with none for a login link.";
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Unreachable,
+    Rejected,
+    /// A rejection because the node no longer exists.
+    Deleted,
+}
+
 #[derive(Debug)]
 pub struct Fault {
-    /// What `Status::state` becomes.
-    pub state: &'static str,
+    pub kind: Kind,
     /// May hold the server's words: show it only through `describe`.
     cause: String,
     fix: &'static str,
-    /// How long the server has asked to be left alone.
+    /// The server's `Retry-After`.
     pub wait: Option<Duration>,
 }
 
 impl Fault {
-    pub fn new(state: &'static str, cause: impl Display, fix: &'static str) -> Self {
-        Self { state, cause: cause.to_string(), fix, wait: None }
+    pub fn new(kind: Kind, cause: impl Display, fix: &'static str) -> Self {
+        Self { kind, cause: cause.to_string(), fix, wait: None }
     }
 
     pub fn unreachable(cause: impl Display) -> Self {
         let fix = "Check the control URL and that the server is up. relayd keeps trying, and the last netmap \
                    stays in force.";
-        Self::new("unreachable", format_args!("cannot follow the control server: {cause}"), fix)
-    }
-
-    /// The dialer's own advice speaks of pins, which a control server cannot have.
-    pub fn of_tls(error: relayd_dial::Error) -> Self {
-        match error {
-            relayd_dial::Error::Failed { cause, .. } if cause.contains("UnknownIssuer") => Self {
-                fix: "If a private CA signed its certificate, give that CA's file as control-ca.",
-                ..Self::unreachable(cause)
-            },
-            other => Self::unreachable(other),
-        }
+        Self::new(Kind::Unreachable, format_args!("cannot follow the control server: {cause}"), fix)
     }
 
     pub fn rejected(cause: impl Display, fix: &'static str) -> Self {
-        Self::new("rejected", cause, fix)
+        Self::new(Kind::Rejected, cause, fix)
     }
 
     pub fn deleted() -> Self {
-        Self::rejected("this node was deleted from the tailnet", REJOIN)
+        Self::new(Kind::Deleted, "this node was deleted from the tailnet", REJOIN)
     }
 
     pub fn is_deletion(&self) -> bool {
-        self.fix == REJOIN
+        self.kind == Kind::Deleted
+    }
+
+    pub fn is_rejection(&self) -> bool {
+        self.kind != Kind::Unreachable
+    }
+
+    /// What `Status::state` becomes.
+    pub fn state(&self) -> &'static str {
+        if self.is_rejection() { "rejected" } else { "unreachable" }
     }
 
     pub fn retry_after(self, wait: Option<Duration>) -> Self {
@@ -65,8 +71,8 @@ impl Fault {
         Self { cause: self.cause.replace(secret, REDACTED), ..self }
     }
 
-    /// The same for every repeat of a fault, whatever its wording.
-    pub fn kind(&self) -> &'static str {
+    /// The advice. It is the same for every repeat of a fault, whatever the server says.
+    pub fn fix(&self) -> &'static str {
         self.fix
     }
 
@@ -89,6 +95,18 @@ pub fn one_line(text: &str, auth_key: Option<&str>) -> String {
 impl From<std::io::Error> for Fault {
     fn from(error: std::io::Error) -> Self {
         Self::unreachable(error)
+    }
+}
+
+impl From<HttpError> for Fault {
+    fn from(error: HttpError) -> Self {
+        match error {
+            HttpError::Untrusted(cause) => Self {
+                fix: "If a private CA signed its certificate, give that CA's file as control-ca.",
+                ..Self::unreachable(cause)
+            },
+            other => Self::unreachable(other),
+        }
     }
 }
 

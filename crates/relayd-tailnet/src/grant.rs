@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use crate::message::List;
+use crate::go_json::List;
 
 /// What to do when no grant lets a node use the relay.
 pub const GRANT_ADVICE: &str = r#"Tag this node tag:relay and add to "grants" in the tailnet's policy: {"src":["*"],"dst":["tag:relay"],"app":{"tailscale.com/cap/relay":[]}}"#;
@@ -69,6 +69,7 @@ pub struct Range(IpAddr, IpAddr);
 
 impl Range {
     /// `None` for what grants nothing, such as a `cap:` source, which Tailscale's relay ignores too.
+    /// Follows `filter.parseIPSet`.
     pub fn parse(text: &str) -> Option<Self> {
         if text == "*" {
             return Some(Self(Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::from_bits(u128::MAX).into()));
@@ -78,7 +79,8 @@ impl Range {
             let range = Self(first.parse().ok()?, last.parse().ok()?);
             return (range.0.is_ipv4() == range.1.is_ipv4()).then_some(range);
         };
-        let (first, bits): (IpAddr, u32) = (address.parse().ok()?, bits.parse().ok()?);
+        let first: IpAddr = address.parse().ok()?;
+        let bits: u32 = bits.parse().ok()?;
         let last = match first {
             IpAddr::V4(first) if bits <= 32 => {
                 (first | Ipv4Addr::from_bits(u32::MAX.unbounded_shr(bits))).into()

@@ -4,29 +4,11 @@ use std::collections::BTreeMap;
 
 use blake2::{Blake2s256, Digest};
 use relayd_common::limits::tailnet::HEALTH_MESSAGES;
-use serde::Deserialize;
 
 use crate::fault::one_line;
-use crate::message::{MapResponse, nullable};
+use crate::message::{DisplayMessage, MapResponse};
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-pub struct DisplayMessage {
-    #[serde(deserialize_with = "nullable")]
-    title: String,
-    #[serde(deserialize_with = "nullable")]
-    text: String,
-    primary_action: Option<Action>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Action {
-    #[serde(rename = "URL", deserialize_with = "nullable")]
-    url: String,
-}
-
-/// The messages that hold on one netmap stream, each made safe to show.
+/// The current messages of one netmap stream, escaped and cut to length.
 #[derive(Default)]
 pub struct Health {
     /// The older form, which replaces the whole list.

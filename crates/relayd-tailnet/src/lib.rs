@@ -1,11 +1,13 @@
 //! Joins a tailnet as a node and follows its netmap. Knows nothing of the data plane, and is not a public API.
 
 mod auth_key;
+mod config;
 mod control;
 mod deletion;
 mod expiry;
 mod fault;
 mod frames;
+mod go_json;
 mod grant;
 mod health;
 mod lock;
@@ -25,16 +27,13 @@ mod suite;
 mod tailnet;
 #[cfg(test)]
 mod tests;
+mod version;
 mod web;
 
+pub use config::{Config, DEFAULT_CONTROL_URL};
 pub use frames::read_netmap;
 pub use grant::{DISABLED_ADVICE, GRANT_ADVICE};
 pub use netmap::{Denial, Netmap};
 pub use region::{DerpNode, Region};
 pub use store::Store;
-pub use tailnet::{Config, DEFAULT_CONTROL_URL, Status, Tailnet};
-
-/// The version of the control protocol that this node claims, which is that of Tailscale 1.106. Clients use a relay
-/// from 121 on, and Headscale serves only the last ten releases. Before raising it, read what each step promises at
-/// `tailcfg.CurrentCapabilityVersion`.
-const CAPABILITY_VERSION: u16 = 152;
+pub use tailnet::{Status, Tailnet};

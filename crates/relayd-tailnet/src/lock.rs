@@ -68,7 +68,7 @@ impl Signature {
         std::iter::successors(Some(self), |link| link.nested.as_deref())
     }
 
-    /// Passes this signature's authority on to a node key.
+    /// Wraps this signature in a rotation signature for `node_key`.
     fn rotate(self, node_key: Vec<u8>, signer: &Ed25519KeyPair) -> Self {
         let mut rotation = Self { kind: ROTATION, node_key, nested: Some(Box::new(self)), ..Self::default() };
         rotation.signature = signer.sign(&Blake2s256::digest(rotation.to_bytes())).as_ref().to_vec();
@@ -109,7 +109,7 @@ impl Credential {
 pub struct LockKey(Ed25519KeyPair);
 
 impl LockKey {
-    /// It is derived, so it lasts exactly as long as the machine key and needs no place in the state.
+    /// Derived from the machine key, so it need not be stored.
     pub fn of(machine: &SecretKey) -> Option<Self> {
         let mut seed = [0; 32];
         let secret = Salt::new(HKDF_SHA256, b"relayd").extract(&machine.expose_bytes());

@@ -4,14 +4,34 @@ use http::StatusCode;
 use hyper::body::Incoming;
 use relayd_common::limits::tailnet::{REQUEST, WATCHDOG};
 use relayd_wire::key::NodeKey;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::control::{Control, refusal, success};
 use crate::fault::{Fault, within};
-use crate::{CAPABILITY_VERSION, Tailnet};
+use crate::tailnet::Tailnet;
+use crate::version::CAPABILITY_VERSION;
 
 impl Tailnet {
-    pub(crate) async fn ask_for_map(
+    /// `tailcfg.Hostinfo`.
+    pub(crate) fn hostinfo(&self) -> Value {
+        let mut info = json!({
+            "App": "relayd",
+            "IPNVersion": env!("CARGO_PKG_VERSION"),
+            "Hostname": self.config.hostname,
+            "OS": std::env::consts::OS,
+            "PeerRelay": true,
+        });
+        if !self.config.tags.is_empty() {
+            info["RequestTags"] = json!(self.config.tags);
+        }
+        if let home @ 1.. = *self.home.borrow() {
+            info["NetInfo"] = json!({ "PreferredDERP": home });
+        }
+        info
+    }
+
+    /// Follows `controlclient.Direct.sendMapRequest`.
+    pub(crate) async fn request_map(
         &self,
         control: &Control,
         node: NodeKey,
@@ -25,7 +45,8 @@ impl Tailnet {
             "KeepAlive": stream,
             "OmitPeers": !stream,
         });
-        // A client asks a relay as soon as it learns its disco key, and without a home region it asks in vain.
+        // Withhold the disco key until there is a home region: clients send allocation requests as soon as they
+        // learn the key, and those travel over DERP.
         let disco = self.disco_secret().disco_key();
         let is_known =
             self.netmap.borrow().contents.own.as_ref().is_some_and(|own| own.disco() == Some(disco));

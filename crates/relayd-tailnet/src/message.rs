@@ -1,4 +1,4 @@
-//! What relayd reads of a map response. Any field may be absent or null, and all others are skipped.
+//! What relayd reads of a `tailcfg.MapResponse`. Any field may be absent or null, and all others are skipped.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -10,46 +10,9 @@ use serde::{Deserialize, Deserializer, Serialize};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
+use crate::go_json::{List, nullable, parsed};
 use crate::grant::FilterRule;
-use crate::health::DisplayMessage;
-use crate::ping::PingRequest;
 use crate::region::DerpMap;
-
-/// Go writes an empty list as null, and a nil entry too.
-#[derive(Deserialize)]
-pub struct List<T>(Option<Vec<Option<T>>>);
-
-impl<T> Default for List<T> {
-    fn default() -> Self {
-        Self(None)
-    }
-}
-
-impl<T> List<T> {
-    pub fn is_null(&self) -> bool {
-        self.0.is_none()
-    }
-
-    pub fn contains(&self, wanted: &T) -> bool
-    where
-        T: PartialEq,
-    {
-        self.0.iter().flatten().flatten().any(|item| item == wanted)
-    }
-
-    pub fn items(self) -> impl Iterator<Item = T> {
-        self.0.into_iter().flatten().flatten()
-    }
-}
-
-pub fn nullable<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(from: D) -> Result<T, D::Error> {
-    Ok(Option::deserialize(from)?.unwrap_or_default())
-}
-
-/// Text that does not parse counts as absent, so that one odd node cannot spoil a netmap.
-pub fn parsed<'de, D: Deserializer<'de>, T: FromStr>(from: D) -> Result<Option<T>, D::Error> {
-    Ok(Option::<String>::deserialize(from)?.and_then(|text| text.parse().ok()))
-}
 
 /// Seconds since 1970, or `None` for never, which Go writes as the year 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -81,6 +44,37 @@ pub struct MapResponse {
     pub display_messages: Option<BTreeMap<String, Option<DisplayMessage>>>,
     #[serde(rename = "TKAInfo")]
     pub lock: Option<LockInfo>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct DisplayMessage {
+    #[serde(deserialize_with = "nullable")]
+    pub title: String,
+    #[serde(deserialize_with = "nullable")]
+    pub text: String,
+    pub primary_action: Option<Action>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Action {
+    #[serde(rename = "URL", deserialize_with = "nullable")]
+    pub url: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct PingRequest {
+    #[serde(rename = "URL", deserialize_with = "nullable")]
+    pub url: String,
+    #[serde(rename = "URLIsNoise", deserialize_with = "nullable")]
+    pub url_is_noise: bool,
+    #[serde(deserialize_with = "nullable")]
+    pub types: String,
+    /// In Base64.
+    #[serde(deserialize_with = "nullable")]
+    pub payload: String,
 }
 
 #[derive(Default, Deserialize)]

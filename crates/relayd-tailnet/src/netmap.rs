@@ -8,8 +8,9 @@ use relayd_common::limits::tailnet::{FILTERS, PEERS};
 use relayd_wire::key::{DiscoKey, NodeKey};
 use serde::{Deserialize, Serialize};
 
+use crate::go_json::List;
 use crate::grant::{DISABLED_ADVICE, FilterRule, GRANT_ADVICE, Grant};
-use crate::message::{Expiry, List, MapResponse, Node, Patch};
+use crate::message::{Expiry, MapResponse, Node, Patch};
 use crate::region::{DerpMap, Region};
 
 relayd_common::reasons! {
@@ -73,7 +74,7 @@ impl Member {
     }
 }
 
-/// This is also the stored form.
+/// The netmap's data, which is also its stored form.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Contents {
     pub own: Option<Member>,
@@ -85,6 +86,7 @@ pub struct Contents {
 }
 
 impl Contents {
+    /// Follows `controlclient.mapSession.updateStateFromResponse`.
     pub fn apply(&mut self, response: MapResponse) -> Result<(), String> {
         if let Some(node) = response.node {
             self.relay_disabled = node.relay_disabled || node.relay_disabled_in_list;
@@ -95,7 +97,8 @@ impl Contents {
         }
         let entry = |node: Node| (node.id, Member::new(node));
         let all: BTreeMap<_, _> = response.peers.items().map(entry).collect();
-        // As in Tailscale's client, an empty list says nothing and a full one overrides the deltas.
+        // As in `mapSession.updatePeersStateFromResponse`, an empty list means no change, and any other replaces
+        // the peers and overrides the deltas.
         if all.is_empty() {
             for id in response.peers_removed.items() {
                 self.peers.remove(&id);
@@ -139,7 +142,7 @@ impl Contents {
         self.filters.values().flatten().any(|grant| self.own_addresses().any(|own| grant.names_relay(own)))
     }
 
-    /// As in Tailscale's relay, the first pair of addresses of one family decides.
+    /// As in `LocalBackend.PeerCaps`, the first pair of addresses of one family decides.
     fn grants(&self, peer: &Member) -> bool {
         let pair = peer.addresses.iter().find_map(|&source| {
             self.own_addresses().find(|own| own.is_ipv4() == source.is_ipv4()).map(|own| (source, own))

@@ -1,4 +1,5 @@
-//! The ts2021 transport: a Noise IK handshake, then records.
+//! The ts2021 transport: a Noise IK handshake, then records. Follows `controlbase.ClientDeferred`
+//! and `controlbase.Conn`.
 
 use std::io;
 
@@ -8,8 +9,8 @@ use relayd_common::limits::tailnet::REPLY_BYTES;
 use relayd_wire::key::SecretKey;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, DuplexStream, split};
 
-use crate::CAPABILITY_VERSION;
 use crate::suite::{Blake2s, ChaChaPoly, TAG_LEN, X25519};
+use crate::version::CAPABILITY_VERSION;
 
 const INITIATION: u8 = 1;
 const RESPONSE: u8 = 2;
@@ -68,7 +69,8 @@ async fn read_record(stream: &mut (impl AsyncRead + Unpin), key: &mut Key) -> io
     plain.ok_or_else(|| io::Error::other("a Noise record is damaged"))
 }
 
-/// Where HTTP/2 starts, past the payload that a server may send first. `None` asks for more.
+/// Where HTTP/2 starts, past the payload that a server may send first. `None` means that `head` is too short to tell.
+/// Follows `ts2021.Conn.readHeader`.
 pub fn http_start(head: &[u8]) -> io::Result<Option<usize>> {
     let Some(header) = head.first_chunk::<9>() else { return Ok(None) };
     if !header.starts_with(EARLY_MAGIC) {
@@ -82,12 +84,18 @@ pub fn http_start(head: &[u8]) -> io::Result<Option<usize>> {
     Ok(Some(header.len() + length).filter(|&start| start <= head.len()))
 }
 
-/// Carries bytes between the network and `plain` until either ends.
-pub async fn carry(network: impl AsyncRead + AsyncWrite, keys: Keys, plain: DuplexStream) -> io::Result<()> {
+/// Encrypts from `plain` to the network and decrypts the other way, until either closes.
+pub async fn copy_records(
+    network: impl AsyncRead + AsyncWrite,
+    keys: Keys,
+    plain: DuplexStream,
+) -> io::Result<()> {
     let Keys(mut send, mut receive) = keys;
-    let ((from_network, mut to_network), (mut from_plain, mut to_plain)) = (split(network), split(plain));
+    let (from_network, mut to_network) = split(network);
+    let (mut from_plain, mut to_plain) = split(plain);
     let inward = async {
-        let (mut from_network, mut head) = (BufReader::new(from_network), Vec::new());
+        let mut from_network = BufReader::new(from_network);
+        let mut head = Vec::new();
         let start = loop {
             head.extend(read_record(&mut from_network, &mut receive).await?);
             if let Some(start) = http_start(&head)? {

@@ -3,14 +3,15 @@
 use std::fmt::Display;
 
 use http::StatusCode;
-use http_body_util::{BodyExt, Limited};
-use relayd_common::limits::tailnet::{OAUTH_KEY_LIFETIME, REPLY_BYTES};
+use relayd_common::limits::tailnet::OAUTH_KEY_LIFETIME;
 use relayd_dial::ServerUrl;
-use reqwest::{Body, RequestBuilder, Url};
+use relayd_dial::http_client::{HttpClient, Method, RequestBuilder, Url};
 use serde_json::{Value, json};
 
-use crate::fault::Fault;
-use crate::{Config, retry_after, web};
+use crate::config::Config;
+use crate::control::status_text;
+use crate::fault::{Fault, Kind};
+use crate::{retry_after, web};
 
 pub const PREFIX: &str = "tskey-client-";
 const TAILSCALE_API: &str = "https://api.tailscale.com";
@@ -32,7 +33,8 @@ impl OAuthClient {
         // Another control server's secret must not go to Tailscale.
         let is_hosted = control.host.ends_with(".tailscale.com");
         let mut api = if is_hosted { TAILSCALE_API.into() } else { control.to_string() };
-        let (mut ephemeral, mut preauthorized) = (false, false);
+        let mut ephemeral = false;
+        let mut preauthorized = false;
         let wrong = "after its ?, an OAuth client secret takes only ephemeral=true|false, \
                      preauthorized=true|false and baseURL=https://HOST, joined by &.";
         for (name, value) in form_urlencoded::parse(attributes.as_bytes()) {
@@ -50,24 +52,27 @@ impl OAuthClient {
 
     /// A new key that is good for one registration.
     pub async fn auth_key(&self, secret: &str, config: &Config) -> Result<String, Fault> {
-        let client = web::client(config, &self.api).map_err(unreachable)?;
+        let client = web::client(config, self.api.scheme() == "https").map_err(unreachable)?;
         let api = self.api.as_str().trim_end_matches('/');
         let id = secret.trim_start_matches(PREFIX).split_once('-').map_or("relayd", |(id, _)| id);
         let grant = [("grant_type", "client_credentials"), ("client_id", id), ("client_secret", secret)];
-        let token =
-            ask(client.post(format!("{api}/api/v2/oauth/token")).form(&grant), "access_token").await?;
+        let request = client.request(Method::POST, format!("{api}/api/v2/oauth/token")).form(&grant);
+        let token = fetch_field(&client, request, "access_token").await?;
         let create = json!({
             "reusable": false,
             "ephemeral": self.ephemeral,
             "preauthorized": self.preauthorized,
             "tags": config.tags,
         });
-        let wish = json!({
+        let body = json!({
             "capabilities": { "devices": { "create": create } },
             "expirySeconds": OAUTH_KEY_LIFETIME.as_secs(),
         });
-        let request = client.post(format!("{api}/api/v2/tailnet/-/keys")).bearer_auth(&token).json(&wish);
-        ask(request, "key").await.map_err(|fault| fault.without(&token))
+        let request = client
+            .request(Method::POST, format!("{api}/api/v2/tailnet/-/keys"))
+            .bearer_auth(&token)
+            .json(&body);
+        fetch_field(&client, request, "key").await.map_err(|fault| fault.without(&token))
     }
 }
 
@@ -80,17 +85,15 @@ fn boolean(text: &str) -> Option<bool> {
     }
 }
 
-/// One field of the answer.
-async fn ask(request: RequestBuilder, field: &str) -> Result<String, Fault> {
-    let reply = request.send().await.map_err(|error| unreachable(web::causes(&error)))?;
-    let (head, body) = http::Response::<Body>::from(reply).into_parts();
-    let body = Limited::new(body, REPLY_BYTES).collect().await.map_err(unreachable)?.to_bytes();
+/// One string of the JSON reply.
+async fn fetch_field(client: &HttpClient, request: RequestBuilder, field: &str) -> Result<String, Fault> {
+    let (head, body) = client.fetch(request).await.map_err(unreachable)?.into_parts();
     if head.status.is_success() {
         let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
         let value = answer.get(field).and_then(Value::as_str).filter(|value| !value.is_empty());
         return value.map(String::from).ok_or_else(|| unreachable(format_args!("the answer has no {field}")));
     }
-    let why = format!("status {}: {}", head.status, String::from_utf8_lossy(&body).trim());
+    let why = status_text(head.status, &body);
     if matches!(head.status, StatusCode::BAD_REQUEST | StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
         let fix =
             "Check the secret, and that its client has the auth_keys scope and the tags in advertise-tags.";
@@ -101,5 +104,5 @@ async fn ask(request: RequestBuilder, field: &str) -> Result<String, Fault> {
 
 fn unreachable(cause: impl Display) -> Fault {
     let fix = "Check that this host can reach the API, or the secret's baseURL. relayd keeps trying.";
-    Fault::new("unreachable", format_args!("cannot exchange the OAuth client secret: {cause}"), fix)
+    Fault::new(Kind::Unreachable, format_args!("cannot exchange the OAuth client secret: {cause}"), fix)
 }

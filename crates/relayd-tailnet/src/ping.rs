@@ -8,31 +8,17 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use relayd_common::limits::tailnet::{PING_BYTES, PINGS, REQUEST};
-use reqwest::Url;
-use serde::Deserialize;
+use relayd_dial::http_client::Url;
 use tokio::task::JoinSet;
 use tracing::{Instrument, debug};
 
+use crate::config::Config;
 use crate::control::{Control, Requests};
 use crate::fault::{Fault, within};
-use crate::message::nullable;
-use crate::{Config, web};
+use crate::message::PingRequest;
+use crate::web;
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-pub struct PingRequest {
-    #[serde(rename = "URL", deserialize_with = "nullable")]
-    url: String,
-    #[serde(rename = "URLIsNoise", deserialize_with = "nullable")]
-    url_is_noise: bool,
-    #[serde(deserialize_with = "nullable")]
-    types: String,
-    /// In Base64.
-    #[serde(deserialize_with = "nullable")]
-    payload: String,
-}
-
-/// Answers go out beside the netmap stream, so that a slow one does not hold it up.
+/// Each answer has its own task, so that a slow one does not block the netmap stream.
 #[derive(Default)]
 pub struct Pings {
     last_url: String,
@@ -49,7 +35,8 @@ impl Pings {
             return debug!("a ping of the control server is too large, or too many are being answered");
         }
         self.last_url.clone_from(&ping.url);
-        let (requests, config) = (control.requests.clone(), config.clone());
+        let requests = control.requests.clone();
+        let config = config.clone();
         let answer = async move {
             if let Err(fault) = within(REQUEST, ping.answer(&requests, &config)).await {
                 debug!("a ping got no answer: {}", fault.cause(None));
@@ -86,11 +73,11 @@ async fn head(url: Url, config: &Config) -> Result<(), Fault> {
     if url.scheme() != "https" && !is_control {
         return Err(Fault::unreachable("its ping URL is neither its own nor https"));
     }
-    let request = web::client(config, &url).map_err(Fault::unreachable)?.head(url);
-    request.send().await.map(drop).map_err(|error| Fault::unreachable(web::causes(&error)))
+    let client = web::client(config, url.scheme() == "https").map_err(Fault::unreachable)?;
+    client.send(client.request(Method::HEAD, url)).await.map(drop).map_err(Fault::unreachable)
 }
 
-/// The HTTP/1 response to a control-to-node request.
+/// The HTTP/1 response to a control-to-node request, as in `c2n.answerC2NPing`.
 async fn serve_c2n(request: &[u8]) -> Result<Vec<u8>, Fault> {
     let handler = service_fn(async |request: Request<Incoming>| {
         if request.uri().path() == "/echo" {

@@ -5,18 +5,19 @@ use http::StatusCode;
 use relayd_common::limits::tailnet::{BACKOFF_MIN, LOGIN, REQUEST};
 use relayd_wire::key::{NodeKey, SecretKey};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use tracing::{debug, warn};
 
 use crate::control::{Control, read_body, refusal, success};
 use crate::fault::{Fault, within};
 use crate::lock::Signature;
-use crate::session::Session;
-use crate::{CAPABILITY_VERSION, Tailnet};
+use crate::report;
+use crate::tailnet::Tailnet;
+use crate::version::CAPABILITY_VERSION;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Reply {
+struct RegisterResponse {
     node_key_expired: Option<bool>,
     #[serde(rename = "AuthURL")]
     auth_url: Option<String>,
@@ -25,32 +26,15 @@ struct Reply {
     node_key_signature: Option<String>,
 }
 
-/// What one request may hold beside the node's keys.
+/// The optional fields of a `tailcfg.RegisterRequest`.
 #[derive(Default)]
-struct Proof<'a> {
+struct LoginOptions<'a> {
     auth_key: Option<&'a str>,
-    link: Option<String>,
+    followup_url: Option<String>,
     old_signature: Option<Signature>,
 }
 
 impl Tailnet {
-    pub(crate) fn hostinfo(&self) -> Value {
-        let mut info = json!({
-            "App": "relayd",
-            "IPNVersion": env!("CARGO_PKG_VERSION"),
-            "Hostname": self.config.hostname,
-            "OS": std::env::consts::OS,
-            "PeerRelay": true,
-        });
-        if !self.config.tags.is_empty() {
-            info["RequestTags"] = json!(self.config.tags);
-        }
-        if let home @ 1.. = *self.home.borrow() {
-            info["NetInfo"] = json!({ "PreferredDERP": home });
-        }
-        info
-    }
-
     fn rejection(&self, why: &str) -> Fault {
         let fix = match self.auth_key {
             Some(_) => {
@@ -61,8 +45,8 @@ impl Tailnet {
         Fault::rejected(format_args!("the control server rejected this node: {why}"), fix)
     }
 
-    /// Tailscale's client always signs again with its own lock key, which no node accepts for a signature that
-    /// came from a credential. The credential serves then.
+    /// Unlike `tka.ResignNKS` in Tailscale's client, this signs with the credential where the old signature came
+    /// from one. Other nodes would reject a signature by the lock key there.
     fn sign(&self, node: NodeKey, old: Option<&Signature>) -> Option<Signature> {
         let credential = self.auth_key.as_ref().and_then(|key| key.credential.as_ref());
         match old {
@@ -74,12 +58,12 @@ impl Tailnet {
     }
 
     /// Follows `controlclient.Direct.doLogin`.
-    async fn ask_to_register(
+    async fn send_register_request(
         &self,
         control: &Control,
         new: NodeKey,
-        proof: &Proof<'_>,
-    ) -> Result<Reply, Fault> {
+        options: &LoginOptions<'_>,
+    ) -> Result<RegisterResponse, Fault> {
         let mut request = json!({
             "Version": CAPABILITY_VERSION,
             "NodeKey": new,
@@ -90,17 +74,18 @@ impl Tailnet {
         if new != old {
             request["OldNodeKey"] = json!(old);
         }
-        if let Some(key) = proof.auth_key {
+        if let Some(key) = options.auth_key {
             request["Auth"] = json!({ "AuthKey": key });
         }
-        if let Some(link) = &proof.link {
+        if let Some(link) = &options.followup_url {
             request["Followup"] = json!(link);
         }
-        if let Some(signature) = self.sign(new, proof.old_signature.as_ref()) {
+        if let Some(signature) = self.sign(new, options.old_signature.as_ref()) {
             request["NodeKeySignature"] = json!(BASE64_STANDARD.encode(signature.to_bytes()));
         }
         let reply = control.post("/machine/register", new, &request).await?;
-        if proof.link.is_none() && matches!(reply.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+        if options.followup_url.is_none()
+            && matches!(reply.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
         {
             return Err(self.rejection(&refusal(reply).await));
         }
@@ -113,24 +98,21 @@ impl Tailnet {
         self.change_keys(|keys| had_one = keys.successor.replace(SecretKey::generate()).is_some()).await;
         had_one
     }
-}
 
-impl Session<'_> {
-    pub async fn register(&self, control: &Control) -> Result<(), Fault> {
-        let tailnet = self.tailnet;
-        let Some(key) = &tailnet.auth_key else { return self.log_in(control, None).await };
+    pub(crate) async fn register(&self, control: &Control) -> Result<(), Fault> {
+        let Some(key) = &self.auth_key else { return self.log_in(control, None).await };
         let with_key = async {
             let Some(oauth) = &key.oauth else { return self.log_in(control, Some(&key.secret)).await };
-            let made = oauth.auth_key(&key.secret, &tailnet.config).await?;
+            let made = oauth.auth_key(&key.secret, &self.config).await?;
             self.log_in(control, Some(&made)).await.map_err(|fault| fault.without(&made))
         };
         match with_key.await {
-            // The key that the node joined with is probably used up, and a member can do without.
-            Err(fault) if fault.state == "rejected" && tailnet.keys.lock().registered => {
-                debug!("trying without the auth key: {}", fault.cause(tailnet.secret()));
+            // The key that the node joined with is probably used up, and a registered node needs none.
+            Err(fault) if fault.is_rejection() && self.keys.lock().registered => {
+                debug!("trying without the auth key: {}", fault.cause(self.secret()));
                 self.log_in(control, None)
                     .await
-                    .map_err(|last| if last.state == "rejected" { fault } else { last })
+                    .map_err(|last| if last.is_rejection() { fault } else { last })
             }
             outcome => outcome,
         }
@@ -138,45 +120,46 @@ impl Session<'_> {
 
     /// An expired node key is replaced only once the control server has accepted its successor.
     async fn log_in(&self, control: &Control, auth_key: Option<&str>) -> Result<(), Fault> {
-        let (tailnet, mut proof) = (self.tailnet, Proof { auth_key, ..Proof::default() });
+        let mut options = LoginOptions { auth_key, ..LoginOptions::default() };
         loop {
-            let keys = tailnet.keys.lock().clone();
+            let keys = self.keys.lock().clone();
             let has_successor = keys.successor.is_some();
             let node = keys.successor.unwrap_or(keys.node);
-            let patience = if proof.link.is_some() { LOGIN } else { REQUEST };
-            let reply = within(patience, tailnet.ask_to_register(control, node.node_key(), &proof)).await?;
+            let limit = if options.followup_url.is_some() { LOGIN } else { REQUEST };
+            let reply = within(limit, self.send_register_request(control, node.node_key(), &options)).await?;
             if let Some(error) = reply.error.filter(|error| !error.is_empty()) {
-                return Err(tailnet.rejection(&error));
+                return Err(self.rejection(&error));
             }
             if let Some(old) = reply.node_key_signature.filter(|old| !old.is_empty()) {
                 let old = BASE64_STANDARD.decode(old).ok().and_then(|cbor| Signature::parse(&cbor));
-                let Some(old) = old.filter(|_| proof.old_signature.is_none()) else {
+                let Some(old) = old.filter(|_| options.old_signature.is_none()) else {
                     let fix = "Restart relayd with an auth key that `tailscale lock sign` has signed.";
                     let cause =
                         "the control server wants a tailnet lock signature that this node cannot make";
                     return Err(Fault::rejected(cause, fix));
                 };
-                if !tailnet.lock_key.can_resign(&old) && tailnet.sign(node.node_key(), None).is_none() {
+                if !self.lock_key.can_resign(&old) && self.sign(node.node_key(), None).is_none() {
                     warn!(
                         "this node cannot carry its tailnet lock signature over to a new key. Once it has \
                          connected, sign it again with `tailscale lock sign`."
                     );
                 }
                 if !has_successor {
-                    tailnet.make_successor().await;
+                    self.make_successor().await;
                 }
-                (proof.old_signature, proof.link) = (Some(old), None);
+                options.old_signature = Some(old);
+                options.followup_url = None;
             } else if reply.node_key_expired == Some(true) {
-                if tailnet.make_successor().await {
-                    return Err(tailnet.rejection("it calls a new node key expired"));
+                if self.make_successor().await {
+                    return Err(self.rejection("it calls a new node key expired"));
                 }
-                proof.link = None;
+                options.followup_url = None;
             } else if let Some(url) = reply.auth_url.filter(|url| !url.is_empty()) {
-                self.report.lock().login(&url);
-                proof.link = Some(url);
+                report::needs_login(self, &url);
+                options.followup_url = Some(url);
                 tokio::time::sleep(BACKOFF_MIN).await;
             } else {
-                tailnet.adopt(node).await;
+                self.adopt(node).await;
                 return Ok(());
             }
         }

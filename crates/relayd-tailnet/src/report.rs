@@ -3,13 +3,13 @@
 use tracing::{debug, info, warn};
 
 use crate::fault::Fault;
-use crate::{Status, Tailnet};
+use crate::tailnet::{Status, Tailnet};
 
 pub struct Reporter<'a> {
     tailnet: &'a Tailnet,
-    /// What has been logged and still holds.
+    /// The warnings that have been logged and still apply.
     warnings: Vec<String>,
-    /// The kinds of fault that have been logged since the last netmap.
+    /// The advice that has been logged since the last netmap. A repeat is logged only at debug level.
     faults: Vec<&'static str>,
 }
 
@@ -22,13 +22,9 @@ impl<'a> Reporter<'a> {
         !self.faults.is_empty()
     }
 
-    fn set_status(&self, state: &'static str, login_url: Option<String>, problem: Option<String>) -> Status {
-        std::mem::replace(&mut self.tailnet.status.lock(), Status { state, login_url, problem })
-    }
-
     pub fn netmap(&mut self, state: &'static str, warnings: Vec<String>) {
         let problem = (!warnings.is_empty()).then(|| warnings.join("; "));
-        if self.set_status(state, None, problem).state != state && state == "connected" {
+        if set_status(self.tailnet, state, None, problem).state != state && state == "connected" {
             info!(node = %self.tailnet.node_secret().node_key(), "connected to {}", self.tailnet.server.url);
         }
         for warning in warnings.iter().filter(|warning| !self.warnings.contains(warning)) {
@@ -40,20 +36,30 @@ impl<'a> Reporter<'a> {
 
     pub fn fault(&mut self, fault: &Fault) {
         let problem = fault.describe(self.tailnet.secret());
-        if self.faults.contains(&fault.kind()) {
+        if self.faults.contains(&fault.fix()) {
             debug!("{problem}");
         } else {
-            self.faults.push(fault.kind());
+            self.faults.push(fault.fix());
             warn!("{problem}");
         }
-        self.set_status(fault.state, None, Some(problem));
+        set_status(self.tailnet, fault.state(), None, Some(problem));
     }
+}
 
-    pub fn login(&self, url: &str) {
-        let url = url.escape_debug().to_string();
-        let problem = format!("this node needs a login. Give relayd an auth key, or open {url}");
-        if self.set_status("needs_login", Some(url.clone()), Some(problem.clone())).login_url != Some(url) {
-            warn!("{problem}");
-        }
+pub fn needs_login(tailnet: &Tailnet, url: &str) {
+    let url = url.escape_debug().to_string();
+    let problem = format!("this node needs a login. Give relayd an auth key, or open {url}");
+    if set_status(tailnet, "needs_login", Some(url.clone()), Some(problem.clone())).login_url != Some(url) {
+        warn!("{problem}");
     }
+}
+
+/// Returns the previous status.
+fn set_status(
+    tailnet: &Tailnet,
+    state: &'static str,
+    login_url: Option<String>,
+    problem: Option<String>,
+) -> Status {
+    std::mem::replace(&mut tailnet.status.lock(), Status { state, login_url, problem })
 }

@@ -1,4 +1,4 @@
-//! How long a busy server wants to be left alone.
+//! The `Retry-After` of a busy server.
 
 use std::time::{Duration, SystemTime};
 

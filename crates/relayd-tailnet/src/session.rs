@@ -10,42 +10,52 @@ use relayd_common::limits::tailnet::{BACKOFF_MAX, BACKOFF_MIN, EXPIRY_WARNING, R
 use relayd_dial::Backoff;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
-use tracing::warn;
+use tracing::{Instrument, warn};
 
 use crate::auth_key::fingerprint;
 use crate::control::Control;
 use crate::fault::{Fault, within};
 use crate::frames::Frames;
+use crate::grant::{DISABLED_ADVICE, GRANT_ADVICE};
 use crate::health::Health;
 use crate::netmap::{Contents, Member};
 use crate::ping::Pings;
 use crate::report::Reporter;
-use crate::{DISABLED_ADVICE, GRANT_ADVICE, Tailnet};
+use crate::tailnet::{Tailnet, span};
 
 const APPROVAL: &str = "this node awaits approval. Approve it on the Machines page of the admin console.";
 const EXPIRY: &str = "this node's key expires within two weeks, and clients then stop using the relay. Disable \
                       key expiry for it in the admin console, or tag it.";
 
-pub struct Session<'a> {
-    pub tailnet: &'a Tailnet,
-    pub report: Mutex<Reporter<'a>>,
+impl Tailnet {
+    /// Follows the control server until it is dropped.
+    pub async fn run(&self) {
+        let saver = self.keep_saved(self.netmap());
+        async { tokio::join!(Session::new(self).run(), saver) }.instrument(span(&self.config)).await;
+    }
+}
+
+/// The counterpart of `controlclient.Auto`.
+struct Session<'a> {
+    tailnet: &'a Tailnet,
+    report: Mutex<Reporter<'a>>,
     pings: Mutex<Pings>,
-    /// Until when the server has asked to be left alone.
-    quiet_until: Mutex<Instant>,
+    /// When the server's `Retry-After` ends.
+    retry_at: Mutex<Instant>,
 }
 
 impl<'a> Session<'a> {
-    pub fn new(tailnet: &'a Tailnet) -> Self {
+    fn new(tailnet: &'a Tailnet) -> Self {
         Self {
             tailnet,
             report: Mutex::new(Reporter::new(tailnet)),
             pings: Mutex::default(),
-            quiet_until: Mutex::new(Instant::now()),
+            retry_at: Mutex::new(Instant::now()),
         }
     }
 
     /// Ends only when the node has been deleted.
-    pub async fn run(self) {
+    async fn run(self) {
         let mut backoff = Backoff::new([BACKOFF_MIN, BACKOFF_MAX]);
         let mut was_member = false;
         loop {
@@ -57,45 +67,45 @@ impl<'a> Session<'a> {
             match outcome {
                 Ok(()) => {}
                 Err(fault) if fault.is_deletion() => {
-                    if !self.tailnet.leave(was_member).await {
-                        return self.note(&fault);
+                    if !self.tailnet.handle_deletion(was_member).await {
+                        return self.report_fault(&fault);
                     }
                 }
-                Err(fault) => self.note(&fault),
+                Err(fault) => self.report_fault(&fault),
             }
             self.pause(&mut backoff).await;
         }
     }
 
-    fn keep_quiet(&self, wait: Duration) {
-        let mut until = self.quiet_until.lock();
+    fn delay_retry(&self, wait: Duration) {
+        let mut until = self.retry_at.lock();
         *until = (Instant::now() + wait).max(*until);
     }
 
-    pub fn note(&self, fault: &Fault) {
-        self.keep_quiet(fault.wait.unwrap_or_default());
+    fn report_fault(&self, fault: &Fault) {
+        self.delay_retry(fault.wait.unwrap_or_default());
         self.report.lock().fault(fault);
     }
 
-    pub async fn pause(&self, backoff: &mut Backoff) {
+    async fn pause(&self, backoff: &mut Backoff) {
         sleep(backoff.pause()).await;
-        let until = *self.quiet_until.lock();
+        let until = *self.retry_at.lock();
         sleep_until(until).await;
     }
 
-    /// Ends well only when the node key has been renewed.
+    /// Returns `Ok` only when the node key has been renewed.
     async fn attempt(&self, was_member: &mut bool) -> Result<(), Fault> {
         let tailnet = self.tailnet;
         let keys = tailnet.keys.lock().clone();
         let control = within(REQUEST, tailnet.server.connect(&keys.machine)).await?;
         // A node that the server knows does not register again: its auth key may be used up or gone.
         if !keys.registered {
-            self.register(&control).await?;
+            tailnet.register(&control).await?;
             *was_member = true;
         }
-        let stream = match tailnet.ask_for_map(&control, tailnet.node_secret().node_key(), true).await {
+        let stream = match tailnet.request_map(&control, tailnet.node_secret().node_key(), true).await {
             Ok(stream) => stream,
-            Err(fault) => return self.recover(&control, fault).await,
+            Err(fault) => return tailnet.recover_from_expiry(&control, fault).await,
         };
         *was_member = true;
         let given = Some(fingerprint(tailnet.auth_key.as_ref()));
@@ -112,21 +122,42 @@ impl<'a> Session<'a> {
         end
     }
 
+    /// The stream stays open meanwhile, because an administrator may extend the old key instead.
+    async fn renew_once_expired(&self, control: &Control, mut expired: watch::Receiver<bool>) {
+        loop {
+            let _ = expired.wait_for(|&expired| expired).await;
+            let renewal = async {
+                let fix = "relayd asks for a new one. Or extend the old one in the admin console.";
+                self.report_fault(&Fault::rejected("this node's key has expired", fix));
+                let mut backoff = Backoff::new([BACKOFF_MIN, BACKOFF_MAX]);
+                while let Err(fault) = self.tailnet.register(control).await {
+                    self.report_fault(&fault);
+                    self.pause(&mut backoff).await;
+                }
+            };
+            tokio::select! {
+                () = renewal => return,
+                _ = async { expired.wait_for(|&expired| !expired).await.is_ok() } => {}
+            }
+        }
+    }
+
     /// A server takes the disco key and the home region only from a request that does not stream.
     async fn announce_homes(&self, control: &Control) -> Result<Infallible, Fault> {
         let tailnet = self.tailnet;
-        let (mut home, mut announced) = (tailnet.home.subscribe(), 0);
+        let mut home = tailnet.home.subscribe();
+        let mut announced = 0;
         loop {
             let region = home.wait_for(|&region| region != announced).await.map(|region| *region);
-            match tailnet.ask_for_map(control, tailnet.node_secret().node_key(), false).await {
+            match tailnet.request_map(control, tailnet.node_secret().node_key(), false).await {
                 Ok(_) => announced = region.map_err(Fault::unreachable)?,
-                // The stream is still good, and a busy server is not helped by a new one.
+                // Keep the stream: reconnecting would only add load to a busy server.
                 Err(fault @ Fault { wait: Some(wait), .. }) => {
                     warn!("the home region is not announced yet: {}", fault.cause(tailnet.secret()));
-                    self.keep_quiet(wait);
+                    self.delay_retry(wait);
                     sleep(wait).await;
                 }
-                // This may have crossed a renewal of the key, so the next stream's request decides.
+                // A key renewal may have raced with this request, so let the next map request confirm it.
                 Err(fault) if fault.is_deletion() => return Err(Fault::unreachable("it lost this node")),
                 Err(fault) => return Err(fault),
             }
@@ -142,7 +173,8 @@ impl<'a> Session<'a> {
         let tailnet = self.tailnet;
         let node = tailnet.node_secret().node_key();
         // Every stream starts from nothing. The last netmap stays in force until this one names the node.
-        let (mut frames, mut contents) = (Frames::new(stream), Contents::default());
+        let mut contents = Contents::default();
+        let mut frames = Frames::new(stream);
         let mut health = Health::default();
         let mut is_locked = false;
         let mut is_signed = false;
@@ -154,7 +186,7 @@ impl<'a> Session<'a> {
             health.apply(&mut response, tailnet.secret());
             is_locked = response.lock.as_ref().map_or(is_locked, |lock| lock.disabled != Some(true));
             is_signed = response.node.as_ref().map_or(is_signed, |own| own.key_signature.is_some());
-            // Only the answer to the next stream's request decides that the node is gone.
+            // Reconnect: only a 404 for the next map request confirms a deletion.
             if contents.own.as_ref().is_some_and(|own| response.peers_removed.contains(&own.id)) {
                 return Err(Fault::unreachable("it lists this node as removed"));
             }
@@ -163,7 +195,7 @@ impl<'a> Session<'a> {
             tailnet.publish(&contents);
             tailnet.is_following.store(true, Relaxed);
 
-            // The news of a renewal can outrun the answer to the request for it.
+            // The netmap can show the new key before the register response arrives.
             let successor = tailnet.keys.lock().successor.clone();
             if let Some(successor) = successor.filter(|key| own.key == Some(key.node_key())) {
                 tailnet.adopt(successor).await;
@@ -176,7 +208,7 @@ impl<'a> Session<'a> {
             if has_expired {
                 continue;
             }
-            let mut warnings = standing(&contents, own);
+            let mut warnings = netmap_warnings(&contents, own);
             if is_locked && !is_signed {
                 warnings.push(format!(
                     "tailnet lock is on and this node is not signed, so other nodes ignore it. On a signing \
@@ -191,7 +223,7 @@ impl<'a> Session<'a> {
 }
 
 /// What the netmap shows to be wrong with this node.
-fn standing(contents: &Contents, own: &Member) -> Vec<String> {
+fn netmap_warnings(contents: &Contents, own: &Member) -> Vec<String> {
     let mut warnings = Vec::new();
     if !own.authorized {
         warnings.push(APPROVAL.to_owned());

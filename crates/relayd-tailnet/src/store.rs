@@ -1,4 +1,4 @@
-//! The two files that make a restart the same node.
+//! The keys and the netmap, stored so that the node survives a restart.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -31,10 +31,10 @@ pub struct Keys {
     pub disco: SecretKey,
     /// The control server has accepted `node`.
     pub registered: bool,
-    /// The key that is to replace an expired `node`. It is stored before the control server hears of it.
+    /// The key that is to replace an expired `node`. It is stored before it is sent to the control server.
     #[serde(default, skip_serializing_if = "Option::is_none", with = "optional_secret")]
     pub successor: Option<SecretKey>,
-    /// Of the auth key that was configured when the node was last a member. That one does not undo a deletion.
+    /// The hash of the auth key with which the node was last a member. That key cannot rejoin after a deletion.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub auth_key_fingerprint: Option<String>,
 }

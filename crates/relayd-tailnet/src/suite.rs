@@ -54,7 +54,8 @@ impl Hash for Blake2s {
 
 pub struct ChaChaPoly;
 
-/// Tailscale counts big-endian, where Noise says little-endian. The handshake uses only zero.
+/// Tailscale's nonce is big-endian (`controlbase.nonce`), and Noise's little-endian. They agree in the handshake,
+/// where it is always zero.
 fn prepare(key: &[u8; 32], counter: u64) -> Result<(LessSafeKey, Nonce), ()> {
     let mut nonce = [0; 12];
     nonce[4..].copy_from_slice(&counter.to_be_bytes());

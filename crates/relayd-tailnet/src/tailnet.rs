@@ -1,43 +1,22 @@
 //! A node of one tailnet: its keys, its netmap and its state.
 
-use std::fmt;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use relayd_common::limits::tailnet::SAVE_INTERVAL;
-use relayd_dial::{Dialer, ServerUrl, Trust};
+use relayd_dial::ServerUrl;
 use relayd_wire::key::SecretKey;
 use tokio::sync::{OwnedMutexGuard, watch};
-use tracing::{Instrument, warn};
+use tracing::warn;
 
 use crate::auth_key::{AuthKey, check_tag, fingerprint};
+use crate::config::Config;
 use crate::control::Server;
 use crate::lock::LockKey;
 use crate::netmap::{Contents, Netmap};
-use crate::session::Session;
 use crate::store::{self, Keys, Store};
-
-pub const DEFAULT_CONTROL_URL: &str = "https://controlplane.tailscale.com";
-
-#[derive(Clone)]
-pub struct Config {
-    /// Names the tailnet in the log.
-    pub name: String,
-    pub control_url: String,
-    pub auth_key: Option<String>,
-    pub ca_file: Option<PathBuf>,
-    pub hostname: String,
-    /// The tags that the node asks for.
-    pub tags: Vec<String>,
-}
-
-impl fmt::Debug for Config {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Config").field("name", &self.name).finish_non_exhaustive()
-    }
-}
+use crate::web;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Status {
@@ -59,7 +38,7 @@ pub struct Tailnet {
     pub(crate) status: Mutex<Status>,
     pub(crate) is_following: AtomicBool,
     store: Option<Arc<dyn Store>>,
-    /// Held through each write, so that an older state never lands on a newer one.
+    /// Held through each write, so that an older state never overwrites a newer one.
     writing: Arc<tokio::sync::Mutex<()>>,
     has_published: AtomicBool,
 }
@@ -71,8 +50,7 @@ impl Tailnet {
         let url: ServerUrl = config.control_url.parse().map_err(|_| {
             "the control URL is not valid. Write https://HOST[:PORT] or http://HOST[:PORT], with no path."
         })?;
-        let trust = Trust::Roots { ca_file: config.ca_file.clone() };
-        let dialer = Dialer::new(url.clone(), &trust).map_err(|error| error.to_string())?;
+        let client = web::client(&config, url.tls)?;
         config.control_url = url.to_string();
         config.tags.iter().try_for_each(|tag| check_tag(tag))?;
         let keys = match &store {
@@ -94,7 +72,7 @@ impl Tailnet {
         });
         Ok(Self {
             config,
-            server: Server { url, dialer },
+            server: Server { url, client },
             auth_key,
             lock_key,
             keys: Mutex::new(keys),
@@ -106,12 +84,6 @@ impl Tailnet {
             writing: Arc::default(),
             has_published: AtomicBool::new(false),
         })
-    }
-
-    /// Follows the control server until it is dropped.
-    pub async fn run(&self) {
-        let saver = self.keep_saved(self.netmap());
-        async { tokio::join!(Session::new(self).run(), saver) }.instrument(span(&self.config)).await;
     }
 
     /// Stores what came since the last periodic save. Call it after [`Self::run`] has ended. It blocks.
@@ -151,7 +123,7 @@ impl Tailnet {
         self.is_following.load(Relaxed)
     }
 
-    /// What must not be shown, even if a server says it.
+    /// The auth key, to be redacted from whatever a server sends.
     pub(crate) fn secret(&self) -> Option<&str> {
         self.auth_key.as_ref().map(|key| &*key.secret)
     }
@@ -175,29 +147,31 @@ impl Tailnet {
     /// Takes the node key that the control server has accepted.
     pub(crate) async fn adopt(&self, node: SecretKey) {
         self.change_keys(|keys| {
-            (keys.node, keys.successor, keys.registered) = (node, None, true);
+            keys.node = node;
+            keys.successor = None;
+            keys.registered = true;
             keys.auth_key_fingerprint = Some(fingerprint(self.auth_key.as_ref()));
         })
         .await;
     }
 
     pub(crate) async fn change_keys(&self, change: impl FnOnce(&mut Keys)) {
-        let turn = self.writing.clone().lock_owned().await;
+        let guard = self.writing.clone().lock_owned().await;
         change(&mut self.keys.lock());
         self.netmap.send_modify(|_| ());
         let keys = self.keys.lock().clone();
-        if let Err(error) = self.save(turn, move |store, url| keys.save(store, url)).await {
+        if let Err(error) = self.save(guard, move |store, url| keys.save(store, url)).await {
             warn!("cannot store the node's keys, so a restart may need a new login: {error}");
         }
     }
 
     async fn save_netmap(&self) -> Result<(), String> {
-        let turn = self.writing.clone().lock_owned().await;
+        let guard = self.writing.clone().lock_owned().await;
         let latest = self.netmap.borrow().clone();
-        self.save(turn, move |store, url| store::save_netmap(store, url, &latest.contents)).await
+        self.save(guard, move |store, url| store::save_netmap(store, url, &latest.contents)).await
     }
 
-    async fn keep_saved(&self, mut netmap: watch::Receiver<Arc<Netmap>>) {
+    pub(crate) async fn keep_saved(&self, mut netmap: watch::Receiver<Arc<Netmap>>) {
         let mut failing = false;
         while failing || netmap.changed().await.is_ok() {
             netmap.mark_unchanged();
@@ -212,13 +186,13 @@ impl Tailnet {
 
     async fn save(
         &self,
-        turn: OwnedMutexGuard<()>,
+        guard: OwnedMutexGuard<()>,
         write: impl FnOnce(&dyn Store, &str) -> Result<(), String> + Send + 'static,
     ) -> Result<(), String> {
         let Some(store) = self.store.clone() else { return Ok(()) };
         let url = self.config.control_url.clone();
         let write = move || {
-            let _turn = turn;
+            let _guard = guard;
             write(&*store, &url)
         };
         tokio::task::spawn_blocking(write).await.map_err(|error| error.to_string())?
@@ -226,6 +200,6 @@ impl Tailnet {
 }
 
 /// At the highest level, so that no filter strips the name from a warning.
-fn span(config: &Config) -> tracing::Span {
+pub(crate) fn span(config: &Config) -> tracing::Span {
     tracing::error_span!("tailnet", name = config.name)
 }

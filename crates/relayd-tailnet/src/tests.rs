@@ -119,7 +119,8 @@ fn an_oauth_secret_goes_to_the_api_of_its_own_control_server() {
 /// Files of the first release.
 #[test]
 fn state_without_the_later_fields_opens() {
-    let (memory, url) = (Memory::default(), "http://127.0.0.1:1");
+    let memory = Memory::default();
+    let url = "http://127.0.0.1:1";
     let secret = relayd_wire::key::SecretKey::from_bytes([1; 32]).expose_text();
     let keys = json!({"machine": secret, "node": secret, "disco": secret, "registered": true});
     memory.write("keys.json", &json!({"version": 1, "servers": {url: keys}}).to_string()).unwrap();
@@ -149,7 +150,8 @@ impl Store for Memory {
 
 #[tokio::test]
 async fn a_restart_is_the_same_node_of_the_same_server() {
-    let (memory, url) = (Arc::new(Memory::default()), "http://127.0.0.1:1");
+    let memory = Arc::new(Memory::default());
+    let url = "http://127.0.0.1:1";
     let open = |url: &str| {
         let config = Config {
             name: "t".into(),

@@ -21,15 +21,11 @@ use crate::{Failure, logging, output, serve};
 const NAME: &str = "derper";
 
 /// Variables that derper heeds and relayd has no use for.
-const IDLE_VARIABLES: [&str; 8] = [
+const IDLE_VARIABLES: [&str; 4] = [
     "DERP_PROBER_DEBUG_LOGS",
     "TS_DEBUG_DERP_PER_CLIENT_SEND_QUEUE_DEPTH",
     "TS_DEBUG_VERBOSE_DROPS",
     "TS_DERP_DISABLE_RTT_STATS",
-    "HTTPS_PROXY",
-    "HTTP_PROXY",
-    "https_proxy",
-    "http_proxy",
 ];
 
 /// The words that are derper's, if this process is to be one.

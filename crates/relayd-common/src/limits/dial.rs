@@ -1,4 +1,4 @@
-//! Connections that relayd makes to a DERP server.
+//! Connections that relayd makes to a DERP or HTTP server.
 
 use std::time::Duration;
 
@@ -14,5 +14,7 @@ pub const REPLY_HEAD_BYTES: usize = 16 * KIB;
 pub const REPLY_HEADERS: usize = 100;
 /// The body of a frame from the server. Tailscale's client has the same bound.
 pub const FRAME_BYTES: usize = MIB;
+/// Requests in one chain of redirects, the first included. Go has the same bound.
+pub const REDIRECT_CHAIN: usize = 10;
 /// What one read asks for.
 pub const READ_BYTES: usize = 64 * KIB;

@@ -5,12 +5,11 @@ use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use hyper::header::HOST;
-use hyper::{Request, Response, StatusCode};
+use hyper::{Response, StatusCode};
+use relayd_dial::http_client::{HttpClient, Method, Route};
 use serde_json::Value;
-use tokio::net::UnixStream;
 
-use super::http::{Connection, json_object, transport};
+use super::http::{client, json_object};
 use super::ledger::Fault;
 use crate::NodeKey;
 
@@ -29,15 +28,15 @@ impl Tailscaled {
 
     /// Dials anew each time, because a tailscaled that restarts makes a new socket.
     pub async fn knows(&self, key: NodeKey) -> Result<bool, Fault> {
-        let mut connection = Connection::over(UnixStream::connect(&self.0).await.map_err(transport)?).await?;
-        if whois(&mut connection, key).await? {
+        let client = client(Route::Unix(self.0.clone()), None)?;
+        if whois(&client, key).await? {
             return Ok(true);
         }
         // Until it has a netmap it knows nobody, which must not read as everyone revoked.
-        let status = json_object(&get(&mut connection, "status?peers=false").await?)?;
+        let status = json_object(&get(&client, "status?peers=false").await?)?;
         match status.get("BackendState").and_then(Value::as_str).unwrap_or_default() {
             // The netmap may have come just now.
-            "Running" => whois(&mut connection, key).await,
+            "Running" => whois(&client, key).await,
             state => Err(Fault::Reply(format!("its state is {state:.32}, not Running"))),
         }
     }
@@ -49,15 +48,16 @@ impl fmt::Display for Tailscaled {
     }
 }
 
-async fn whois(connection: &mut Connection, key: NodeKey) -> Result<bool, Fault> {
-    match get(connection, &format!("whois?addr={key}")).await? {
+/// Follows `local.Client.WhoIsNodeKey`.
+async fn whois(client: &HttpClient, key: NodeKey) -> Result<bool, Fault> {
+    match get(client, &format!("whois?addr={key}")).await? {
         reply if reply.status() == StatusCode::NOT_FOUND => Ok(false),
         reply if json_object(&reply)?.contains_key("Node") => Ok(true),
         _ => Err(Fault::Reply("its reply names no node; check the path".into())),
     }
 }
 
-async fn get(connection: &mut Connection, call: &str) -> Result<Response<Bytes>, Fault> {
-    let head = Request::get(format!("/localapi/v0/{call}")).header(HOST, "local-tailscaled.sock");
-    connection.exchange(head, String::new()).await
+async fn get(client: &HttpClient, call: &str) -> Result<Response<Bytes>, Fault> {
+    let url = format!("http://local-tailscaled.sock/localapi/v0/{call}");
+    Ok(client.fetch(client.request(Method::GET, url)).await?)
 }

@@ -2,16 +2,14 @@
 
 use std::fmt;
 
-use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST, USER_AGENT};
+use hyper::Uri;
 use hyper::http::uri::PathAndQuery;
-use hyper::{Request, Uri};
-use parking_lot::Mutex;
-use relayd_common::limits::admission::IDLE_CONNECTION;
-use relayd_dial::{Dialer, ServerUrl, Trust, basic_authorization, connect_tcp};
+use relayd_dial::http_client::header::AUTHORIZATION;
+use relayd_dial::http_client::{HttpClient, Method, Proxies, Route, trust_for};
+use relayd_dial::{ServerUrl, basic_authorization};
 use serde_json::{Value, json};
-use tokio::time::Instant;
 
-use super::http::{Connection, json_object, transport};
+use super::http::{client, json_object};
 use super::ledger::{Fault, Question};
 
 pub(super) struct VerifyUrl {
@@ -19,9 +17,7 @@ pub(super) struct VerifyUrl {
     server: ServerUrl,
     target: String,
     authorization: Option<String>,
-    dialer: Dialer,
-    /// The one used last is at the end.
-    idle: Mutex<Vec<(Connection, Instant)>>,
+    client: Box<HttpClient>,
 }
 
 impl VerifyUrl {
@@ -39,46 +35,25 @@ impl VerifyUrl {
         let server: ServerUrl = format!("{scheme}://{host}").parse().map_err(|error| format!("{error}"))?;
         let whole: Uri = format!("http://host{target}").parse().map_err(|_| "percent-encode its path")?;
         let target = whole.path_and_query().map_or("", PathAndQuery::as_str);
-        let dialer = Dialer::new(server.clone(), &Trust::Roots { ca_file: None });
+        let tls = trust_for(server.tls, None).map_err(|error| error.to_string())?;
+        let route = Route::Web { proxies: Proxies::from_environment().into(), https_only: false };
         Ok(Self {
             server,
             target: if target.starts_with('/') { target.into() } else { format!("/{target}") },
             authorization: user.map(basic_authorization).transpose()?,
-            dialer: dialer.map_err(|error| error.to_string())?,
-            idle: Mutex::default(),
+            client: client(route, tls).map_err(|error| error.to_string())?.into(),
         })
     }
 
+    /// Follows `derpserver.Server.verifyClient`.
     pub async fn allows(&self, question: Question) -> Result<bool, Fault> {
-        if let Some(connection) = self.take_idle() {
-            match self.post(connection, question).await {
-                // The server may have closed it meanwhile, which is no outage.
-                Err(Fault::Transport(_)) => {}
-                reply => return reply,
-            }
-        }
-        let tcp = connect_tcp(&self.server.host, self.server.port).await.map_err(transport)?;
-        let stream = self.dialer.secure(tcp).await.map_err(transport)?;
-        self.post(Connection::over(stream).await?, question).await
-    }
-
-    fn take_idle(&self) -> Option<Connection> {
-        let mut idle = self.idle.lock();
-        idle.retain(|(_, since)| since.elapsed() < IDLE_CONNECTION);
-        idle.pop().map(|(connection, _)| connection)
-    }
-
-    async fn post(&self, mut connection: Connection, question: Question) -> Result<bool, Fault> {
-        let mut head = Request::post(&self.target)
-            .header(HOST, self.server.authority())
-            .header(USER_AGENT, concat!("relayd/", env!("CARGO_PKG_VERSION")))
-            .header(CONTENT_TYPE, "application/json");
-        if let Some(authorization) = &self.authorization {
-            head = head.header(AUTHORIZATION, authorization);
-        }
         let body = json!({ "NodePublic": question.key, "Source": question.ip });
-        let reply = connection.exchange(head, body.to_string()).await?;
-        self.idle.lock().push((connection, Instant::now()));
+        let mut request =
+            self.client.request(Method::POST, format!("{}{}", self.server, self.target)).json(&body);
+        if let Some(authorization) = &self.authorization {
+            request = request.header(AUTHORIZATION, authorization);
+        }
+        let reply = self.client.fetch(request).await?;
         // As Go reads it: the name in any case, and a missing field is a no.
         match json_object(&reply)?.iter().find(|(name, _)| name.eq_ignore_ascii_case("allow")) {
             Some((_, Value::Bool(allow))) => Ok(*allow),

@@ -160,7 +160,11 @@ fn a_tailscaled_that_is_absent_or_starting_is_down_and_never_fails_open() {
         let listener = UnixListener::bind(&path).unwrap();
         let answer =
             move |request: String| Some(if request.contains("/status") { (200, status) } else { (404, "") });
-        std::thread::spawn(move || serve(listener.accept().unwrap().0, answer));
+        std::thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                std::thread::spawn(move || serve(stream, answer));
+            }
+        });
         assert!(apply(&relay, &SecretKey::generate()).contains(told), "{status}");
         std::fs::remove_file(&path).unwrap();
     }

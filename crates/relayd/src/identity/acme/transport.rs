@@ -5,18 +5,15 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Limited};
-use hyper::header::{HOST, RETRY_AFTER};
+use http_body_util::BodyExt;
+use hyper::header::RETRY_AFTER;
 use hyper::{Request, Uri};
-use hyper_util::rt::TokioIo;
-use instant_acme::{BodyWrapper, BytesResponse, HttpClient};
+use instant_acme::{BodyWrapper, BytesResponse};
 use relayd_common::limits::certificate::{ACME_REPLY_BYTES, ACME_REQUEST};
-use relayd_dial::{ServerUrl, connect_tcp};
+use relayd_dial::ServerUrl;
+use relayd_dial::http_client::{HttpClient, HttpError, Options, Proxies, Route};
 use rustls::ClientConfig;
-use rustls::pki_types::ServerName;
 use serde_json::Value;
-use tokio::time::timeout;
-use tokio_rustls::TlsConnector;
 
 type Failure = Box<dyn Error + Send + Sync>;
 
@@ -29,37 +26,36 @@ pub(super) fn server_of(url: &Uri) -> Option<ServerUrl> {
     format!("https://{authority}").parse().ok()
 }
 
-impl HttpClient for Transport {
+impl instant_acme::HttpClient for Transport {
     fn request(
         &self,
         request: Request<BodyWrapper<Bytes>>,
     ) -> Pin<Box<dyn Future<Output = Result<BytesResponse, instant_acme::Error>> + Send>> {
-        let exchange = timeout(ACME_REQUEST, exchange(self.0.clone().into(), request));
-        Box::pin(async {
-            let outcome = exchange.await.unwrap_or_else(|_| Err("no answer came in time".into()));
-            outcome.map_err(instant_acme::Error::Other)
-        })
+        let tls = ClientConfig::clone(&self.0);
+        Box::pin(async { exchange(tls, request).await.map_err(instant_acme::Error::Other) })
     }
 }
 
-async fn exchange(
-    tls: TlsConnector,
-    mut request: Request<BodyWrapper<Bytes>>,
-) -> Result<BytesResponse, Failure> {
+async fn exchange(tls: ClientConfig, request: Request<BodyWrapper<Bytes>>) -> Result<BytesResponse, Failure> {
     let server = server_of(request.uri()).ok_or("the authority gave a URL that is not https://")?;
-    *request.uri_mut() = request.uri().path_and_query().map_or("/", |path| path.as_str()).parse()?;
-    request.headers_mut().insert(HOST, server.authority().parse()?);
-
-    let socket = connect_tcp(&server.host, server.port).await?;
-    let stream = tls.connect(ServerName::try_from(server.host.clone())?, socket).await.map_err(|cause| {
-        format!("TLS with {server} failed: {cause}; if its root is a private one, give it as acme-ca")
+    let client = HttpClient::new(Options {
+        // derper's autocert uses Go's default client.
+        route: Route::Web { proxies: Proxies::from_environment().into(), https_only: true },
+        tls: Some(tls),
+        timeout: ACME_REQUEST,
+        reply_bytes: ACME_REPLY_BYTES,
+        pool: None,
     })?;
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    let reply = async move {
-        let (parts, body) = sender.send_request(request).await?.into_parts();
-        Ok::<_, Failure>((parts, Limited::new(body, ACME_REPLY_BYTES).collect().await?.to_bytes()))
-    };
-    let (mut parts, body) = tokio::join!(reply, connection).0?;
+    let (head, body) = request.into_parts();
+    let body = body.collect().await?.to_bytes();
+    let request = client.request(head.method, head.uri.to_string()).headers(head.headers).body(body);
+    let reply = client.fetch(request).await.map_err(|error| match error {
+        HttpError::Untrusted(cause) => {
+            format!("TLS with {server} failed: {cause}; if its root is a private one, give it as acme-ca")
+        }
+        other => other.to_string(),
+    })?;
+    let (mut parts, body) = reply.into_parts();
     if parts.status.is_server_error() {
         return Err(format!("{server} answered {}", parts.status).into());
     }

@@ -1,0 +1,71 @@
+//! Name lookups and TCP connections whose errors tell a shortage on this host from a server that is down.
+
+use std::fmt::Display;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+
+use relayd_common::limits::dial::{ADDRESS_ATTEMPT, STEP};
+use relayd_common::shortage::{self, is_shortage};
+use tokio::net::TcpStream;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use crate::{Error, Step};
+
+pub(crate) async fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>, Error> {
+    if let Ok(ip) = host.parse() {
+        return Ok(vec![SocketAddr::new(ip, port)]);
+    }
+    let target = (host.to_owned(), port);
+    let lookup = async {
+        match spawn_blocking(move || shortage::watch(|| target.to_socket_addrs())).await {
+            Ok(Ok(addresses)) => Ok(addresses.collect()),
+            Ok(Err((error, false))) => Err(unresolved(host, error)),
+            Ok(Err((error, true))) => Err(Step::Resolve.shortage(format_args!("{host:?}: {error}"))),
+            Err(error) => Err(Step::Resolve.shortage(error)),
+        }
+    };
+    Step::Resolve.bounded(lookup).await
+}
+
+fn unresolved(host: &str, cause: impl Display) -> Error {
+    Step::Resolve.failed(format_args!("{host:?}: {cause}"), "Check the name and its DNS records.")
+}
+
+/// Looks the host up and tries its addresses in turn.
+pub async fn connect_tcp(host: &str, port: u16) -> Result<TcpStream, Error> {
+    let addresses = resolve(host, port).await?;
+    let attempts = async {
+        let mut failure = unresolved(host, "it has no address");
+        for (tried, address) in addresses.iter().enumerate() {
+            let limit = if tried + 1 < addresses.len() { ADDRESS_ATTEMPT } else { STEP };
+            let attempt = timeout(limit, TcpStream::connect(address)).await.map_err(io::Error::from);
+            match attempt.flatten().and_then(|stream| stream.set_nodelay(true).map(|()| stream)) {
+                Ok(stream) => return Ok(stream),
+                Err(error) if is_shortage(&error) || lacks_local_port(&error, address) => {
+                    failure = Step::Connect.shortage(format_args!("{address}: {error}"));
+                }
+                // Keep the shortage: the server may be up at the address that could not be tried.
+                Err(_) if matches!(failure, Error::Shortage { .. }) => {}
+                Err(error) => {
+                    let fix = "Check that the server runs on this port and that the firewall lets TCP in.";
+                    failure = Step::Connect.failed(format_args!("{address}: {error}"), fix);
+                }
+            }
+        }
+        Err(failure)
+    };
+    Step::Connect.bounded(attempts).await
+}
+
+/// `EADDRNOTAVAIL` means either no free port or no source address of that family. Connecting a UDP socket, which
+/// sends nothing, fails only in the second case.
+fn lacks_local_port(error: &io::Error, address: &SocketAddr) -> bool {
+    let any: IpAddr =
+        if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let has_source = || match UdpSocket::bind((any, 0)) {
+        Ok(socket) => socket.connect(address).is_ok(),
+        Err(error) => is_shortage(&error) || error.kind() == io::ErrorKind::AddrInUse,
+    };
+    matches!(error.kind(), io::ErrorKind::AddrNotAvailable | io::ErrorKind::AddrInUse) && has_source()
+}
