@@ -2,6 +2,8 @@
 
 mod fuzz;
 mod interop;
+#[cfg(test)]
+mod layers;
 mod limits;
 mod vm;
 mod workspace;
