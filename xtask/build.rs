@@ -9,7 +9,8 @@ const LIMITS: &str = "../crates/relayd-common/src/limits";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed={LIMITS}");
-    let (index, mut code) = (fs::read_to_string(format!("{LIMITS}/mod.rs"))?, String::from("&["));
+    let index = fs::read_to_string(format!("{LIMITS}/mod.rs"))?;
+    let mut code = String::from("&[");
     for module in index.lines().filter_map(|line| line.strip_prefix("pub mod ")?.strip_suffix(';')) {
         let source = fs::read_to_string(format!("{LIMITS}/{module}.rs"))?;
         let about = source.lines().next().unwrap_or_default().trim_start_matches("//! ");

@@ -11,13 +11,15 @@ use relayd_wire::key::SecretKey;
 
 fn main() -> Result {
     measure(|criterion| {
-        let (remote, secret) = (DiscoKey::from_bytes(rand::random()), rand::random());
+        let remote = DiscoKey::from_bytes(rand::random());
+        let secret = rand::random();
         let claim = Claim { vni: 1, generation: 1, remote, address: LOOPBACK, binds: 0 };
         criterion
             .bench_function("bind MAC", |bencher| bencher.iter(|| black_box(&claim).mac(black_box(&secret))));
 
         let relay = local_relay().start()?;
-        let (dialer, key) = (dialer(&describe(&relay)?)?, SecretKey::generate());
+        let dialer = dialer(&describe(&relay)?)?;
+        let key = SecretKey::generate();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         criterion.bench_function("handshake/TCP, TLS, upgrade and login", |bencher| {
             bencher.iter(|| {

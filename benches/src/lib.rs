@@ -8,7 +8,7 @@ use criterion::Criterion;
 use relayd::{Builder, DiscoKey, NodeKey, Relay};
 use relayd_common::Moment;
 use relayd_dial::{Dialer, Trust};
-use relayd_load::Rendezvous;
+use relayd_load::Allocation;
 use relayd_sessions::{Connection, Route, Table};
 
 pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -58,8 +58,8 @@ pub fn dialer(description: &str) -> Result<Dialer> {
     })
 }
 
-pub fn allocate(relay: &Relay, [a, b]: [DiscoKey; 2]) -> Result<Rendezvous> {
+pub fn allocate(relay: &Relay, [a, b]: [DiscoKey; 2]) -> Result<Allocation> {
     let endpoint = relay.allocate(a, b)?;
     let address = *endpoint.addresses.first().ok_or("the peer relay advertises no address")?;
-    Ok(Rendezvous { address, server_disco: endpoint.server_disco, vni: endpoint.vni })
+    Ok(Allocation { address, server_disco: endpoint.server_disco, vni: endpoint.vni })
 }

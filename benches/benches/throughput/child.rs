@@ -1,4 +1,4 @@
-//! relayd as a child: this same program, which prints where it listens, answers one question a line in
+//! relayd as a child: this same program, which prints where it listens, answers one query a line in
 //! JSON, and ends when its input does.
 
 use std::alloc::System;
@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use relayd::{Io, Ktls, Relay, Tls};
 use relayd_benches::{Result, allocate, describe, local_relay};
-use relayd_load::Rendezvous;
+use relayd_load::Allocation;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
@@ -28,7 +28,7 @@ pub struct Setup {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Question {
+pub enum Query {
     /// For two disco keys: the address, the server's disco key and the VNI.
     Endpoint(String, String),
     /// The address of the hub, and of the forwarded port if there is one.
@@ -63,21 +63,22 @@ pub fn serve(setup: Setup) -> Result {
     println!("{}", describe(&relay)?);
     for line in std::io::stdin().lines() {
         let answer = match serde_json::from_str(&line?)? {
-            Question::Endpoint(a, b) => {
-                let Rendezvous { address, server_disco, vni } = allocate(&relay, [a.parse()?, b.parse()?])?;
+            Query::Endpoint(a, b) => {
+                let Allocation { address, server_disco, vni } = allocate(&relay, [a.parse()?, b.parse()?])?;
                 json!((address, server_disco.to_string(), vni))
             }
-            Question::WireGuard => json!((
+            Query::WireGuard => json!((
                 relay.addresses().wireguard_hub,
                 relay.sessions().forwarded_ports.first().map(|port| port.listen)
             )),
-            Question::Shards => {
+            Query::Shards => {
                 let clients = relay.sessions().clients.into_iter();
                 json!(clients.map(|client| (client.key.to_string(), client.shard)).collect::<HashMap<_, _>>())
             }
-            Question::Allocations(time) => {
+            Query::Allocations(time) => {
                 // Reading the relay's counters allocates, so it stays outside the count.
-                let (packets, before) = (forwarded(&relay), ALLOCATOR.stats());
+                let packets = forwarded(&relay);
+                let before = ALLOCATOR.stats();
                 std::thread::sleep(time);
                 let made = ALLOCATOR.stats() - before;
                 json!((made.allocations + made.reallocations, forwarded(&relay) - packets))

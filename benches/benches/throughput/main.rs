@@ -90,7 +90,7 @@ fn run(options: Options) -> Result {
 
     let cpus = host::allowed_cpus();
     let (&load_cpu, others) = cpus.split_first().ok_or("the system names no CPU to run on")?;
-    // From the far end, which is least likely to share a core with the load.
+    // The highest-numbered CPUs, which are least likely to share a core with the load.
     let relay_cpus: Vec<_> = if others.is_empty() { &cpus } else { others }.iter().rev().copied().collect();
     let mut notes = vec![
         "Figures are means with 95% confidence intervals. Ratios compare the first column, round by round."
@@ -178,8 +178,11 @@ fn measure<'a>(
             runs.extend(turns.filter(|contender| case.suits(contender)).map(|turn| (section, case, turn)));
         }
     }
-    let (mut samples, mut checked, mut failures) = (Samples::new(), 0, Vec::new());
-    let (start, end) = (Instant::now(), if std::io::stderr().is_terminal() { "\x1b[K\r" } else { "\n" });
+    let mut samples = Samples::new();
+    let mut checked = 0;
+    let mut failures = Vec::new();
+    let start = Instant::now();
+    let end = if std::io::stderr().is_terminal() { "\x1b[K\r" } else { "\n" };
     for (index, &(section, case, contender)) in runs.iter().enumerate() {
         let name = format!("{section}/{}/{}", case.name, contender.name());
         eprint!("[{}/{}, {} s] {name}{end}", index + 1, runs.len(), start.elapsed().as_secs());

@@ -1,4 +1,4 @@
-//! What is measured, and how sure it is.
+//! What is measured, and its confidence interval.
 
 use serde::Serialize;
 
@@ -50,7 +50,7 @@ impl Metric {
     }
 }
 
-/// Student's t at 97.5%, from one degree of freedom. The last serves for more, and errs wide.
+/// Student's t at 97.5%, from one degree of freedom. The last is used for more, which widens the interval.
 const STUDENT: [f64; 15] = [
     12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201, 2.179, 2.160, 2.145, 2.131,
 ];
@@ -66,7 +66,8 @@ pub struct Estimate {
 impl Estimate {
     pub fn of(samples: impl Iterator<Item = f64>) -> Option<Self> {
         let samples: Vec<_> = samples.filter(|sample| sample.is_finite()).collect();
-        let (count, freedom) = (samples.len() as f64, samples.len().checked_sub(1)?);
+        let count = samples.len() as f64;
+        let freedom = samples.len().checked_sub(1)?;
         let mean = samples.iter().sum::<f64>() / count;
         let squares: f64 = samples.iter().map(|sample| (sample - mean).powi(2)).sum();
         let student = STUDENT.iter().take(freedom).next_back();
@@ -74,7 +75,8 @@ impl Estimate {
     }
 
     pub fn text(&self) -> String {
-        let (mean, places) = (self.mean, places(self.mean));
+        let mean = self.mean;
+        let places = places(self.mean);
         match self.ci95 {
             Some(half) => format!("{mean:.places$} ±{half:.places$}"),
             None => format!("{mean:.places$}"),

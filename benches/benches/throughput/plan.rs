@@ -76,7 +76,8 @@ pub fn sections(duration: Duration, logins: usize) -> Vec<Section> {
     let trains = Workload { burst: 32, pace: Pace::Window(64), ..bulk };
     let paced = |megabits: u64| Workload { pace: Pace::Rate(megabits * 1_000_000), ..bulk };
     let offered = |megabits| Workload { probe: true, ..paced(megabits) };
-    let (udp_single, udp_trains) = (Path::Udp(Datagrams::Single), Path::Udp(Datagrams::Trains));
+    let udp_single = Path::Udp(Datagrams::Single);
+    let udp_trains = Path::Udp(Datagrams::Trains);
     let tls = |name: &dyn ToString, workload| case(name.to_string(), Trial::Traffic, Path::Tls, workload);
     let section =
         |name, about, metrics, cases| Section { name, about, axis: None, metrics, base: None, cases };

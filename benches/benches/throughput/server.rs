@@ -13,7 +13,7 @@ use relayd_benches::{LOOPBACK, Result, dialer};
 use relayd_dial::{Dialer, Trust};
 use serde::de::DeserializeOwned;
 
-use crate::child::{Question, Setup};
+use crate::child::{Query, Setup};
 
 const DERPER_START: Duration = Duration::from_secs(10);
 
@@ -37,10 +37,10 @@ impl Contender {
         }
     }
 
-    pub fn start(&self, cpus: &[usize], tls: bool, shards: usize, next: Next<'_>) -> Result<Server> {
+    pub fn start(&self, cpus: &[usize], tls: bool, shards: usize, upstream: Upstream<'_>) -> Result<Server> {
         let mut command = Command::new("taskset");
         command.arg("-c").arg(cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(","));
-        let Next { peer, forward_to } = next;
+        let Upstream { peer, forward_to } = upstream;
         match *self {
             Self::Relayd { uring, ktls } => {
                 let mesh_with = peer.map(|peer| peer.mesh_entry.clone());
@@ -54,14 +54,14 @@ impl Contender {
 
 /// Where a server passes traffic on to, if anywhere.
 #[derive(Clone, Copy, Default)]
-pub struct Next<'a> {
+pub struct Upstream<'a> {
     pub peer: Option<&'a Server>,
     pub forward_to: Option<SocketAddr>,
 }
 
 pub struct Server {
     pub dialer: Dialer,
-    /// The port of a forwarder that answers no questions.
+    /// The port of a forwarder that answers no queries.
     pub forwarded: Option<SocketAddr>,
     mesh_entry: String,
     /// Where derper keeps the certificate that its peer must trust.
@@ -71,10 +71,10 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn ask<T: DeserializeOwned>(&mut self, question: &Question) -> Result<T> {
+    pub fn ask<T: DeserializeOwned>(&mut self, query: &Query) -> Result<T> {
         let pipes = self.process.0.stdin.as_mut().zip(self.answers.as_mut());
-        let (questions, answers) = pipes.ok_or("only relayd answers questions")?;
-        writeln!(questions, "{}", serde_json::to_string(question)?)?;
+        let (queries, answers) = pipes.ok_or("only relayd answers queries")?;
+        writeln!(queries, "{}", serde_json::to_string(query)?)?;
         Ok(serde_json::from_str(&read_line(answers)?)?)
     }
 
@@ -140,7 +140,8 @@ fn start_relayd(mut command: Command, setup: Setup) -> Result<Server> {
 }
 
 fn start_derper(mut command: Command, binary: &Path, tls: bool, peer: Option<&Server>) -> Result<Server> {
-    let (state, address) = (tempfile::tempdir()?, TcpListener::bind(LOOPBACK)?.local_addr()?);
+    let state = tempfile::tempdir()?;
+    let address = TcpListener::bind(LOOPBACK)?.local_addr()?;
     command.arg(binary).args(["-a", &address.to_string(), "-http-port", "-1", "-stun=false", "-c"]);
     command.arg(state.path().join("key"));
     if tls {
@@ -151,7 +152,8 @@ fn start_derper(mut command: Command, binary: &Path, tls: bool, peer: Option<&Se
     if let Some(Server { mesh_entry, state: Some(theirs), .. }) = peer {
         command.args(["-mesh-with", mesh_entry]).env("SSL_CERT_FILE", theirs.path().join("127.0.0.1.crt"));
     }
-    let (log, started) = (state.path().join("log"), Instant::now());
+    let log = state.path().join("log");
+    let started = Instant::now();
     let mut process = Process::spawn(command.stdout(Stdio::null()).stderr(File::create(&log)?))?;
     while TcpStream::connect(address).is_err() {
         if process.0.try_wait()?.is_some() || started.elapsed() > DERPER_START {
@@ -172,8 +174,8 @@ fn start_derper(mut command: Command, binary: &Path, tls: bool, peer: Option<&Se
 
 /// socat forks a process for each client.
 fn start_socat(mut command: Command, binary: &Path, target: SocketAddr) -> Result<Server> {
-    let (address, buffer) =
-        (UdpSocket::bind(LOOPBACK)?.local_addr()?, relayd_common::limits::load::SOCKET_BYTES);
+    let address = UdpSocket::bind(LOOPBACK)?.local_addr()?;
+    let buffer = relayd_common::limits::load::SOCKET_BYTES;
     let listen =
         format!("UDP4-LISTEN:{},bind={},fork,reuseaddr,rcvbuf={buffer}", address.port(), address.ip());
     let process =

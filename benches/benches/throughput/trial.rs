@@ -9,12 +9,12 @@ use std::time::Duration;
 use relayd::{DiscoKey, NodeKey};
 use relayd_benches::Result;
 use relayd_common::limits::load::MAX_DURATION;
-use relayd_load::{Load, Receivers, Rendezvous, Report, Storm, Workload};
+use relayd_load::{Allocation, Load, Receivers, Report, Storm, Workload};
 
-use crate::child::Question;
+use crate::child::Query;
 use crate::metric::Metric::{self, *};
 use crate::plan::{Case, Path, Trial};
-use crate::server::{Contender, Next, Server};
+use crate::server::{Contender, Server, Upstream};
 use crate::wireguard::{self, Target};
 
 pub type Sample = BTreeMap<Metric, f64>;
@@ -30,15 +30,20 @@ pub fn run(case: &Case, contender: &Contender, cpus: &[usize]) -> Result<(Sample
         _ => (1, 1),
     };
     let target = (case.trial == Trial::Forwarder).then(|| Target::new(case.workload.pairs)).transpose()?;
-    let next = Next { forward_to: target.as_ref().map(|target| target.address), peer: None };
-    let server = &mut contender.start(&cpus[..allowance], case.path != Path::Plain, shards, next)?;
-    let (duration, endless) = (case.workload.duration, Workload { duration: MAX_DURATION, ..case.workload });
+    let upstream = Upstream { forward_to: target.as_ref().map(|target| target.address), peer: None };
+    let server = &mut contender.start(&cpus[..allowance], case.path != Path::Plain, shards, upstream)?;
+    let duration = case.workload.duration;
+    let endless = Workload { duration: MAX_DURATION, ..case.workload };
     let (report, mut sample) = match case.trial {
         Trial::Traffic | Trial::Shards(_) => traffic(connect(server, case.path, case.workload)?, &[server])?,
         Trial::Placed(order) => traffic(place(server, case.workload, order)?, &[server])?,
         Trial::Mesh => {
-            let near =
-                contender.start(&cpus[..allowance], true, shards, Next { peer: Some(server), ..next })?;
+            let near = contender.start(
+                &cpus[..allowance],
+                true,
+                shards,
+                Upstream { peer: Some(server), ..upstream },
+            )?;
             let load = Load::derp_between(&near.dialer, &server.dialer, case.workload)?;
             sleep(SETTLE);
             traffic(load, &[&near, server])?
@@ -62,10 +67,10 @@ pub fn run(case: &Case, contender: &Contender, cpus: &[usize]) -> Result<(Sample
 
 fn connect(server: &mut Server, path: Path, workload: Workload) -> Result<Load> {
     let Path::Udp(datagrams) = path else { return Ok(Load::derp(&server.dialer, workload)?) };
-    let mut allocate = |[a, b]: [DiscoKey; 2]| -> Result<Rendezvous> {
+    let mut allocate = |[a, b]: [DiscoKey; 2]| -> Result<Allocation> {
         let (address, key, vni): (SocketAddr, String, u32) =
-            server.ask(&Question::Endpoint(a.to_string(), b.to_string()))?;
-        Ok(Rendezvous { address, server_disco: key.parse()?, vni })
+            server.ask(&Query::Endpoint(a.to_string(), b.to_string()))?;
+        Ok(Allocation { address, server_disco: key.parse()?, vni })
     };
     Ok(Load::peer_relay(|keys| allocate(keys).map_err(io::Error::other), datagrams, workload)?)
 }
@@ -73,7 +78,7 @@ fn connect(server: &mut Server, path: Path, workload: Workload) -> Result<Load> 
 /// A new client goes to the shard with the fewest. The relay's sessions must confirm the outcome.
 fn place(server: &mut Server, workload: Workload, order: Receivers) -> Result<Load> {
     let load = Load::derp_in_order(&server.dialer, workload, order)?;
-    let shards: HashMap<String, usize> = server.ask(&Question::Shards)?;
+    let shards: HashMap<String, usize> = server.ask(&Query::Shards)?;
     let shard = |key: NodeKey| shards.get(&key.to_string()).ok_or("a client has no session");
     for [from, to] in load.node_keys() {
         if (shard(from)? == shard(to)?) != (order == Receivers::SameOrder) {
@@ -85,7 +90,8 @@ fn place(server: &mut Server, workload: Workload, order: Receivers) -> Result<Lo
 
 fn traffic(load: Load, servers: &[&Server]) -> Result<(Report, Result<Sample>)> {
     let cpu_seconds = || servers.iter().map(|server| server.cpu_seconds()).sum::<Result<f64>>();
-    let (before, report) = (cpu_seconds()?, load.run()?);
+    let before = cpu_seconds()?;
+    let report = load.run()?;
     let sample = cpu_seconds().map(|after| after - before).map(|cpu| {
         let busy = 100.0 * cpu / report.elapsed.as_secs_f64();
         [(GbitPerCpuSecond, report.gigabits() / cpu), (BusyPercent, busy)].into()
@@ -95,7 +101,8 @@ fn traffic(load: Load, servers: &[&Server]) -> Result<(Report, Result<Sample>)> 
 
 fn delivery(report: &Report) -> impl Iterator<Item = (Metric, f64)> {
     let seconds = report.elapsed.as_secs_f64();
-    let (rate, packets) = (report.gigabits() / seconds, report.packets as f64);
+    let rate = report.gigabits() / seconds;
+    let packets = report.packets as f64;
     let delays = [
         (P50Ms, report.delay.map(|delay| delay.p50)),
         (P99Ms, report.delay.map(|delay| delay.p99)),
@@ -121,7 +128,8 @@ fn busy(server: &Server, time: Duration) -> Result<f64> {
 
 fn storm(server: &Server, logins: usize) -> Result<Sample> {
     let flows = busy(server, SETTLE)?;
-    let (before, storm) = (server.cpu_seconds()?, Storm::log_in(&server.dialer, logins)?);
+    let before = server.cpu_seconds()?;
+    let storm = Storm::log_in(&server.dialer, logins)?;
     let seconds = storm.elapsed.as_secs_f64();
     let cpu = server.cpu_seconds()? - before - flows * seconds;
     if let Some(first) = storm.failures.first() {
@@ -133,7 +141,7 @@ fn storm(server: &Server, logins: usize) -> Result<Sample> {
 
 fn allocations(server: &mut Server, time: Duration) -> Result<Sample> {
     sleep(SETTLE);
-    let (allocations, packets): (f64, f64) = server.ask(&Question::Allocations(time))?;
+    let (allocations, packets): (f64, f64) = server.ask(&Query::Allocations(time))?;
     Ok([(AllocationsPerPacket, allocations / packets)].into())
 }
 
@@ -150,7 +158,7 @@ fn connect_wireguard(server: &mut Server, case: &Case, target: Option<Target>) -
     let Path::Udp(datagrams) = case.path else { return Err("WireGuard goes over UDP".into()) };
     let (hub, port): (SocketAddr, Option<SocketAddr>) = match server.forwarded {
         Some(port) => (port, Some(port)),
-        None => server.ask(&Question::WireGuard)?,
+        None => server.ask(&Query::WireGuard)?,
     };
     let mut pairs = match target.zip(port) {
         Some((target, port)) => target.through_forwarder(port)?,
@@ -166,7 +174,7 @@ fn connect_wireguard(server: &mut Server, case: &Case, target: Option<Target>) -
 }
 
 fn hub_memory(server: &mut Server, sessions: u32) -> Result<Sample> {
-    let (hub, _): (SocketAddr, Option<SocketAddr>) = server.ask(&Question::WireGuard)?;
+    let (hub, _): (SocketAddr, Option<SocketAddr>) = server.ask(&Query::WireGuard)?;
     let before = server.resident_mib()?;
     for pair in 0..wireguard::PAIRS {
         wireguard::through_hub(hub, pair, sessions / u32::from(wireguard::PAIRS))?;

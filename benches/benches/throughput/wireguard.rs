@@ -50,7 +50,8 @@ fn pass(from: &UdpSocket, to: &UdpSocket, datagram: &[u8]) -> io::Result<()> {
 
 /// Two members with `sessions` sessions between them.
 pub fn through_hub(hub: SocketAddr, pair: u8, sessions: u32) -> io::Result<DatagramPair> {
-    let (sender, receiver) = (client(2 * pair, hub)?, client(2 * pair + 1, hub)?);
+    let sender = client(2 * pair, hub)?;
+    let receiver = client(2 * pair + 1, hub)?;
     let [for_sender, for_receiver] = [0, 1].map(|side| Mac1::of(&member_key(pair, side)));
     receiver.send(&for_sender.imitate(&[1, 0], 148))?;
     let first = u32::from(pair + 1) << 16;

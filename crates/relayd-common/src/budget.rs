@@ -21,7 +21,7 @@ impl Resources {
     pub const UNLIMITED: Self =
         Self { memory: usize::MAX, machine_memory: usize::MAX, descriptors: usize::MAX };
 
-    /// The most shards that are started unasked.
+    /// The most shards that are started by default.
     pub fn most_shards(self) -> usize {
         (self.memory / MEMORY_PER_SHARD_BYTES).max(1)
     }
@@ -38,7 +38,7 @@ pub struct Budget {
     /// What logins buffer beyond [`PENDING_BUFFER_BYTES`] each.
     pub login_bytes: usize,
     pub client_bytes: usize,
-    /// Packets in the relay's hands: queued, half read or half written.
+    /// Packets that the relay holds: queued, half read or half written.
     pub queue_bytes: usize,
     /// Kernel TCP buffers above their floor. `None` where the kernel's own limit fits the budget.
     pub tcp_bytes: Option<usize>,

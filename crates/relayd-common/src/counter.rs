@@ -39,7 +39,7 @@ pub trait Reason: Copy + 'static {
 
     fn index(self) -> usize;
 
-    /// The metric label, which is promised for good.
+    /// The metric label, which must never change.
     fn label(self) -> &'static str;
 }
 

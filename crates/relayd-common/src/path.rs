@@ -15,7 +15,7 @@ impl From<SocketAddr> for UdpPath {
     }
 }
 
-/// What one subscriber has: an IPv4 address, or an IPv6 /64.
+/// The key for limits per source: an IPv4 address, or an IPv6 /64, since one subscriber has a whole /64.
 pub fn network(address: &SocketAddr) -> u64 {
     match address.ip() {
         IpAddr::V4(ip) => u64::from(ip.to_bits()) | 1 << 32,

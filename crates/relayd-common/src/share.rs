@@ -38,7 +38,7 @@ impl Share {
         self.take_leaving(amount, 0)
     }
 
-    /// Fails unless `headroom` stays free for those who matter more.
+    /// Fails unless `headroom` stays free for callers of higher priority.
     pub fn take_leaving(&self, amount: usize, headroom: usize) -> Option<Charge> {
         self.add_up_to(amount, self.limit().saturating_sub(headroom))
             .then(|| Charge { share: self.clone(), amount })

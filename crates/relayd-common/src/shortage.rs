@@ -1,4 +1,4 @@
-//! Tells what this host ran out of from what is wrong elsewhere.
+//! Tells resource exhaustion on this host from other errors.
 
 use std::fs::{self, File};
 use std::io;

@@ -15,7 +15,7 @@ use crate::Error;
 
 /// An endpoint that a peer relay has allocated.
 #[derive(Clone, Copy, Debug)]
-pub struct Rendezvous {
+pub struct Allocation {
     pub address: SocketAddr,
     pub server_disco: DiscoKey,
     pub vni: u32,
@@ -23,7 +23,7 @@ pub struct Rendezvous {
 
 /// Two clients that are bound to one endpoint.
 pub struct PeerPair {
-    pub(crate) rendezvous: Rendezvous,
+    pub(crate) allocation: Allocation,
     pub(crate) sender: Side,
     pub(crate) receiver: Side,
     generation: u32,
@@ -37,15 +37,16 @@ pub(crate) struct Side {
 
 impl PeerPair {
     /// Makes two keys, has `allocate` make their endpoint, and binds both. It blocks.
-    pub fn new(allocate: impl FnOnce([DiscoKey; 2]) -> io::Result<Rendezvous>) -> Result<Self, Error> {
+    pub fn new(allocate: impl FnOnce([DiscoKey; 2]) -> io::Result<Allocation>) -> Result<Self, Error> {
         let keys = [(); 2].map(|()| SecretKey::generate());
         Self::with_keys(&keys, allocate(keys.each_ref().map(SecretKey::disco_key))?, BIND_ATTEMPTS)
     }
 
     /// Binds both sides of an endpoint that was made for these keys.
-    pub fn with_keys(keys: &[SecretKey; 2], rendezvous: Rendezvous, attempts: usize) -> Result<Self, Error> {
-        let (sender, receiver) = (Side::new(&keys[0], &rendezvous)?, Side::new(&keys[1], &rendezvous)?);
-        let mut pair = Self { rendezvous, sender, receiver, generation: 0 };
+    pub fn with_keys(keys: &[SecretKey; 2], allocation: Allocation, attempts: usize) -> Result<Self, Error> {
+        let sender = Side::new(&keys[0], &allocation)?;
+        let receiver = Side::new(&keys[1], &allocation)?;
+        let mut pair = Self { allocation, sender, receiver, generation: 0 };
         pair.bind_within(attempts).map(|()| pair)
     }
 
@@ -62,26 +63,26 @@ impl PeerPair {
                 break;
             }
         }
-        outcome.map_err(|cause| Error::Bind { address: self.rendezvous.address, cause })
+        outcome.map_err(|cause| Error::Bind { address: self.allocation.address, cause })
     }
 
     pub(crate) fn data_header(&self) -> [u8; HEADER_LEN] {
-        Header { control: false, protocol: PROTOCOL_WIREGUARD, vni: self.rendezvous.vni }.to_bytes()
+        Header { control: false, protocol: PROTOCOL_WIREGUARD, vni: self.allocation.vni }.to_bytes()
     }
 
     fn attempt(&mut self) -> io::Result<()> {
         self.generation = self.generation.checked_add(1).unwrap_or(1);
         // The sender goes last, so that its packet follows its answer on the same path.
-        self.receiver.handshake(self.rendezvous.vni, self.generation, self.sender.key)?;
-        self.sender.handshake(self.rendezvous.vni, self.generation, self.receiver.key)?;
+        self.receiver.handshake(self.allocation.vni, self.generation, self.sender.key)?;
+        self.sender.handshake(self.allocation.vni, self.generation, self.receiver.key)?;
         self.sender.socket.send(&self.data_header())?;
         self.receiver.wait_for(|datagram| (datagram == self.data_header()).then_some(()))
     }
 }
 
 impl Side {
-    fn new(secret: &SecretKey, rendezvous: &Rendezvous) -> io::Result<Self> {
-        let local: IpAddr = match rendezvous.address.ip() {
+    fn new(secret: &SecretKey, allocation: &Allocation) -> io::Result<Self> {
+        let local: IpAddr = match allocation.address.ip() {
             ip if ip.is_loopback() => ip,
             IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
             IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
@@ -89,13 +90,13 @@ impl Side {
         let options = SocketOptions { buffer_bytes: SOCKET_BYTES, trains: true };
         let socket = bind_group((local, 0).into(), 1, options)?.1.pop();
         let socket = UdpSocket::from(socket.ok_or(io::ErrorKind::AddrNotAvailable)?);
-        socket.connect(rendezvous.address)?;
+        socket.connect(allocation.address)?;
         socket.set_nonblocking(false)?;
         socket.set_read_timeout(Some(BIND_REPLY))?;
         Ok(Self {
             socket,
             key: secret.disco_key(),
-            shared: secret.shared_with(rendezvous.server_disco.as_bytes()),
+            shared: secret.shared_with(allocation.server_disco.as_bytes()),
         })
     }
 
@@ -111,7 +112,8 @@ impl Side {
 
     /// Skips the replies to earlier attempts.
     fn wait_for<T>(&self, accept: impl Fn(&[u8]) -> Option<T>) -> io::Result<T> {
-        let (mut buffer, started) = ([0; HANDSHAKE_BYTES], Instant::now());
+        let mut buffer = [0; HANDSHAKE_BYTES];
+        let started = Instant::now();
         while started.elapsed() < BIND_REPLY {
             match self.socket.recv(&mut buffer).map(|length| accept(&buffer[..length])) {
                 Ok(Some(accepted)) => return Ok(accepted),

@@ -8,7 +8,7 @@ use relayd_wire::key::{NodeKey, SecretKey};
 use tokio::io::AsyncWriteExt;
 
 use crate::Error;
-use crate::flow::{Inlet, Outlet};
+use crate::flow::{ReceiveHalf, SendHalf};
 use crate::payload::STAMP_LEN;
 
 pub(crate) struct Sending {
@@ -40,7 +40,7 @@ impl Client {
 
 pub(crate) fn pair((mut from, to): (Client, Client)) -> (Sending, Receiving) {
     if let Transport::Right(tls) = &mut from.stream {
-        // The burst is the bound: each is flushed before the next.
+        // Each burst is flushed before the next, which bounds the buffer.
         tls.get_mut().1.set_buffer_limit(None);
     }
     (
@@ -49,7 +49,7 @@ pub(crate) fn pair((mut from, to): (Client, Client)) -> (Sending, Receiving) {
     )
 }
 
-impl Outlet for Sending {
+impl SendHalf for Sending {
     async fn send(
         &mut self,
         packets: impl Iterator<Item = ([u8; STAMP_LEN], &'static [u8])>,
@@ -68,7 +68,7 @@ impl Outlet for Sending {
     }
 }
 
-impl Inlet for Receiving {
+impl ReceiveHalf for Receiving {
     async fn receive(&mut self, mut on_packet: impl FnMut(Option<&[u8]>)) -> io::Result<()> {
         let mut next = Some(self.frames.read(&mut self.stream).await?);
         while let Some(frame) = next {

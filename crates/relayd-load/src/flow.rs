@@ -16,7 +16,7 @@ use crate::Report;
 use crate::payload::{Payloads, STAMP_LEN, Stamp};
 
 /// The sending client.
-pub(crate) trait Outlet {
+pub(crate) trait SendHalf {
     /// Sends the packets together.
     async fn send(
         &mut self,
@@ -25,8 +25,8 @@ pub(crate) trait Outlet {
 }
 
 /// The receiving client.
-pub(crate) trait Inlet {
-    /// Waits, and hands over what came: a payload, or `None` for one with the wrong envelope.
+pub(crate) trait ReceiveHalf {
+    /// Waits, and hands over what came: a payload, or `None` for one with the wrong header or sender.
     async fn receive(&mut self, on_packet: impl FnMut(Option<&[u8]>)) -> io::Result<()>;
 }
 
@@ -61,15 +61,23 @@ pub(crate) struct Flow {
     /// The sequence number after the highest that has arrived.
     expected: Cell<u64>,
     /// Packets before this one no longer take up the window.
-    written_off: Cell<u64>,
+    presumed_lost: Cell<u64>,
     progress: Notify,
     stopped: Cell<bool>,
 }
 
 impl Flow {
     pub fn new(size: usize, start: Instant, totals: Rc<RefCell<Totals>>) -> Self {
-        let (sent, expected, written_off, progress, stopped) = Default::default();
-        Self { payloads: Payloads::new(size), start, totals, sent, expected, written_off, progress, stopped }
+        Self {
+            payloads: Payloads::new(size),
+            start,
+            totals,
+            sent: Cell::new(0),
+            expected: Cell::new(0),
+            presumed_lost: Cell::new(0),
+            progress: Notify::new(),
+            stopped: Cell::new(false),
+        }
     }
 
     /// Ends the sending before its time.
@@ -80,7 +88,7 @@ impl Flow {
     /// Sends for `duration`, and then waits for the last packet to arrive. The caller bounds that wait.
     pub async fn send(
         &self,
-        outlet: &mut impl Outlet,
+        sending: &mut impl SendHalf,
         schedule: Schedule,
         burst: u64,
         duration: Duration,
@@ -116,7 +124,7 @@ impl Flow {
                 break;
             }
             let sent_at = now.as_nanos() as u64;
-            outlet
+            sending
                 .send(self.number(count).map(|sequence| self.payloads.make(Stamp { sequence, sent_at })))
                 .await?;
         }
@@ -125,10 +133,10 @@ impl Flow {
     }
 
     /// Ends only on an error.
-    pub async fn receive(&self, inlet: &mut impl Inlet) -> io::Result<()> {
+    pub async fn receive(&self, receiving: &mut impl ReceiveHalf) -> io::Result<()> {
         loop {
             let mut now = None;
-            inlet
+            receiving
                 .receive(|packet| self.record(packet, *now.get_or_insert_with(|| self.start.elapsed())))
                 .await?;
             self.progress.notify_one();
@@ -141,7 +149,7 @@ impl Flow {
             let before = (self.sent.get(), self.expected.get());
             sleep(WINDOW_STALL).await;
             if before == (self.sent.get(), self.expected.get()) {
-                self.written_off.set(self.sent.get());
+                self.presumed_lost.set(self.sent.get());
                 self.progress.notify_one();
             }
         }
@@ -153,7 +161,7 @@ impl Flow {
     }
 
     fn in_flight(&self) -> u64 {
-        self.sent.get().saturating_sub(self.expected.get().max(self.written_off.get()))
+        self.sent.get().saturating_sub(self.expected.get().max(self.presumed_lost.get()))
     }
 
     async fn until(&self, condition: impl Fn() -> bool) {
@@ -201,7 +209,7 @@ mod tests {
 
     struct BlackHole;
 
-    impl Outlet for BlackHole {
+    impl SendHalf for BlackHole {
         async fn send(&mut self, _: impl Iterator) -> io::Result<()> {
             Ok(())
         }
@@ -210,14 +218,14 @@ mod tests {
     #[tokio::test]
     async fn a_window_reopens_after_all_of_it_is_lost() {
         let flow = Flow::new(40, Instant::now(), Totals::shared().unwrap());
-        let mut outlet = BlackHole;
+        let mut sending = BlackHole;
         let second_window = async {
             while flow.sent.get() <= 4 {
                 sleep(Duration::from_millis(5)).await;
             }
         };
         tokio::select! {
-            _ = flow.send(&mut outlet, Schedule::Window(4), 2, MAX_DURATION) => {}
+            _ = flow.send(&mut sending, Schedule::Window(4), 2, MAX_DURATION) => {}
             _ = flow.watch_for_stalls() => {}
             _ = tokio::time::timeout(Duration::from_secs(20), second_window) => {}
         }

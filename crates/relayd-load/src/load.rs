@@ -15,9 +15,9 @@ use tokio::task::{JoinSet, LocalSet};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::derp::Client;
-use crate::flow::{Flow, Inlet, Outlet, Schedule, Totals};
+use crate::flow::{Flow, ReceiveHalf, Schedule, SendHalf, Totals};
 use crate::payload::STAMP_LEN;
-use crate::{Datagrams, Delays, Error, Pace, PeerPair, Rendezvous, Report, Workload, derp, udp};
+use crate::{Allocation, Datagrams, Delays, Error, Pace, PeerPair, Report, Workload, derp, udp};
 
 /// Clients that are connected and ready to send a workload.
 pub struct Load {
@@ -49,14 +49,14 @@ impl Load {
     pub fn derp_between(senders: &Dialer, receivers: &Dialer, workload: Workload) -> Result<Self, Error> {
         workload.check(MAX_PACKET_LEN)?;
         let pair = async || tokio::try_join!(Client::dial(senders), Client::dial(receivers)).map(derp::pair);
-        Self::connect(workload, async |count| in_turn(count, pair).await.map(Pairs::Derp))
+        Self::connect(workload, async |count| one_by_one(count, pair).await.map(Pairs::Derp))
     }
 
     /// Logs in one client at a time, all senders first. The order decides which shard a relay gives each.
     pub fn derp_in_order(dialer: &Dialer, workload: Workload, order: Receivers) -> Result<Self, Error> {
         workload.check(MAX_PACKET_LEN)?;
         Self::connect(workload, async |count| {
-            let mut senders = in_turn(2 * count, async || Client::dial(dialer).await).await?;
+            let mut senders = one_by_one(2 * count, async || Client::dial(dialer).await).await?;
             let mut receivers = senders.split_off(count);
             if order == Receivers::Reversed {
                 receivers.reverse();
@@ -67,7 +67,7 @@ impl Load {
 
     /// Binds every pair to a peer-relay endpoint, which `allocate` makes for its two keys.
     pub fn peer_relay(
-        mut allocate: impl FnMut([DiscoKey; 2]) -> io::Result<Rendezvous>,
+        mut allocate: impl FnMut([DiscoKey; 2]) -> io::Result<Allocation>,
         datagrams: Datagrams,
         workload: Workload,
     ) -> Result<Self, Error> {
@@ -82,7 +82,7 @@ impl Load {
     ) -> Result<Self, Error> {
         workload.check(SEND_BYTES - geneve::HEADER_LEN)?;
         let pair = async || Ok(udp::pair(open()?, datagrams)?);
-        Self::connect(workload, async |count| in_turn(count, pair).await.map(Pairs::Udp))
+        Self::connect(workload, async |count| one_by_one(count, pair).await.map(Pairs::Udp))
     }
 
     /// `pairs` is told how many to make.
@@ -135,7 +135,10 @@ impl Load {
     }
 }
 
-async fn in_turn<T>(count: usize, mut make: impl AsyncFnMut() -> Result<T, Error>) -> Result<Vec<T>, Error> {
+async fn one_by_one<T>(
+    count: usize,
+    mut make: impl AsyncFnMut() -> Result<T, Error>,
+) -> Result<Vec<T>, Error> {
     let mut made = Vec::new();
     for _ in 0..count {
         made.push(make().await?);
@@ -145,14 +148,18 @@ async fn in_turn<T>(count: usize, mut make: impl AsyncFnMut() -> Result<T, Error
 
 async fn drive(
     workload: Workload,
-    pairs: Vec<(impl Outlet + 'static, impl Inlet + 'static)>,
+    pairs: Vec<(impl SendHalf + 'static, impl ReceiveHalf + 'static)>,
     stop: impl Future<Output = ()>,
 ) -> io::Result<Report> {
-    let (bulk, probe, start) = (Totals::shared()?, Totals::shared()?, Instant::now());
-    let (mut senders, mut endless) = (JoinSet::new(), JoinSet::new());
+    let bulk = Totals::shared()?;
+    let probe = Totals::shared()?;
+    let start = Instant::now();
+    let mut senders = JoinSet::new();
+    let mut endless = JoinSet::new();
     // Sockets stay open to the end, so that no close disturbs the other pairs.
-    let (mut finished, mut flows) = (Vec::new(), Vec::new());
-    for (index, (mut outlet, mut inlet)) in pairs.into_iter().enumerate() {
+    let mut finished = Vec::new();
+    let mut flows = Vec::new();
+    for (index, (mut sending, mut receiving)) in pairs.into_iter().enumerate() {
         let (size, burst, schedule, totals) = if index < workload.pairs {
             (workload.size, workload.burst as u64, schedule(&workload, index), &bulk)
         } else {
@@ -160,14 +167,16 @@ async fn drive(
         };
         let flow = Rc::new(Flow::new(size, start, totals.clone()));
         flows.push(flow.clone());
-        let (receiver, watcher) = (flow.clone(), flow.clone());
-        endless.spawn_local(async move { receiver.receive(&mut inlet).await });
+        let receiver = flow.clone();
+        let watcher = flow.clone();
+        endless.spawn_local(async move { receiver.receive(&mut receiving).await });
         endless.spawn_local(async move { watcher.watch_for_stalls().await });
         senders.spawn_local(async move {
-            flow.send(&mut outlet, schedule, burst, workload.duration).await.map(|()| outlet)
+            flow.send(&mut sending, schedule, burst, workload.duration).await.map(|()| sending)
         });
     }
-    let (mut stop, mut duration) = (std::pin::pin!(stop), workload.duration);
+    let mut stop = std::pin::pin!(stop);
+    let mut duration = workload.duration;
     loop {
         tokio::select! {
             () = &mut stop, if !flows.is_empty() => {
@@ -176,12 +185,13 @@ async fn drive(
             }
             Some(failure) = endless.join_next() => failure??,
             sender = timeout_at(start + duration + DRAIN, senders.join_next()) => match sender {
-                Ok(Some(outlet)) => finished.push(outlet??),
+                Ok(Some(sending)) => finished.push(sending??),
                 Ok(None) | Err(_) => break,
             },
         }
     }
-    let (bulk, probe) = (bulk.borrow(), probe.borrow());
+    let bulk = bulk.borrow();
+    let probe = probe.borrow();
     Ok(Report {
         elapsed: bulk.report.elapsed.max(duration),
         corrupt: bulk.report.corrupt + probe.report.corrupt,

@@ -1,4 +1,4 @@
-//! Packets that prove themselves: a sequence number, a time, a check on both, and bytes that follow from them.
+//! Test packets: a sequence number, a timestamp, a checksum of both, and a body that the checksum selects.
 
 use std::sync::LazyLock;
 
@@ -19,7 +19,7 @@ pub(crate) struct Stamp {
     pub sent_at: u64,
 }
 
-/// One flow's packets. Those of another flow do not pass for them.
+/// One flow's packets. The salt makes another flow's packets fail the check.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Payloads {
     size: usize,

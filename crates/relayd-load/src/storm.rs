@@ -22,12 +22,14 @@ impl Storm {
     /// Each client has a new key and tries once.
     pub fn log_in(dialer: &Dialer, clients: usize) -> Result<Self, Error> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let (mut logins, start) = (JoinSet::new(), Instant::now());
+        let mut logins = JoinSet::new();
+        let start = Instant::now();
         for _ in 0..clients {
             let dialer = dialer.clone();
             logins.spawn_on(async move { dialer.dial(&SecretKey::generate()).await }, runtime.handle());
         }
-        let (mut clients, mut failures) = (Vec::new(), Vec::new());
+        let mut clients = Vec::new();
+        let mut failures = Vec::new();
         for login in runtime.block_on(logins.join_all()) {
             match login {
                 Ok((stream, _)) => clients.push(stream),

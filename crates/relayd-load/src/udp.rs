@@ -10,7 +10,7 @@ use relayd_runtime::udp::{BatchSocket, IoDrop, Receiver, Sender};
 use relayd_wire::geneve::{HEADER_LEN, Header};
 
 use crate::PeerPair;
-use crate::flow::{Inlet, Outlet};
+use crate::flow::{ReceiveHalf, SendHalf};
 use crate::payload::STAMP_LEN;
 
 /// How a burst leaves the sender.
@@ -23,12 +23,12 @@ pub enum Datagrams {
 }
 
 pub(crate) struct Sending {
-    exit: Exit,
+    socket: SendSocket,
     header: [u8; HEADER_LEN],
     burst: Vec<u8>,
 }
 
-enum Exit {
+enum SendSocket {
     Single(UdpSocket),
     Trains { socket: BatchSocket, to: UdpPath, sender: Box<Sender>, drops: Tally<IoDrop> },
 }
@@ -51,7 +51,8 @@ pub struct DatagramPair {
 
 impl From<PeerPair> for DatagramPair {
     fn from(pair: PeerPair) -> Self {
-        let (header, relay) = (pair.data_header(), pair.rendezvous.address);
+        let header = pair.data_header();
+        let relay = pair.allocation.address;
         Self { sender: pair.sender.socket, receiver: pair.receiver.socket, relay, header }
     }
 }
@@ -60,23 +61,24 @@ pub(crate) fn pair(pair: DatagramPair, datagrams: Datagrams) -> io::Result<(Send
     let DatagramPair { sender: outgoing, receiver: incoming, relay, header } = pair;
     outgoing.set_nonblocking(true)?;
     incoming.set_nonblocking(true)?;
-    let exit = match datagrams {
-        Datagrams::Single => Exit::Single(outgoing),
-        Datagrams::Trains => Exit::Trains {
+    let outgoing = match datagrams {
+        Datagrams::Single => SendSocket::Single(outgoing),
+        Datagrams::Trains => SendSocket::Trains {
             socket: BatchSocket::new(outgoing.into())?,
             to: relay.into(),
             sender: Box::default(),
             drops: Tally::default(),
         },
     };
-    let (socket, receiver) = (BatchSocket::new(incoming.into())?, Receiver::new(Driver::Epoll, TRAIN_BYTES)?);
+    let socket = BatchSocket::new(incoming.into())?;
+    let receiver = Receiver::new(Driver::Epoll, TRAIN_BYTES)?;
     Ok((
-        Sending { exit, header, burst: Vec::new() },
+        Sending { socket: outgoing, header, burst: Vec::new() },
         Receiving { socket, header, receiver, drops: Tally::default() },
     ))
 }
 
-impl Outlet for Sending {
+impl SendHalf for Sending {
     async fn send(
         &mut self,
         packets: impl Iterator<Item = ([u8; STAMP_LEN], &'static [u8])>,
@@ -87,8 +89,8 @@ impl Outlet for Sending {
             segment = HEADER_LEN + head.len() + body.len();
             [&self.header[..], &head, body].into_iter().for_each(|part| self.burst.extend_from_slice(part));
         }
-        match &mut self.exit {
-            Exit::Single(socket) => {
+        match &mut self.socket {
+            SendSocket::Single(socket) => {
                 for datagram in self.burst.chunks(segment) {
                     match socket.send(datagram) {
                         Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
@@ -96,7 +98,7 @@ impl Outlet for Sending {
                     }
                 }
             }
-            Exit::Trains { socket, to, sender, drops } => {
+            SendSocket::Trains { socket, to, sender, drops } => {
                 let sent = Volume::default();
                 let mut sending = sender.begin(socket, &sent, drops);
                 sending.push(to, &self.burst, segment);
@@ -115,7 +117,7 @@ impl Outlet for Sending {
     }
 }
 
-impl Inlet for Receiving {
+impl ReceiveHalf for Receiving {
     async fn receive(&mut self, mut on_packet: impl FnMut(Option<&[u8]>)) -> io::Result<()> {
         self.receiver.receive(&self.socket, &self.drops).await?;
         for datagram in self.receiver.trains().flat_map(|train| train.bytes.chunks(train.segment)) {

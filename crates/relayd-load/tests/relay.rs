@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use relayd::{Builder, Relay, Tls};
 use relayd_dial::{Dialer, Trust};
-use relayd_load::{Datagrams, Error, Load, Pace, Receivers, Rendezvous, Report, Storm, Workload};
+use relayd_load::{Allocation, Datagrams, Error, Load, Pace, Receivers, Report, Storm, Workload};
 
 const WORKLOAD: Workload = Workload {
     pairs: 2,
@@ -69,7 +69,7 @@ fn datagrams_and_trains_arrive_intact() {
         let relay = builder().start().unwrap();
         let allocate = |[a, b]: [_; 2]| {
             let endpoint = relay.allocate(a, b).unwrap();
-            Ok(Rendezvous {
+            Ok(Allocation {
                 address: endpoint.addresses[0],
                 server_disco: endpoint.server_disco,
                 vni: endpoint.vni,

@@ -24,7 +24,7 @@ pub struct HandshakeStream {
     tls: Option<Box<Tls>>,
     plaintext: Vec<u8>,
     unwritten: Vec<u8>,
-    /// For the buffers of a stranger's connection, beyond those that its place includes.
+    /// The charge for buffers beyond the allowance of a connection that has not logged in.
     charge: Option<Charge>,
     at_floor: bool,
 }
@@ -87,12 +87,12 @@ impl HandshakeStream {
         if self.at_floor { SockRef::from(&self.socket).set_linger(None) } else { Ok(()) }
     }
 
-    /// Pays for its buffers, and for `more` that the caller holds for it.
+    /// Charges its buffers to the budget, and `more` bytes that the caller holds for it.
     pub fn charge_buffers(&mut self, more: usize) -> io::Result<()> {
         let tls = self.tls.as_ref().map_or(0, |tls| tls.buffered());
         let bytes = more + tls + self.plaintext.capacity() + self.unwritten.capacity();
         let beyond = bytes.saturating_sub(PENDING_BUFFER_BYTES);
-        // It never shrinks, so that what the caller holds stays paid for.
+        // It never shrinks, so that the caller's bytes stay charged.
         match self.charge.as_mut().is_none_or(|charge| charge.try_resize(beyond.max(charge.amount()))) {
             true => Ok(()),
             false => Err(io::ErrorKind::OutOfMemory.into()),

@@ -14,7 +14,7 @@ use tokio::io::unix::AsyncFd;
 
 use crate::ktls::Keys;
 use crate::ktls_sys::{Direction, receive, send_control};
-use crate::socket::{Filled, poll_send, send_now, would_block};
+use crate::nonblocking::{Filled, poll_send, send_now, would_block};
 use crate::tls::invalid;
 
 const ALERT: u8 = 21;
@@ -41,7 +41,7 @@ struct State {
     uncounted_writes: u16,
 }
 
-/// Why a turn of reading stopped.
+/// Why `fill` stopped.
 enum Stop {
     Full,
     Drained,
@@ -69,7 +69,8 @@ impl KernelSocket {
                 return Poll::Ready(ending.map(|()| (scratch.borrow_mut(), 0)));
             }
             let mut readiness = ready!(self.socket.poll_read_ready(cx))?;
-            let (mut scratch, mut length) = (scratch.borrow_mut(), 0);
+            let mut scratch = scratch.borrow_mut();
+            let mut length = 0;
             match state.fill(self.socket.as_fd(), &mut scratch[at..at + READ_BYTES], &mut length) {
                 Ok(Stop::Full) => {}
                 Ok(Stop::Drained) => readiness.clear_ready(),
@@ -162,7 +163,7 @@ impl State {
         send_now(socket, buffers, usize::MAX)
     }
 
-    /// Where keys cannot change, says goodbye if the socket has room, and fails with the kind `Unsupported`.
+    /// Where keys cannot change, sends close_notify if the socket has room, and fails with the kind `Unsupported`.
     fn require_rekey(&self, socket: BorrowedFd<'_>) -> io::Result<()> {
         if self.keys.rekeys {
             return Ok(());

@@ -52,7 +52,8 @@ unsafe fn set_option(
 pub(crate) fn records_written(socket: BorrowedFd<'_>, info_len: usize) -> io::Result<u64> {
     let mut space = [0u8; 64];
     let info = space.get_mut(..info_len).ok_or(io::ErrorKind::InvalidInput)?;
-    let (value, mut length) = (info.as_mut_ptr().cast(), info_len as libc::socklen_t);
+    let value = info.as_mut_ptr().cast();
+    let mut length = info_len as libc::socklen_t;
     // SAFETY: `value` is writable for `length` bytes.
     let outcome = unsafe { libc::getsockopt(socket.as_raw_fd(), SOL_TLS, libc::TLS_TX, value, &mut length) };
     checked(outcome as isize)?;
@@ -74,7 +75,8 @@ pub(crate) fn receive(socket: BorrowedFd<'_>, space: &mut [u8]) -> io::Result<Op
 pub(crate) fn send_control(socket: BorrowedFd<'_>, kind: u8, body: &[u8]) -> io::Result<()> {
     let mut data = libc::iovec { iov_base: body.as_ptr().cast_mut().cast(), iov_len: body.len() };
     let mut record = record_type(libc::TLS_SET_RECORD_TYPE, kind);
-    let (message, flags) = (message(&mut data, &mut record), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+    let message = message(&mut data, &mut record);
+    let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
     // SAFETY: `message` points to `body` and `record`, which the kernel only reads.
     let sent = checked(unsafe { libc::sendmsg(socket.as_raw_fd(), &message, flags) })?;
     if sent == body.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
@@ -84,14 +86,16 @@ fn record_type(cmsg_type: c_int, kind: u8) -> RecordType {
     // SAFETY: the header is plain integers.
     let mut header: libc::cmsghdr = unsafe { std::mem::zeroed() };
     header.cmsg_len = (std::mem::offset_of!(RecordType, kind) + 1) as _;
-    (header.cmsg_level, header.cmsg_type) = (SOL_TLS, cmsg_type);
+    header.cmsg_level = SOL_TLS;
+    header.cmsg_type = cmsg_type;
     RecordType { header, kind }
 }
 
 fn message(data: &mut libc::iovec, record: &mut RecordType) -> libc::msghdr {
     // SAFETY: zeros are a message with no name, data or control.
     let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-    (message.msg_iov, message.msg_iovlen) = (data, 1);
+    message.msg_iov = data;
+    message.msg_iovlen = 1;
     message.msg_control = std::ptr::from_mut(record).cast();
     message.msg_controllen = size_of::<RecordType>() as _;
     message

@@ -12,6 +12,7 @@ mod ktls;
 mod ktls_card;
 mod ktls_socket;
 mod ktls_sys;
+mod nonblocking;
 mod socket;
 mod stream;
 mod tcp_buffers;

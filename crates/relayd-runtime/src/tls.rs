@@ -116,7 +116,8 @@ impl Tls {
 
     #[inline]
     fn read_records(&mut self, input: &mut [u8], mut on_plaintext: impl FnMut(&[u8])) -> io::Result<usize> {
-        let (length, mut done) = (input.len(), 0);
+        let length = input.len();
+        let mut done = 0;
         on_either_side!(&mut self.connection, |connection| loop {
             let status = connection.process_tls_records(&mut input[done..]);
             done += status.discard;

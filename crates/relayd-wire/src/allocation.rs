@@ -1,4 +1,5 @@
 //! The disco messages with which a client asks for a peer-relay endpoint, and is given one.
+//! Upstream they are `disco.AllocateUDPRelayEndpointRequest` and `disco.AllocateUDPRelayEndpointResponse`.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::time::Duration;

@@ -6,7 +6,7 @@ use crate::key::{DiscoKey, KEY_LEN, NONCE_LEN, SharedKey};
 pub const MAGIC: [u8; 6] = *b"TS\xf0\x9f\x92\xac";
 pub const CHALLENGE_LEN: usize = 32;
 
-/// Whether a packet has the shape of a disco message. Anyone can give a packet that shape.
+/// Whether a packet has the shape of a disco message, as in `disco.LooksLikeDiscoWrapper`. Anyone can fake it.
 #[inline]
 pub fn looks_like_disco(packet: &[u8]) -> bool {
     packet.len() >= MAGIC.len() + KEY_LEN + NONCE_LEN && packet.starts_with(&MAGIC)
@@ -33,7 +33,7 @@ pub enum Step {
     Answer = 6,
 }
 
-/// A message of the three-way bind.
+/// A message of the three-way bind. Its fields are those of `disco.BindUDPRelayEndpointCommon`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Handshake {
     pub step: Step,
@@ -65,7 +65,8 @@ impl Handshake {
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        let (vni, generation) = (self.vni.to_be_bytes(), self.generation.to_be_bytes());
+        let vni = self.vni.to_be_bytes();
+        let generation = self.generation.to_be_bytes();
         [&[self.step as u8, 0][..], &vni, &generation, self.remote.as_bytes(), &self.challenge].concat()
     }
 

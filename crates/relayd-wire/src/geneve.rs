@@ -16,11 +16,12 @@ pub struct Header {
 }
 
 impl Header {
-    /// The header and what follows it. Like Tailscale's relay, it looks at neither version nor options.
+    /// The header and what follows it. Like udprelay's `Server.handlePacket`, it ignores version and options.
     #[inline]
     pub fn parse(datagram: &[u8]) -> Option<(Self, &[u8])> {
         let (&[_, flags, p0, p1, v0, v1, v2, _], rest) = datagram.split_first_chunk::<HEADER_LEN>()?;
-        let (protocol, vni) = (u16::from_be_bytes([p0, p1]), u32::from_be_bytes([0, v0, v1, v2]));
+        let protocol = u16::from_be_bytes([p0, p1]);
+        let vni = u32::from_be_bytes([0, v0, v1, v2]);
         Some((Self { control: flags & CONTROL_BIT != 0, protocol, vni }, rest))
     }
 

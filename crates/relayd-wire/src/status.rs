@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::key::NodeKey;
 
-/// The two refusals that mean a fault in the relay, and not in the client's standing.
+/// The two refusals that mean a fault in the relay, and not that the client is denied.
 pub const CHECK_FAILED: &str = "the relay's admission check failed";
 pub const VERIFIER_DOWN: &str =
     "this relay cannot check this node now, because its verifier is down or busy. Try again later.";
@@ -45,7 +45,7 @@ pub struct Status {
     pub top_talkers: Vec<Talker>,
     pub usage: Usage,
     pub tenants: Vec<Tenant>,
-    pub mesh: Vec<Link>,
+    pub mesh: Vec<MeshLink>,
     pub tailnets: Vec<Tailnet>,
     /// Since the start, the commonest first.
     pub drops: Vec<Drops>,
@@ -120,7 +120,7 @@ pub struct Tenant {
 }
 
 #[derive(Debug, Deserialize, Serialize)]
-pub struct Link {
+pub struct MeshLink {
     pub peer: String,
     pub address: Option<SocketAddr>,
     pub state: String,
@@ -146,7 +146,7 @@ pub struct Drops {
     pub packets: u64,
 }
 
-/// One thing about the host, as the relay's own process finds it.
+/// One check of the host, made by the relay's own process.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Condition {
     pub name: String,

@@ -106,7 +106,8 @@ impl BindingRequest {
 
 pub type TransactionId = [u8; 12];
 
-/// A request that Tailscale's servers answer too: they insist on this software name and on a fingerprint.
+/// A request that Tailscale's servers answer too: `stun.ParseBindingRequest` wants this software name and a
+/// fingerprint.
 pub fn binding_request(id: TransactionId) -> Vec<u8> {
     let mut out = [&BINDING_REQUEST.to_be_bytes()[..], &[0, 0], &COOKIE, &id].concat();
     put_attribute(SOFTWARE, b"tailnode", &mut out);

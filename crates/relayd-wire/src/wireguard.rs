@@ -22,7 +22,8 @@ impl Message {
     #[inline]
     pub fn parse(datagram: &[u8]) -> Option<Self> {
         let ([kind, first, second], _) = datagram.as_chunks().0.split_first_chunk()?;
-        let (first, second) = (u32::from_le_bytes(*first), u32::from_le_bytes(*second));
+        let first = u32::from_le_bytes(*first);
+        let second = u32::from_le_bytes(*second);
         match (u32::from_le_bytes(*kind), datagram.len()) {
             (1, 148) => Some(Self::Initiation { sender: first }),
             (2, 92) => Some(Self::Response { sender: first, receiver: second }),

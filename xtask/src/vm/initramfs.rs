@@ -5,8 +5,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{PASSED, make_directory, make_empty_directory, output};
-use crate::workspace::{self, Result};
+use super::directory::{make_directory, make_empty_directory};
+use crate::workspace::{self, Result, output};
+
+/// What the guest prints if the tests ran and passed.
+pub const PASSED: &str = "vm-test: passed";
 
 /// The host's programs that the tests run, and their packages. Busybox's `ip` cannot make namespaces.
 const PROGRAMS: &[(&str, &str)] = &[

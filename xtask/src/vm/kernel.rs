@@ -4,8 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{make_directory, make_empty_directory, output};
-use crate::workspace::{self, Result};
+use super::directory::{make_directory, make_empty_directory};
+use crate::workspace::{self, Result, output};
 
 const META_PACKAGE: &str = "linux-image-cloud-amd64";
 

@@ -1,15 +1,18 @@
 //! Runs the tests in `crates/relayd/tests/vm` on a Debian kernel, in qemu.
 
+mod directory;
 mod initramfs;
 mod kernel;
 
+use std::env;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::{env, fs};
 
+use self::directory::make_directory;
+use self::initramfs::PASSED;
 use self::kernel::Kernel;
-use crate::workspace::{self, Profile, Result};
+use crate::workspace::{self, Profile, Result, output};
 
 /// Loaded in this order, each after what it depends on. The guest cannot load a module on demand.
 const MODULES: &[&[&str]] = &[
@@ -19,9 +22,6 @@ const MODULES: &[&[&str]] = &[
     &["crc32c_generic", "nf_tables", "nft_ct", "nft_fib_ipv4"],
 ];
 const TIMEOUT_SECONDS: &str = "300";
-/// What the guest prints if the tests ran and passed.
-const PASSED: &str = "vm-test: passed";
-
 pub fn test(kernel_packages: &[PathBuf], test_args: &[String]) -> Result<()> {
     if env::consts::ARCH != "x86_64" {
         return Err("vm-test boots an x86-64 kernel: run it on an x86-64 host".into());
@@ -29,7 +29,8 @@ pub fn test(kernel_packages: &[PathBuf], test_args: &[String]) -> Result<()> {
     let directory = workspace::target_directory()?.join("vm");
     make_directory(&directory)?;
     let kernel = Kernel::unpack(&directory, kernel_packages)?;
-    let (modules, relayd) = (kernel.modules(&MODULES.concat())?, workspace::build_relayd(Profile::Debug)?);
+    let modules = kernel.modules(&MODULES.concat())?;
+    let relayd = workspace::build_relayd(Profile::Debug)?;
     let initramfs = initramfs::build(&directory, &modules, &build_tests()?, &relayd, test_args)?;
     boot(&kernel.image, &initramfs)
 }
@@ -54,7 +55,8 @@ fn boot(kernel: &Path, initramfs: &Path) -> Result<()> {
         .stdout(Stdio::piped())
         .spawn()
         .map_err(|error| format!("cannot run timeout: {error}"))?;
-    let (mut passed, mut ran_none) = (false, false);
+    let mut passed = false;
+    let mut ran_none = false;
     for line in BufReader::new(qemu.stdout.take().ok_or("qemu has no console")?)
         .split(b'\n')
         .map_while(|line| line.ok())
@@ -73,25 +75,4 @@ fn boot(kernel: &Path, initramfs: &Path) -> Result<()> {
         _ if !passed => Err("the tests failed in the guest".into()),
         _ => Ok(()),
     }
-}
-
-/// Runs a program and returns what it prints.
-fn output(command: &mut Command) -> Result<String> {
-    let program = command.get_program().to_string_lossy().into_owned();
-    match command.stderr(Stdio::inherit()).output() {
-        Ok(output) if output.status.success() => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-        Ok(output) => Err(format!("{program} failed ({})", output.status)),
-        Err(error) => Err(format!("cannot run {program}: {error}; docs/testing.md lists what to install")),
-    }
-}
-
-fn make_directory(path: &Path) -> Result<()> {
-    fs::create_dir_all(path).map_err(|error| format!("cannot make {}: {error}", path.display()))
-}
-
-fn make_empty_directory(path: &Path) -> Result<()> {
-    if path.exists() {
-        fs::remove_dir_all(path).map_err(|error| format!("cannot remove {}: {error}", path.display()))?;
-    }
-    make_directory(path)
 }

@@ -8,7 +8,9 @@ use relayd_common::tenant;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::{ADMIN_TOKEN_VARIABLE, AUTH_KEY_VARIABLE, Layer, check, name, nearest, text};
+use super::layer::{Layer, check, name, nearest};
+use crate::values::text;
+use crate::values::variables::{ADMIN_TOKEN_VARIABLE, AUTH_KEY_VARIABLE};
 
 /// What a file sets.
 #[derive(Default)]
@@ -191,8 +193,8 @@ mod fuzz {
 
     #[test]
     fn config_files_and_every_value() {
-        let options: Vec<Arg> = crate::options::Cli::command().get_arguments().cloned().collect();
-        let tables: Vec<_> = super::super::TABLES.iter().map(|table| (table.command)()).collect();
+        let options: Vec<Arg> = crate::cli::Cli::command().get_arguments().cloned().collect();
+        let tables: Vec<_> = crate::options::TABLES.iter().map(|table| (table.command)()).collect();
         let seeds = [
             "Listen = ':443'\nstun = '[::1]:1'\nshards = 2\npin_cpus = '0,2-3'\nvarz = true",
             "key-rate = '80 Mbit/s'\nudp-buffer = '1.5MiB'\nconnection-rate = 0.5\ntcp-keepalive = '1h2.5µs'",

@@ -39,7 +39,8 @@ fn limit_files(mount: &str, groups: &str) -> Option<Vec<PathBuf>> {
         (if unified { controllers.is_empty() } else { has_memory(controllers) }).then_some(group)
     })?;
     let mut fields = place.split(' ').skip(3).map(|field| field.replace("\\040", " ").replace("\\134", "\\"));
-    let (root, point) = (fields.next()?, PathBuf::from(fields.next()?));
+    let root = fields.next()?;
+    let point = PathBuf::from(fields.next()?);
     // A container sees its own group as the top of the mount.
     let directories = Path::new(group).strip_prefix(root).ok()?.ancestors().map(|below| point.join(below));
     Some(directories.flat_map(|directory| names.iter().map(move |name| directory.join(name))).collect())

@@ -68,7 +68,8 @@ impl Envelope {
     /// Where a received message came from, and its segment size if it is a train.
     #[inline]
     pub fn open(&self, header: &mmsghdr) -> (UdpPath, Option<usize>) {
-        let (mut local, mut segment) = (None, None);
+        let mut local = None;
+        let mut segment = None;
         let control_length: usize = header.msg_hdr.msg_controllen as _;
         let mut rest = self.control.get(..control_length).unwrap_or_default();
         while let Some(message) = read::<cmsghdr>(rest) {
@@ -157,7 +158,9 @@ impl Envelope {
         let length = CONTROL_HEADER + size_of::<T>();
         // SAFETY: it holds only integers.
         let mut message: cmsghdr = unsafe { std::mem::zeroed() };
-        (message.cmsg_len, message.cmsg_level, message.cmsg_type) = (length as _, level, kind);
+        message.cmsg_len = length as _;
+        message.cmsg_level = level;
+        message.cmsg_type = kind;
         write(&mut self.control[at..], message);
         write(&mut self.control[at + CONTROL_HEADER..], value);
         at + length.next_multiple_of(size_of::<usize>())

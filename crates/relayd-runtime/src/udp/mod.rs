@@ -4,6 +4,7 @@
 
 mod header;
 mod overflow;
+mod reasons;
 mod receive;
 mod send;
 mod slots;
@@ -12,17 +13,7 @@ mod socket;
 mod tests;
 
 pub use overflow::Overflows;
+pub use reasons::IoDrop;
 pub use receive::{Receiver, Train};
 pub use send::{Sender, Sending};
 pub use socket::{BatchSocket, SocketOptions, bind_group};
-
-relayd_common::reasons! {
-    /// Why a datagram was lost on its way in or out.
-    pub enum IoDrop {
-        /// Larger than the service accepts, or the kernel failed to hand it over.
-        Unreadable = "unreadable",
-        SendBufferFull = "send_buffer_full",
-        /// The kernel refused it, such as for want of a route.
-        SendFailed = "send_failed",
-    }
-}

@@ -33,7 +33,8 @@ impl Overflows {
 fn kernel_count(socket: &Socket) -> io::Result<u32> {
     const DROPS: usize = libc::SK_MEMINFO_DROPS as usize;
     let mut info = [0u32; DROPS + 1];
-    let (fd, mut length) = (socket.as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+    let fd = socket.as_raw_fd();
+    let mut length = size_of_val(&info) as libc::socklen_t;
     // SAFETY: the pointer and the length describe `info`, which outlives the call.
     check(unsafe {
         libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, info.as_mut_ptr().cast(), &mut length)

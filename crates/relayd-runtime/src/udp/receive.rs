@@ -42,7 +42,8 @@ impl Receiver {
         let mut envelopes = vec![Envelope::new(); RECEIVE_MESSAGES];
         let mut headers = vec![empty_header(); RECEIVE_MESSAGES];
         for ((header, envelope), vector) in headers.iter_mut().zip(&mut envelopes).zip(&mut vectors) {
-            (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (vector, 1);
+            header.msg_hdr.msg_iov = vector;
+            header.msg_hdr.msg_iovlen = 1;
             envelope.lend(header);
         }
         let wanted = MIN_RECEIVE_MESSAGES;
@@ -58,7 +59,7 @@ impl Receiver {
         })
     }
 
-    /// Waits for the next batch, and gives the rest of the shard its turns when there is no wait. Fails
+    /// Waits for the next batch, and yields to the shard's other tasks if one is ready at once. Fails
     /// only when the runtime is shutting down.
     pub async fn receive(&mut self, socket: &BatchSocket, drops: &Tally<IoDrop>) -> io::Result<()> {
         if self.full_batches >= RECEIVES_PER_TURN || self.driver.is_ring_due() {
@@ -129,7 +130,8 @@ impl Receiver {
 
     fn fill(&mut self, socket: &BatchSocket) -> io::Result<()> {
         self.forget_batch();
-        let (headers, flags) = (self.headers.as_mut_ptr(), libc::MSG_DONTWAIT as _);
+        let headers = self.headers.as_mut_ptr();
+        let flags = libc::MSG_DONTWAIT as _;
         // SAFETY: there are at least `wanted` headers, and each describes memory that `self` owns.
         let count = unsafe { libc::recvmmsg(socket.fd(), headers, self.wanted as _, flags, null_mut()) };
         self.received = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;

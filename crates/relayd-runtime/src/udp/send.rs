@@ -97,7 +97,8 @@ impl<'a> Sending<'a> {
             self.flush();
         }
         let Sender { messages, runs, .. } = &mut *self.work;
-        let (index, bytes) = (runs.len(), run.len());
+        let index = runs.len();
+        let bytes = run.len();
         runs.push(Run {
             memory: iovec { iov_base: run.as_ptr().cast_mut().cast(), iov_len: bytes },
             next: None,
@@ -117,7 +118,8 @@ impl<'a> Sending<'a> {
 
     fn flush(&mut self) {
         self.write_headers();
-        let (mut next, mut sent) = (0, (0, 0));
+        let mut next = 0;
+        let mut sent = (0, 0);
         while let Some(&message) = self.work.messages.get(next) {
             let waiting = &self.work.messages[next..];
             // SAFETY: the headers point to envelopes and vectors that have not changed since they were
@@ -168,7 +170,8 @@ impl<'a> Sending<'a> {
 
     #[cold]
     fn send_unsegmented(&self, message: &Message) {
-        let (mut envelope, mut header) = (Envelope::new(), empty_header());
+        let mut envelope = Envelope::new();
+        let mut header = empty_header();
         envelope.address(&mut header, &message.to, self.socket.is_ipv6, None);
         header.msg_hdr.msg_iovlen = 1;
         let mut vectors = [iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; SEND_SEGMENTS];

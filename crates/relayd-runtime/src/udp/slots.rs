@@ -16,7 +16,8 @@ pub(super) struct Slots {
 impl Slots {
     pub fn new(count: usize, bytes: usize) -> io::Result<Self> {
         let stride = bytes.next_multiple_of(PAGE) + STAGGER;
-        let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let kind = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: a new anonymous mapping, at an address of the kernel's choice, overlaps nothing.
         let start = unsafe { libc::mmap(null_mut(), count * stride, access, kind, -1, 0) };
         if start == libc::MAP_FAILED {

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use parking_lot::Mutex;
 use relayd_common::Moment;
 use relayd_common::limits::operator::{SAMPLE, STATUS_ROWS};
-use relayd_wire::status::{Client, Drops, Link, Listeners, Status, Tailnet, Tenant, Usage};
+use relayd_wire::status::{Client, Drops, Listeners, Status, Tailnet, Tenant, Usage};
 
 use self::talkers::Rates;
 use self::timeline::Timeline;
@@ -86,8 +86,8 @@ fn tenants(stats: &Stats, clients: &[Client]) -> Vec<Tenant> {
     counts.into_iter().map(tenant).collect()
 }
 
-fn link(MeshLink { peer, address, state, problem, .. }: MeshLink) -> Link {
-    Link { peer, address, state: state.into(), problem }
+fn link(MeshLink { peer, address, state, problem, .. }: MeshLink) -> relayd_wire::status::MeshLink {
+    relayd_wire::status::MeshLink { peer, address, state: state.into(), problem }
 }
 
 fn tailnet(session: TailnetSession) -> Tailnet {

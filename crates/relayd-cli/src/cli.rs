@@ -1,0 +1,99 @@
+//! The whole command line, merged with the variables and the config file.
+
+use std::path::PathBuf;
+
+use clap::{Arg, Command, CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::commands::{bench, derp_map, doctor, keygen, tunnel};
+use crate::config::{Layer, file, read_variables, variable_name, with_defaults};
+use crate::options::{Options, TABLES, Table};
+use crate::values::variables::{ADMIN_TOKEN_VARIABLE, variable};
+
+/// A relay for Tailscale and WireGuard: DERP, STUN, the UDP peer relay, a forwarder and a hub.
+#[derive(Debug, Parser)]
+#[command(name = "relayd", version, after_help = AFTER_HELP, args_override_self = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub action: Option<Action>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+const AFTER_HELP: &str = "\
+ADDR is ip:port, [ip]:port, or :port for every interface.
+With no arguments relayd serves on loopback only. --hostname makes the defaults public.
+Each option is also a key of the config file. A flag beats a variable, which beats the file.";
+
+#[derive(Debug, Subcommand)]
+pub enum Action {
+    /// Measure the throughput, loss and delay of a DERP server
+    Bench(bench::Bench),
+    /// Check the options and the files that they name, without opening a port or writing a file
+    Check {
+        /// The config file, in place of --config
+        file: Option<PathBuf>,
+    },
+    /// Print the script that completes relayd's commands and flags in a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Stand in for derper, with its flags and files; `relayd derper -help` lists them
+    Derper {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        flags: Vec<String>,
+    },
+    /// Print the DERP map entry of a relay that runs with the same options
+    DerpMap {
+        /// Who reads it
+        #[arg(long, ignore_case = true, default_value = "headscale")]
+        format: derp_map::Format,
+    },
+    /// Test a relay step by step, and say how to fix what is broken
+    Doctor(doctor::Doctor),
+    /// Make a private key for `relayd tunnel`, and print its public key
+    Keygen(keygen::Keygen),
+    /// Show the traffic, the clients and the problems of the relay at --admin
+    Status {
+        /// Print the admin listener's JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Carry local UDP, such as WireGuard's, to peers through a relay: over UDP or else TLS
+    Tunnel(tunnel::Tunnel),
+}
+
+/// Exits on `--help`, `--version` or a wrong flag.
+pub fn load() -> Result<Cli, String> {
+    let flags = command().get_matches();
+    let options: Vec<Arg> = Cli::command().get_arguments().cloned().collect();
+    let variables = read_variables(&options)?;
+    let checked = flags.subcommand_matches("check").and_then(|check| check.get_one::<PathBuf>("file"));
+    let named = checked.or_else(|| flags.get_one("config")).cloned();
+    let path = named.or_else(|| variables.get("config")?.first().map(PathBuf::from));
+    let tables: Vec<_> = TABLES.iter().map(|table| (table.command)()).collect();
+    let file = path.map(|path| file::read(&path, &options, &tables)).transpose()?.unwrap_or_default();
+    let mut layer = file.options;
+    if variable(ADMIN_TOKEN_VARIABLE).is_some() {
+        layer.remove("admin-token-file");
+    }
+    layer.extend(variables);
+    merge(layer, &file.tables).map_err(|error| error.to_string())
+}
+
+fn merge(options: Layer, tables: &[(String, Layer)]) -> Result<Cli, clap::Error> {
+    let mut cli = Cli::from_arg_matches(&with_defaults(command(), &options).try_get_matches()?)?;
+    for Table { command, add } in TABLES {
+        for (name, keys) in tables.iter().filter(|(name, _)| name == command().get_name()) {
+            add(&mut cli.options, &with_defaults(command(), keys).try_get_matches_from([name])?)?;
+        }
+    }
+    Ok(cli)
+}
+
+pub fn command() -> Command {
+    Cli::command().mut_args(|arg| {
+        let help = format!("{} [env: {}]", arg.get_help().cloned().unwrap_or_default(), variable_name(&arg));
+        arg.help(help).global(true)
+    })
+}

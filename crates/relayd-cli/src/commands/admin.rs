@@ -1,0 +1,79 @@
+//! A client of the admin listener that the options name.
+
+use std::net::SocketAddr;
+
+use relayd_common::limits::admin::REQUEST_TIME;
+use relayd_common::limits::operator::ADMIN_REPLY_BYTES;
+use relayd_common::text::printable;
+use relayd_dial::http_client::{self, HttpClient, HttpError, Method, Route, StatusCode};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::options::Options;
+use crate::values::address::from_this_host;
+use crate::values::variables::ADMIN_TOKEN_VARIABLE;
+
+pub struct Admin {
+    pub address: SocketAddr,
+    token: Option<String>,
+}
+
+impl Admin {
+    pub fn of(options: &Options) -> Result<Self, String> {
+        let address = options
+            .admin
+            .0
+            .ok_or("the admin listener is off. Give --admin an address, here and in the relay.")?;
+        Ok(Self { address: from_this_host(address), token: options.admin_token()? })
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, String> {
+        self.ask(Method::GET, path, String::new()).await
+    }
+
+    pub async fn post<T: DeserializeOwned>(&self, path: &str, body: String) -> Result<T, String> {
+        self.ask(Method::POST, path, body).await
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, method: Method, path: &str, body: String) -> Result<T, String> {
+        let address = self.address;
+        let (status, body) = self.exchange(method, path, body).await.map_err(|cause| {
+            format!(
+                "no relay answers at {address}: {}. Start relayd, or give the --config or --admin that it runs with.",
+ cause.to_string().trim_end_matches('.')
+            )
+        })?;
+        let foreign =
+            || format!("{address} is not the admin listener of this relayd ({status}). Check --admin.");
+        match status {
+            StatusCode::OK => serde_json::from_slice(&body).map_err(|_| foreign()),
+            StatusCode::UNAUTHORIZED => Err(format!(
+                "the relay at {address} wants its admin token. Give it with --admin-token-file or {ADMIN_TOKEN_VARIABLE}."
+            )),
+            _ => Err(serde_json::from_slice::<Value>(&body).unwrap_or_default()["error"]
+                .as_str()
+                .map_or_else(foreign, printable)),
+        }
+    }
+
+    async fn exchange(
+        &self,
+        method: Method,
+        path: &str,
+        body: String,
+    ) -> Result<(StatusCode, Vec<u8>), HttpError> {
+        let client = HttpClient::new(http_client::Options {
+            route: Route::Direct,
+            tls: None,
+            timeout: REQUEST_TIME,
+            reply_bytes: ADMIN_REPLY_BYTES,
+            pool: None,
+        })?;
+        let mut request = client.request(method, format!("http://{}{path}", self.address)).body(body);
+        if let Some(token) = &self.token {
+            request = request.bearer_auth(token);
+        }
+        let reply = client.fetch(request).await?;
+        Ok((reply.status(), reply.into_body().into()))
+    }
+}

@@ -1,0 +1,120 @@
+//! Describes to the library the server that derper would be with these flags and variables.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use relayd::{Builder, Relay, Tls};
+
+use super::flags::Flags;
+use super::listeners::Listeners;
+use super::{certificate, rates};
+use crate::options::set;
+use crate::values::home::parse_home;
+use crate::values::text;
+use crate::values::variables::variable;
+
+const ROOTS_KEY_FILE: &str = "/var/lib/derper/derper.key";
+const TAILSCALED_SOCKET: &str = "/var/run/tailscale/tailscaled.sock";
+/// What Go makes of a keep-alive time of 0.
+const GO_KEEPALIVE: Duration = Duration::from_secs(15);
+
+pub fn builder(flags: &Flags) -> Result<Builder, String> {
+    refuse_fleet_flags(flags)?;
+    let listeners = Listeners::of(flags)?;
+    let mut builder = Relay::builder().derp(listeners.derp).tls(Tls::Off);
+    if listeners.tls {
+        builder = builder.tls(certificate::tls(flags)?).hostname(flags.text("hostname"));
+    }
+    builder = set(builder, Builder::http, listeners.http);
+    builder = set(builder, Builder::stun, listeners.stun);
+    builder = builder.limits(rates::limits(flags, listeners.tls)?);
+    if !flags.is_on("dev") {
+        builder = builder.derper_key_file(key_file(flags)?);
+    }
+    timeouts(pages(mesh(admission(builder, flags), flags)?, flags)?, flags)
+}
+
+fn refuse_fleet_flags(flags: &Flags) -> Result<(), String> {
+    let setec = ["secrets-url", "secrets-path-prefix", "secrets-cache-dir"];
+    if let Some(name) = setec.into_iter().find(|name| flags.optional(name).is_some()) {
+        return Err(format!(
+            "-{name} is for setec, which serves Tailscale's own fleet; give the mesh key with -mesh-psk-file"
+        ));
+    }
+    if flags.is_on("ace") {
+        return Err("-ace is for ACE, which serves Tailscale's own fleet; leave it out".to_owned());
+    }
+    Ok(())
+}
+
+/// As `loadConfig` in cmd/derper.
+fn key_file(flags: &Flags) -> Result<&str, &'static str> {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let is_root = status.lines().any(|line| line.starts_with("Uid:\t0\t"));
+    flags.optional("c").or(is_root.then_some(ROOTS_KEY_FILE)).ok_or("give the path of the key file with -c")
+}
+
+fn admission(mut builder: Builder, flags: &Flags) -> Builder {
+    if flags.is_on("verify-clients") {
+        builder = builder.tailscaled_socket(flags.optional("socket").unwrap_or(TAILSCALED_SOCKET));
+    }
+    if let Some(url) = flags.optional("verify-client-url") {
+        builder = builder.verify_url(url).fail_open(flags.is_on("verify-client-url-fail-open"));
+    }
+    builder.require_all_checks(true)
+}
+
+fn mesh(builder: Builder, flags: &Flags) -> Result<Builder, String> {
+    let key = if flags.is_on("dev") {
+        text_variable("TAILSCALE_DERPER_MESH_KEY")
+    } else {
+        mesh_key_file(flags).map(|path| text::read(&path)).transpose()?
+    };
+    let key = key.as_deref().map(str::trim).filter(|key| !key.is_empty());
+    let peers = list(flags.text("mesh-with"));
+    if key.is_none() && !peers.is_empty() {
+        return Err(
+            "-mesh-with needs a key in -mesh-psk-file, or with -dev in TAILSCALE_DERPER_MESH_KEY".to_owned()
+        );
+    }
+    Ok(set(set(builder, Builder::mesh_key, key), Builder::mesh_with, peers))
+}
+
+/// The default is that of `defaultMeshPSKFile` in cmd/derper.
+fn mesh_key_file(flags: &Flags) -> Option<PathBuf> {
+    if flags.is_given("mesh-psk-file") {
+        return flags.optional("mesh-psk-file").map(PathBuf::from);
+    }
+    let homes = ["/home/derp".into(), variable("HOME").unwrap_or_default()];
+    homes.iter().map(|home| Path::new(home).join("keys/derp-mesh.key")).find(|path| path.exists())
+}
+
+fn pages(mut builder: Builder, flags: &Flags) -> Result<Builder, String> {
+    let home = parse_home(flags.text("home")).map_err(|fix| format!("-home is not valid: {fix}"))?;
+    builder = set(builder, Builder::bootstrap_dns, list(flags.text("bootstrap-dns-names")));
+    builder =
+        set(builder, Builder::unpublished_bootstrap_dns, list(flags.text("unpublished-bootstrap-dns-names")));
+    for ranges in ["TS_ALLOW_DEBUG_IP", "TS_DEBUG_TRUSTED_CIDRS"].into_iter().filter_map(text_variable) {
+        builder = set(builder, Builder::varz_allow, list(&ranges));
+    }
+    builder = set(builder, Builder::varz_key_file, variable("TS_DEBUG_KEY_PATH"));
+    Ok(builder.home(home).retired(!flags.is_on("derp")).varz(true))
+}
+
+fn timeouts(builder: Builder, flags: &Flags) -> Result<Builder, String> {
+    let keepalive =
+        flags.time("tcp-keepalive-time").map(|idle| if idle.is_zero() { GO_KEEPALIVE } else { idle });
+    let limit =
+        |name| flags.time(name).ok_or_else(|| format!("-{name} cannot be negative; 0 switches it off"));
+    let builder = set(builder, Builder::tcp_keepalive, keepalive);
+    Ok(builder.tcp_user_timeout(limit("tcp-user-timeout")?).tcp_write_timeout(limit("tcp-write-timeout")?))
+}
+
+fn list(text: &str) -> Vec<&str> {
+    text.split(',').map(str::trim).filter(|item| !item.is_empty()).collect()
+}
+
+fn text_variable(name: &str) -> Option<String> {
+    variable(name).map(|value| value.to_string_lossy().into_owned())
+}

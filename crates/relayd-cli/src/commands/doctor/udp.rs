@@ -1,0 +1,150 @@
+//! STUN, and a bind and a packet at the peer relay.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+
+use relayd_common::limits::operator::{DOCTOR_ADDRESSES, DOCTOR_ATTEMPTS};
+use relayd_common::limits::udp::{STUN_REQUEST_BYTES, STUN_WAIT};
+use relayd_load::{Allocation, PeerPair};
+use relayd_wire::allocation::{Request, Response};
+use relayd_wire::disco;
+use relayd_wire::key::{DiscoKey, SecretKey};
+use relayd_wire::stun::{BindingResponse, binding_request};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::derp::Client;
+use super::local::Local;
+use super::report::{Outcome, Report};
+use crate::values::address::from_this_host;
+
+const USUAL_STUN_PORT: u16 = 3478;
+const FIREWALL: &str = "Check that the firewall and any port forward let UDP in.";
+const HAIRPIN: &str = "Behind NAT a host may not reach its own public address: test from another.";
+
+pub fn check_stun(report: &mut Report, server: Option<IpAddr>, port: Option<u16>, local: Option<&Local>) {
+    let listener = local.and_then(|local| local.status.listeners.stun).map(from_this_host);
+    if local.is_some() && listener.is_none() {
+        return report.skip("STUN", "it is off, so this relay helps no client to find a direct path");
+    }
+    let Some(ip) = server.or(listener.map(|listener| listener.ip())) else {
+        return report.skip("STUN", "the steps above found no server");
+    };
+    let known_port = port.or(listener.map(|listener| listener.port()));
+    let address = SocketAddr::new(ip, known_port.unwrap_or(USUAL_STUN_PORT));
+    match ask_stun(address) {
+        Ok(mapped) if is_private(mapped.ip()) && !is_private(ip) && local.is_none() => {
+            let fix =
+                "If you are not on its network, a container gateway hides clients: use the host's network.";
+            report.warn("STUN", format!("{address} sees this host at the private address {mapped}. {fix}"));
+        }
+        Ok(mapped) => report.pass("STUN", format!("{address} sees this host at {mapped}")),
+        Err(cause) => {
+            let (outcome, doubt) = match known_port {
+                None => (Outcome::Warn, "If STUN is on another port, give --stun-port."),
+                _ if listener.is_some_and(|listener| ask_stun(listener).is_ok()) => (Outcome::Warn, HAIRPIN),
+                _ => (Outcome::Fail, "Without STUN clients find no direct path."),
+            };
+            report.note(outcome, "STUN", format!("{address}: {cause}. {FIREWALL} {doubt}"));
+        }
+    }
+}
+
+fn is_private(ip: IpAddr) -> bool {
+    match ip {
+        IpAddr::V4(ip) => ip.is_private() || ip.is_loopback(),
+        IpAddr::V6(ip) => ip.is_unique_local() || ip.is_loopback(),
+    }
+}
+
+fn ask_stun(server: SocketAddr) -> io::Result<SocketAddr> {
+    let any: IpAddr =
+        if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0))?;
+    let id = rand::random();
+    let mut reply = [0; STUN_REQUEST_BYTES];
+    socket.connect(server)?;
+    socket.set_read_timeout(Some(STUN_WAIT))?;
+    for _ in 0..DOCTOR_ATTEMPTS {
+        socket.send(&binding_request(id))?;
+        match socket.recv(&mut reply).map(|length| BindingResponse::parse(&reply[..length])) {
+            Ok(Some(response)) if response.id == id => return Ok(response.mapped),
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+            _ => {}
+        }
+    }
+    Err(io::Error::other("no answer"))
+}
+
+/// What the admin listener and the allocator both say of a new endpoint.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Endpoint {
+    server_disco: DiscoKey,
+    addr_ports: Vec<SocketAddr>,
+    #[serde(rename = "VNI")]
+    vni: u32,
+}
+
+pub async fn check_peer_relay(report: &mut Report, client: Option<&mut Client>, local: Option<&Local>) {
+    let keys = [(); 2].map(|()| SecretKey::generate());
+    let listener = local.and_then(|local| local.status.listeners.peer_relay).map(from_this_host);
+    let endpoint = match (local, client) {
+        (Some(_), _) if listener.is_none() => Err((Outcome::Skip, "it is off".into())),
+        (Some(local), _) => {
+            let body = json!({ "ClientDisco": keys.each_ref().map(SecretKey::disco_key) }).to_string();
+            local.admin.post("/v1/peer-relay/endpoints", body).await.map_err(|cause| (Outcome::Fail, cause))
+        }
+        (None, Some(client)) => ask_allocator(client, &keys).await.map_err(|why| (Outcome::Skip, why.into())),
+        (None, None) => Err((Outcome::Skip, "asking for an endpoint needs a login".into())),
+    };
+    match endpoint {
+        Ok(endpoint) => bind_everywhere(report, &keys, &endpoint, listener),
+        Err((outcome, why)) => report.note(outcome, "peer relay", why),
+    }
+}
+
+async fn ask_allocator(client: &mut Client, keys: &[SecretKey; 2]) -> Result<Endpoint, &'static str> {
+    let allocator = client.allocator.ok_or("this server offers none over DERP")?;
+    let request = Request { clients: keys.each_ref().map(SecretKey::disco_key), generation: 1 };
+    let shared = keys[0].shared_with(allocator.as_bytes());
+    let mut packet = Vec::new();
+    disco::seal(&request.clients[0], &shared, &request.to_bytes(), &mut packet);
+    let answer = client.send(client.server, &packet).await.and(client.receive(client.server).await).ok();
+    let response = answer.and_then(|packet| Response::parse(&shared.open(disco::split(&packet)?.1)?));
+    let Response { server, addresses, vni, .. } = response
+        .ok_or("this key gets no endpoint: give a --client-key that does, or run this on the relay's host")?;
+    Ok(Endpoint { server_disco: server, addr_ports: addresses, vni })
+}
+
+fn bind_everywhere(
+    report: &mut Report,
+    keys: &[SecretKey; 2],
+    endpoint: &Endpoint,
+    listener: Option<SocketAddr>,
+) {
+    let Endpoint { server_disco, vni, .. } = *endpoint;
+    let bind =
+        |address| PeerPair::with_keys(keys, Allocation { address, server_disco, vni }, DOCTOR_ATTEMPTS);
+    let addresses = endpoint.addr_ports.iter().take(DOCTOR_ADDRESSES);
+    let attempts: Vec<_> = addresses.map(|&address| (address, bind(address).map(drop))).collect();
+    let working: Vec<_> =
+        attempts.iter().filter(|(_, attempt)| attempt.is_ok()).map(|(address, _)| address.ip()).collect();
+    // A host always reaches its own private address, which says nothing of the public one.
+    let tried_public = attempts.iter().any(|(address, _)| !is_private(address.ip()));
+    let (outcome, doubt) = if working.iter().any(|&ip| !is_private(ip) || !tried_public) {
+        (Outcome::Skip, "Clients need only one address that works.")
+    } else if !working.is_empty() || listener.is_some_and(|listener| bind(listener).is_ok()) {
+        (Outcome::Warn, HAIRPIN)
+    } else {
+        (Outcome::Fail, "Behind NAT, set advertise to the public address and port.")
+    };
+    for (address, attempt) in attempts {
+        match attempt {
+            Ok(()) => {
+                report.pass("peer relay", format!("two clients bound at {address}, and a packet passed"))
+            }
+            Err(cause) => report.note(outcome, "peer relay", format!("{cause} {doubt}")),
+        }
+    }
+}

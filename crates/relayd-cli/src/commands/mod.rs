@@ -1,0 +1,13 @@
+//! The subcommands, and what they share: the admin client and text for a terminal.
+
+mod admin;
+pub mod bench;
+pub mod derp_map;
+pub mod derper;
+pub mod doctor;
+mod format;
+pub mod keygen;
+pub mod serve;
+pub mod status;
+pub mod summary;
+pub mod tunnel;

@@ -1,0 +1,93 @@
+use std::net::TcpListener;
+use std::{io, thread};
+
+use relayd::{Builder, Relay};
+use relayd_common::limits::admission::RELOAD_RETRY;
+use relayd_common::shortage;
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::process::logging::{self, LogLevel};
+use crate::process::{Failure, print, systemd};
+
+/// Runs the relay until SIGTERM or SIGINT. On SIGHUP it applies what `read_again` gives.
+pub fn run(
+    builder: Builder,
+    inherited: Vec<TcpListener>,
+    read_again: impl Fn() -> Result<(Builder, LogLevel), String>,
+    summary: impl FnOnce(&Relay) -> String,
+) -> Result<(), Failure> {
+    let no_signals = |cause: io::Error| Failure::Other(format!("cannot listen for signals: {cause}"));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(no_signals)?;
+    runtime.block_on(async {
+        // Before any port opens, so that whoever sees the relay can also signal it.
+        let mut terminate = signal(SignalKind::terminate()).map_err(no_signals)?;
+        let mut interrupt = signal(SignalKind::interrupt()).map_err(no_signals)?;
+        let mut hang_up = signal(SignalKind::hangup()).map_err(no_signals)?;
+        let relay = inherited.into_iter().fold(builder, Builder::inherit_listener).start()?;
+        print_in_background(summary(&relay));
+        systemd::notify(NotifyState::Ready);
+        let reloads = async {
+            while hang_up.recv().await.is_some() {
+                retry_while_short(|| {
+                    read_again().and_then(|(builder, level)| reload(&relay, builder, level))
+                })
+                .await;
+            }
+        };
+        let name = tokio::select! {
+            _ = terminate.recv() => "SIGTERM",
+            _ = interrupt.recv() => "SIGINT",
+            _ = async { tokio::join!(reloads, systemd::feed_watchdog(&relay)) } => "the end of signals",
+        };
+        tracing::info!("draining on {name}");
+        systemd::notify(NotifyState::Stopping);
+        relay.shutdown_async().await;
+        Ok(())
+    })
+}
+
+/// Standard output may be a full pipe, and signals must work all the same.
+fn print_in_background(summary: String) {
+    let warn = |cause: io::Error| {
+        tracing::warn!("cannot print the DERP map entry: {cause}; relayd derp-map prints it again");
+    };
+    thread::Builder::new().spawn(move || print(&summary).unwrap_or_else(warn)).map_or_else(warn, drop);
+}
+
+/// A reload may carry a revocation, so one that fails for a shortage on this host is tried until that is over.
+async fn retry_while_short(reload: impl Fn() -> Result<(), String>) {
+    let mut has_warned = false;
+    while let Err((cause, is_shortage)) = shortage::watch(&reload) {
+        if !is_shortage {
+            tracing::error!("reload failed, and nothing changed: {cause}");
+            return tracing::error!("no key is revoked until that is corrected and SIGHUP is sent again");
+        }
+        if !std::mem::replace(&mut has_warned, true) {
+            tracing::error!(
+                "reload failed for lack of descriptors or memory, and is tried until it works: {cause}"
+            );
+        }
+        tokio::time::sleep(RELOAD_RETRY).await;
+    }
+}
+
+fn reload(relay: &Relay, builder: Builder, level: LogLevel) -> Result<(), String> {
+    let waiting = relay.reload(builder).map_err(|error| error.to_string())?;
+    logging::set_level(level);
+    if !waiting.is_empty() {
+        let options: Vec<_> = waiting.into_iter().map(option_name).collect();
+        tracing::warn!("these changes need a restart: {}", options.join(", "));
+    }
+    tracing::info!("reloaded on SIGHUP");
+    Ok(())
+}
+
+/// The library names a setting by its builder method.
+fn option_name(method: &str) -> String {
+    match method {
+        "derp" => "listen".to_owned(),
+        "admin_token" | "mesh_key" => format!("the {}", method.replace('_', " ")),
+        _ => method.replace('_', "-"),
+    }
+}

@@ -1,0 +1,32 @@
+//! systemd's socket activation, notifications and watchdog. Under any other parent none of this does anything.
+
+use std::net::TcpListener;
+
+use listenfd::ListenFd;
+use relayd::Relay;
+use sd_notify::NotifyState;
+
+/// Call it before any thread starts, because it changes the environment.
+pub fn inherited_listeners() -> Result<Vec<TcpListener>, String> {
+    let mut sockets = ListenFd::from_env();
+    let taken = (0..sockets.len()).filter_map(|index| sockets.take_tcp_listener(index).transpose());
+    taken.collect::<Result<_, _>>().map_err(|cause| {
+        format!("cannot use a socket that was passed in: {cause}. The socket unit may have only ListenStream ports.")
+    })
+}
+
+pub fn notify(state: NotifyState<'_>) {
+    if let Err(cause) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot reach systemd at NOTIFY_SOCKET: {cause}");
+    }
+}
+
+/// Never ends. If a thread of the relay hangs, so does this, and systemd restarts the service.
+pub async fn feed_watchdog(relay: &Relay) {
+    let Some(limit) = sd_notify::watchdog_enabled() else { return std::future::pending().await };
+    loop {
+        relay.responsive().await;
+        notify(NotifyState::Watchdog);
+        tokio::time::sleep(limit / 3).await;
+    }
+}

@@ -1,0 +1,10 @@
+//! Reads one value from text, a variable or a small file.
+
+pub mod address;
+pub mod amount;
+pub mod cpus;
+pub mod duration;
+pub mod home;
+pub mod key_file;
+pub mod text;
+pub mod variables;
