@@ -25,11 +25,14 @@ impl std::fmt::Debug for Builder {
     }
 }
 
-impl Builder {
-    pub(crate) fn new(url: &str, key: SecretKey) -> Self {
-        Self { url: url.to_owned(), key, pin: None, ca_file: None, http_proxy: None, udp: true }
+impl Client {
+    /// Begins to describe a client of the server at `https://HOST[:PORT]` or `http://HOST[:PORT]`.
+    pub fn builder(url: &str, key: SecretKey) -> Builder {
+        Builder { url: url.to_owned(), key, pin: None, ca_file: None, http_proxy: None, udp: true }
     }
+}
 
+impl Builder {
     /// Trusts only the certificate with this `sha256-raw:<hex>`, in place of the system's roots.
     pub fn pin(mut self, pin: &str) -> Self {
         self.pin = Some(pin.to_owned());

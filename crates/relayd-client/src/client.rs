@@ -1,44 +1,39 @@
-use std::fmt;
 use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::{fmt, io};
 
-use relayd_common::limits::client::{CONTROL_QUEUE, RECEIVE_QUEUE, SEND_QUEUE};
+use parking_lot::Mutex;
+use relayd_common::limits::client::{CLOSE_WAIT, CONTROL_QUEUE, RECEIVE_QUEUE, SEND_QUEUE};
 use relayd_dial::Dialer;
 use relayd_wire::derp::MAX_PACKET_LEN;
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::mpsc;
+use tokio::sync::mpsc::error::TrySendError;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 
-use crate::derp::{Connection, FirstLogin, packet_frame};
-use crate::paths::Paths;
-use crate::shared::Shared;
-use crate::udp::{self, Sockets};
-use crate::{Builder, Error, NodeKey, SecretKey};
+use crate::derp::{Connection, FirstLogin};
+use crate::inbox::Inbox;
+use crate::paths::{Path, Paths};
+use crate::shared::{Shared, packet_frame};
+use crate::sockets::Sockets;
+use crate::{Error, NodeKey, udp};
 
-/// The way that datagrams for a peer take.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Path {
-    /// The peer relay, on which the peer has answered a probe within the last 3 seconds.
-    Udp,
-    /// The DERP connection. That says nothing of whether the peer is there.
-    Derp,
-    /// None, while the client is trying to log in.
-    Disconnected,
+/// A connection to a relay. Share it in an `Arc`. Dropping it stops it, and what is still queued is lost:
+/// [`close`](Self::close) sends that first.
+pub struct Client {
+    /// `None` once it is closed.
+    open: Mutex<Option<Arc<Open>>>,
+    incoming: Inbox<(NodeKey, Vec<u8>)>,
+    tasks: tokio::sync::Mutex<JoinSet<()>>,
 }
 
-/// A connection to a relay. Share it in an `Arc`. Dropping it stops it, and what is still queued is lost.
-pub struct Client {
+/// Dropping this closes the send queue, which tells the connection's task to finish.
+struct Open {
     shared: Arc<Shared>,
     outgoing: mpsc::Sender<Vec<u8>>,
-    incoming: Mutex<mpsc::Receiver<(NodeKey, Vec<u8>)>>,
-    _tasks: JoinSet<()>,
 }
 
 impl Client {
-    /// Begins to describe a client of the server at `https://HOST[:PORT]` or `http://HOST[:PORT]`.
-    pub fn builder(url: &str, key: SecretKey) -> Builder {
-        Builder::new(url, key)
-    }
-
     pub(crate) fn spawn(
         dialer: Dialer,
         key: relayd_wire::key::SecretKey,
@@ -56,13 +51,14 @@ impl Client {
         for socket in shared.sockets.each() {
             tasks.spawn(udp::receive(shared.clone(), socket.clone(), inbox.clone()));
         }
-        tasks.spawn(shared.clone().keep_time());
-        tasks.spawn(Connection { shared: shared.clone(), data, control, inbox }.keep(
-            dialer,
-            key,
-            first_login,
-        ));
-        Self { shared, outgoing, incoming: Mutex::new(incoming), _tasks: tasks }
+        tasks.spawn(shared.clone().run_timers());
+        let connection = Connection { shared: shared.clone(), data, control, inbox };
+        tasks.spawn(connection.run(dialer, key, first_login));
+        Self {
+            open: Mutex::new(Some(Arc::new(Open { shared, outgoing }))),
+            incoming: Inbox::new(incoming),
+            tasks: tokio::sync::Mutex::new(tasks),
+        }
     }
 
     /// Sends up to 65,536 bytes to a peer. `Ok` does not mean that they arrive.
@@ -70,29 +66,81 @@ impl Client {
     /// It waits while the path is busy, but not for a login: a client that is disconnected holds its last 256
     /// datagrams for 5 seconds. If the future is dropped before it is ready, nothing was sent.
     pub async fn send(&self, to: NodeKey, payload: &[u8]) -> Result<(), Error> {
+        let open = self.ready_for(payload)?;
+        if let Some(addr) = open.shared.with_paths(|paths, now| paths.route(to, payload.len(), now))
+            && open.shared.sockets.send(addr.address, &addr.datagram(payload)).await.is_ok()
+        {
+            return Ok(());
+        }
+        open.outgoing.send(packet_frame(&to, payload)).await.map_err(|_| Error::stopped())
+    }
+
+    /// As [`send`](Self::send), but where that would wait this sends nothing and fails with
+    /// [`WouldBlock`](crate::ErrorKind::WouldBlock). Any thread may call it, outside the runtime too.
+    pub fn try_send(&self, to: NodeKey, payload: &[u8]) -> Result<(), Error> {
+        let open = self.ready_for(payload)?;
+        if let Some(addr) = open.shared.with_paths(|paths, now| paths.route(to, payload.len(), now)) {
+            match open.shared.sockets.try_send(addr.address, &addr.datagram(payload)) {
+                Ok(_) => return Ok(()),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(Error::would_block()),
+                Err(_) => {}
+            }
+        }
+        let slot = open.outgoing.try_reserve().map_err(|error| match error {
+            TrySendError::Full(()) => Error::would_block(),
+            TrySendError::Closed(()) => Error::stopped(),
+        })?;
+        slot.send(packet_frame(&to, payload));
+        Ok(())
+    }
+
+    /// The next datagram and the key to reply to, which is [no proof](crate#payloads-are-yours-to-encrypt) of
+    /// its author. It waits through lost connections. If the future is dropped, no datagram is lost.
+    pub async fn recv(&self) -> Result<(NodeKey, Vec<u8>), Error> {
+        self.incoming.recv().await.ok_or_else(|| self.why_stopped())
+    }
+
+    /// As [`recv`](Self::recv), for code that polls. Of several tasks that poll, only the last is woken. Calls
+    /// of `recv` may wait beside it, and each datagram goes to one caller.
+    pub fn poll_recv(&self, cx: &mut Context<'_>) -> Poll<Result<(NodeKey, Vec<u8>), Error>> {
+        self.incoming.poll_recv(cx).map(|datagram| datagram.ok_or_else(|| self.why_stopped()))
+    }
+
+    /// Sends what is queued, ends the connection and closes the sockets. It gives up on the queue after 5
+    /// seconds, or when the future is dropped.
+    ///
+    /// From then on sending fails with [`Stopped`](crate::ErrorKind::Stopped), and so does receiving once the
+    /// datagrams that had arrived are taken. Closing again does nothing.
+    pub async fn close(&self) {
+        self.open.lock().take();
+        // A concurrent call waits for the lock. The tasks are moved out, so that dropping the future ends them.
+        let mut guard = self.tasks.lock().await;
+        let mut tasks = std::mem::take(&mut *guard);
+        // Only the connection's task ends by itself.
+        if timeout(CLOSE_WAIT, tasks.join_next()).await.is_err() {
+            tracing::warn!("closing without the relay's answer; the last datagrams may be lost");
+        }
+        tasks.shutdown().await;
+    }
+
+    /// The way that a small datagram for `peer` would take now. Sending is what starts the search for UDP.
+    pub fn path(&self, peer: NodeKey) -> Path {
+        let open = self.open.lock().clone();
+        open.map_or(Path::Disconnected, |open| open.shared.with_paths(|paths, now| paths.path(&peer, now)))
+    }
+
+    fn ready_for(&self, payload: &[u8]) -> Result<Arc<Open>, Error> {
         if payload.len() > MAX_PACKET_LEN {
             let length = payload.len();
             return Err(Error::invalid(format!(
                 "a payload of {length} bytes is over {MAX_PACKET_LEN}; split it"
             )));
         }
-        if let Some(lane) = self.shared.with_paths(|paths, now| paths.route(to, payload.len(), now))
-            && self.shared.sockets.send(lane.address, &lane.datagram(payload)).await.is_ok()
-        {
-            return Ok(());
-        }
-        self.outgoing.send(packet_frame(&to, payload)).await.map_err(|_| Error::stopped())
+        self.open.lock().clone().ok_or_else(Error::closed)
     }
 
-    /// The next datagram and the key to reply to, which is [no proof](crate#payloads-are-yours-to-encrypt) of
-    /// its author. It waits through lost connections. If the future is dropped, no datagram is lost.
-    pub async fn recv(&self) -> Result<(NodeKey, Vec<u8>), Error> {
-        self.incoming.lock().await.recv().await.ok_or_else(Error::stopped)
-    }
-
-    /// The way that a small datagram for `peer` would take now. Sending is what starts the search for UDP.
-    pub fn path(&self, peer: NodeKey) -> Path {
-        self.shared.with_paths(|paths, now| paths.path(&peer, now))
+    fn why_stopped(&self) -> Error {
+        if self.open.lock().is_some() { Error::stopped() } else { Error::closed() }
     }
 }
 

@@ -11,8 +11,8 @@ use relayd_common::limits::client::{
 };
 use relayd_common::limits::derp::HEALTH_TEXT_BYTES;
 use relayd_dial::{Backoff, Dialer, FrameReader, Transport, Welcome};
-use relayd_wire::derp::{HEADER_LEN, PING_LEN, kind, put_frame, split_key};
-use relayd_wire::key::{KEY_LEN, SecretKey};
+use relayd_wire::derp::{PING_LEN, kind, put_frame, split_key};
+use relayd_wire::key::SecretKey;
 use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
@@ -24,12 +24,6 @@ pub(crate) type FirstLogin = oneshot::Sender<Result<(), Error>>;
 /// Frames that wait for a login, and since when.
 type Backlog = VecDeque<(Instant, Vec<u8>)>;
 
-pub(crate) fn packet_frame(to: &NodeKey, packet: &[u8]) -> Vec<u8> {
-    let mut frame = Vec::with_capacity(HEADER_LEN + KEY_LEN + packet.len());
-    put_frame(&mut frame, kind::SEND_PACKET, [to.as_bytes(), packet]);
-    frame
-}
-
 pub(crate) struct Connection {
     pub shared: Arc<Shared>,
     pub data: mpsc::Receiver<Vec<u8>>,
@@ -38,10 +32,13 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub async fn keep(mut self, dialer: Dialer, key: SecretKey, mut first_login: Option<FirstLogin>) {
-        let (mut backlog, mut backoff, mut logged) = (Backlog::new(), Backoff::new(REDIAL), None);
+    /// Ends once `data` is closed and what it held has been written.
+    pub async fn run(mut self, dialer: Dialer, key: SecretKey, mut first_login: Option<FirstLogin>) {
+        let mut backlog = Backlog::new();
+        let mut backoff = Backoff::new(REDIAL);
+        let mut logged = None;
         loop {
-            let dialled = self.offline(&mut backlog, dialer.dial(&key)).await;
+            let Some(dialled) = self.offline(&mut backlog, dialer.dial(&key)).await else { return };
             if let Ok((_, Welcome { server_key, info, .. })) = &dialled {
                 tracing::info!(server = %server_key, offers_udp = info.allocator.is_some(), "connected to the relay");
                 self.shared.with_paths(|paths, now| paths.logged_in(*server_key, info.allocator, now));
@@ -54,6 +51,9 @@ impl Connection {
                     let since = Instant::now();
                     let Err(error) = self.serve(stream, welcome.early, &mut backlog).await;
                     self.shared.with_paths(|paths, _| paths.logged_out());
+                    if self.data.is_closed() && self.data.is_empty() {
+                        return;
+                    }
                     tracing::warn!("lost the relay, and will connect again: {error}");
                     logged = None;
                     backoff.note_connection(since.elapsed());
@@ -65,17 +65,24 @@ impl Connection {
                     }
                 }
             }
-            self.offline(&mut backlog, sleep(backoff.pause())).await;
+            if self.offline(&mut backlog, sleep(backoff.pause())).await.is_none() {
+                return;
+            }
         }
     }
 
-    /// Does `work`, and meanwhile keeps senders from waiting.
-    async fn offline<T>(&mut self, backlog: &mut Backlog, work: impl Future<Output = T>) -> T {
+    /// Does `work`, and meanwhile keeps senders from waiting. `None` if the client is closed with nothing to send.
+    async fn offline<T>(&mut self, backlog: &mut Backlog, work: impl Future<Output = T>) -> Option<T> {
         let mut work = pin!(work);
-        loop {
+        let mut is_open = true;
+        while is_open || !backlog.is_empty() {
             tokio::select! {
-                outcome = &mut work => return outcome,
-                Some(frame) = self.data.recv() => {
+                outcome = &mut work => return Some(outcome),
+                frame = self.data.recv(), if is_open => {
+                    let Some(frame) = frame else {
+                        is_open = false;
+                        continue;
+                    };
                     if backlog.len() >= SEND_QUEUE {
                         backlog.pop_front();
                         self.shared.count(Loss::Disconnected);
@@ -85,6 +92,7 @@ impl Connection {
                 Some(_) = self.control.recv() => {}
             }
         }
+        None
     }
 
     async fn serve(
@@ -116,7 +124,8 @@ async fn read(
     early: Vec<u8>,
     inbox: &mpsc::Sender<(NodeKey, Vec<u8>)>,
 ) -> io::Result<Infallible> {
-    let (mut frames, mut caller_reads) = (FrameReader::new(early), true);
+    let mut frames = FrameReader::new(early);
+    let mut caller_reads = true;
     loop {
         let next = timeout(SERVER_SILENCE, frames.read(&mut stream)).await;
         let frame = next.map_err(|_| io::Error::other("the server fell silent"))??;
@@ -167,7 +176,10 @@ async fn write(
             biased;
             _ = pings.tick() => put_frame(&mut batch, kind::PING, [&[0; PING_LEN]]),
             Some(frame) = control.recv() => batch.extend(frame),
-            Some(frame) = data.recv() => batch.extend(frame),
+            frame = data.recv() => match frame {
+                Some(frame) => batch.extend(frame),
+                None => break,
+            },
         }
         while batch.len() < WRITE_BYTES
             && let Ok(frame) = data.try_recv()
@@ -175,4 +187,8 @@ async fn write(
             batch.extend(frame);
         }
     }
+    // Reading goes on until the server hangs up. Closing with unread bytes would send a reset, which can discard
+    // the last frames.
+    stream.shutdown().await?;
+    std::future::pending().await
 }

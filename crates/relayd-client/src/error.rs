@@ -17,8 +17,10 @@ pub enum ErrorKind {
     Connect,
     /// The server said that it does not admit this key.
     Refused,
-    /// The tokio runtime on which the client was started has shut down.
+    /// The client was closed, or the tokio runtime on which it was started has shut down.
     Stopped,
+    /// The path is busy, and [`try_send`](crate::Client::try_send) sent nothing.
+    WouldBlock,
 }
 
 impl Error {
@@ -39,6 +41,14 @@ impl Error {
             kind: ErrorKind::Stopped,
             message: "the client's runtime has shut down; start a new client".into(),
         }
+    }
+
+    pub(crate) fn closed() -> Self {
+        Self { kind: ErrorKind::Stopped, message: "the client was closed; start a new client".into() }
+    }
+
+    pub(crate) fn would_block() -> Self {
+        Self { kind: ErrorKind::WouldBlock, message: "the path is busy; try again, or wait with send".into() }
     }
 
     /// What kind of fault it was.

@@ -20,7 +20,7 @@
 //! # Payloads are yours to encrypt
 //!
 //! This crate neither encrypts nor authenticates payloads. The relay can read and change them, and on the UDP
-//! path so can every network on the way. Run WireGuard, QUIC or Noise over it.
+//! path so can every network on the way. Run WireGuard, QUIC or Noise over it, as the `quic` example does.
 //!
 //! The key that [`Client::recv`] returns says where to send a reply. It is no proof of who wrote the payload:
 //!
@@ -39,13 +39,16 @@ mod builder;
 mod client;
 mod derp;
 mod error;
+mod inbox;
 mod key;
 mod paths;
 mod shared;
+mod sockets;
 mod udp;
 
 pub use builder::Builder;
-pub use client::{Client, Path};
+pub use client::Client;
 pub use error::{Error, ErrorKind};
 pub use key::SecretKey;
+pub use paths::Path;
 pub use relayd_wire::key::{NodeKey, ParseKeyError};

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use relayd_common::limits::client::TICK;
 use relayd_common::{Moment, Reason, Tally, reasons};
+use relayd_wire::derp::{HEADER_LEN, kind, put_frame};
+use relayd_wire::key::{KEY_LEN, NodeKey};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep};
 
-use crate::derp::packet_frame;
 use crate::paths::{Output, Paths};
-use crate::udp::Sockets;
+use crate::sockets::Sockets;
 
 reasons! {
     /// Why the client dropped a datagram.
@@ -19,6 +20,12 @@ reasons! {
         ReceiveQueueFull = "receive_queue_full",
         ControlQueueFull = "control_queue_full",
     }
+}
+
+pub(crate) fn packet_frame(to: &NodeKey, packet: &[u8]) -> Vec<u8> {
+    let mut frame = Vec::with_capacity(HEADER_LEN + KEY_LEN + packet.len());
+    put_frame(&mut frame, kind::SEND_PACKET, [to.as_bytes(), packet]);
+    frame
 }
 
 pub(crate) struct Shared {
@@ -32,11 +39,17 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub fn new(paths: Paths, sockets: Sockets, control: mpsc::Sender<Vec<u8>>) -> Self {
-        let (first_peer, losses) = Default::default();
-        Self { sockets, paths: Mutex::new(paths), control, started: Instant::now(), first_peer, losses }
+        Self {
+            sockets,
+            paths: Mutex::new(paths),
+            control,
+            started: Instant::now(),
+            first_peer: Notify::new(),
+            losses: Tally::default(),
+        }
     }
 
-    /// Runs `act`, and sends what the logic has to say after it.
+    /// Runs `act`, and then sends the control packets that it queued.
     pub fn with_paths<T>(&self, act: impl FnOnce(&mut Paths, Moment) -> T) -> T {
         let mut paths = self.paths.lock();
         let was_idle = paths.is_idle();
@@ -49,7 +62,7 @@ impl Shared {
         for message in output {
             match message {
                 Output::Derp(to, packet) => self.send_control(packet_frame(&to, &packet)),
-                Output::Udp(to, datagram) => self.sockets.try_send(to, &datagram),
+                Output::Udp(to, datagram) => self.sockets.send_probe(to, &datagram),
             }
         }
         outcome
@@ -62,7 +75,7 @@ impl Shared {
         }
     }
 
-    /// Logs ever more rarely.
+    /// Logs at each power of two.
     pub fn count(&self, loss: Loss) {
         self.losses.add(loss, 1);
         let total = self.losses.get(loss);
@@ -72,7 +85,7 @@ impl Shared {
     }
 
     /// Sets no timer while there is no peer.
-    pub async fn keep_time(self: Arc<Self>) {
+    pub async fn run_timers(self: Arc<Self>) {
         loop {
             self.first_peer.notified().await;
             loop {

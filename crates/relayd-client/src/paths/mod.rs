@@ -1,7 +1,9 @@
 //! Chooses between UDP and DERP for every peer. It touches no socket and no clock.
 
-mod leg;
-mod note;
+mod address;
+mod endpoint;
+mod local;
+mod message;
 mod peer;
 
 use std::collections::HashMap;
@@ -12,53 +14,24 @@ use relayd_common::{Bucket, Moment};
 use relayd_wire::allocation::Response;
 use relayd_wire::disco;
 use relayd_wire::geneve::{Header, PROTOCOL_DISCO, PROTOCOL_WIREGUARD};
-use relayd_wire::key::{DiscoKey, NodeKey, SecretKey, SharedKey};
+use relayd_wire::key::{DiscoKey, NodeKey, SecretKey};
 
-use self::note::{Note, Opened, claimed_author};
+use self::address::EndpointAddr;
+pub(crate) use self::local::Output;
+use self::local::{Allocator, Local};
+use self::message::{Message, Opened, claimed_author};
 use self::peer::Peer;
-use crate::Path;
 
-/// A message of the logic's own.
-#[derive(Debug)]
-pub(crate) enum Output {
-    Derp(NodeKey, Vec<u8>),
-    Udp(SocketAddr, Vec<u8>),
-}
-
-/// An endpoint, at one of its addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Lane {
-    pub address: SocketAddr,
-    vni: u32,
-}
-
-impl Lane {
-    pub fn datagram(self, payload: &[u8]) -> Vec<u8> {
-        self.wrap(PROTOCOL_WIREGUARD, payload)
-    }
-
-    fn probe(self, note: &[u8]) -> Vec<u8> {
-        self.wrap(PROTOCOL_DISCO, note)
-    }
-
-    fn wrap(self, protocol: u16, body: &[u8]) -> Vec<u8> {
-        [&Header { control: false, protocol, vni: self.vni }.to_bytes()[..], body].concat()
-    }
-}
-
-/// What every peer's logic needs of this client.
-struct Local {
-    node: SecretKey,
-    disco: SecretKey,
-    /// Set while logged in to a server that gives endpoints.
-    allocator: Option<Allocator>,
-    output: Vec<Output>,
-}
-
-struct Allocator {
-    server: NodeKey,
-    key: DiscoKey,
-    shared: SharedKey,
+/// The way that datagrams for a peer take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Path {
+    /// The peer relay, on which the peer has answered a probe within the last 3 seconds.
+    Udp,
+    /// The DERP connection. That says nothing of whether the peer is there.
+    Derp,
+    /// None, while the client is trying to log in, and once it is closed.
+    Disconnected,
 }
 
 pub(crate) struct Paths {
@@ -66,17 +39,25 @@ pub(crate) struct Paths {
     udp: bool,
     connected: bool,
     peers: HashMap<NodeKey, Peer>,
-    /// Who has proved its key on each lane.
-    senders: HashMap<Lane, NodeKey>,
-    chosen: Bucket,
-    strangers: Bucket,
+    /// The peer that has proved its key at each endpoint address.
+    senders: HashMap<EndpointAddr, NodeKey>,
+    /// Limit the new peers that the caller sends to, and those that write first.
+    new_outbound: Bucket,
+    new_inbound: Bucket,
 }
 
 impl Paths {
     pub fn new(node: SecretKey, udp: bool) -> Self {
         let local = Local { node, disco: SecretKey::generate(), allocator: None, output: Vec::new() };
-        let (peers, senders, chosen, strangers) = Default::default();
-        Self { local, udp, connected: false, peers, senders, chosen, strangers }
+        Self {
+            local,
+            udp,
+            connected: false,
+            peers: HashMap::new(),
+            senders: HashMap::new(),
+            new_outbound: Bucket::default(),
+            new_inbound: Bucket::default(),
+        }
     }
 
     pub fn take_output(&mut self) -> Vec<Output> {
@@ -89,7 +70,7 @@ impl Paths {
     }
 
     pub fn path(&self, peer: &NodeKey, now: Moment) -> Path {
-        match self.peers.get(peer).and_then(|peer| peer.lane_for(0, now)) {
+        match self.peers.get(peer).and_then(|peer| peer.addr_for(0, now)) {
             Some(_) => Path::Udp,
             None if self.connected => Path::Derp,
             None => Path::Disconnected,
@@ -103,26 +84,27 @@ impl Paths {
             key,
             shared: self.local.disco.shared_with(key.as_bytes()),
         });
-        self.peers.values_mut().for_each(|peer| peer.ask_afresh(&self.local, now));
+        self.peers.values_mut().for_each(|peer| peer.reset_backoff(&self.local, now));
     }
 
     /// Endpoints stay, because they do not need DERP.
     pub fn logged_out(&mut self) {
-        (self.connected, self.local.allocator) = (false, None);
+        self.connected = false;
+        self.local.allocator = None;
     }
 
     pub fn tick(&mut self, now: Moment) {
         self.peers.retain(|_, peer| now.since(peer.active) < PEER_IDLE);
         self.peers.values_mut().for_each(|peer| peer.poll(&mut self.local, now));
-        self.senders.retain(|&lane, key| self.peers.get(key).is_some_and(|peer| peer.is_bound_to(lane)));
+        self.senders.retain(|&addr, key| self.peers.get(key).is_some_and(|peer| peer.is_bound_to(addr)));
     }
 
     /// Where the caller's payload of this size goes. `None` is DERP.
-    pub fn route(&mut self, to: NodeKey, size: usize, now: Moment) -> Option<Lane> {
+    pub fn route(&mut self, to: NodeKey, size: usize, now: Moment) -> Option<EndpointAddr> {
         if let Some(peer) = self.peers.get_mut(&to) {
             return peer.route(size, &mut self.local, now);
         }
-        if !self.udp || to == self.local.node.node_key() || !self.chosen.take(NEW_PEERS, now) {
+        if !self.udp || to == self.local.node.node_key() || !self.new_outbound.take(NEW_PEERS, now) {
             return None;
         }
         if self.peers.len() >= PEERS {
@@ -136,7 +118,7 @@ impl Paths {
 
     /// Says whether a packet that came over DERP is for the caller.
     pub fn on_derp(&mut self, from: NodeKey, packet: &[u8], now: Moment) -> bool {
-        let is_payload = !self.take_response(from, packet, now) && !self.take_note(from, packet, now);
+        let is_payload = !self.take_response(from, packet, now) && !self.take_message(from, packet, now);
         if is_payload && let Some(peer) = self.peers.get_mut(&from) {
             peer.active = now;
         }
@@ -156,30 +138,30 @@ impl Paths {
         true
     }
 
-    fn take_note(&mut self, from: NodeKey, packet: &[u8], now: Moment) -> bool {
-        // A plain DERP peer that echoes sends this client's own notes back.
+    fn take_message(&mut self, from: NodeKey, packet: &[u8], now: Moment) -> bool {
+        // A plain DERP peer that echoes sends this client's own messages back.
         if !claimed_author(packet)
             .is_some_and(|author| author == from || author == self.local.node.node_key())
         {
             return false;
         }
         if let Some(peer) = self.peers.get_mut(&from) {
-            let Some(opened) = Note::open(packet, &from, &peer.shared) else { return false };
-            if let Opened::Note(note) = opened {
-                peer.on_note(note, &mut self.local, now);
+            let Some(opened) = Message::open(packet, &from, &peer.shared) else { return false };
+            if let Opened::Message(message) = opened {
+                peer.on_message(message, &mut self.local, now);
             }
             return true;
         }
-        if !self.strangers.take(NEW_PEERS, now) {
+        if !self.new_inbound.take(NEW_PEERS, now) {
             return true;
         }
         let shared = self.local.node.shared_with(from.as_bytes());
-        let Some(opened) = Note::open(packet, &from, &shared) else { return false };
-        if let Opened::Note(hello @ Note::Hello { .. }) = opened
+        let Some(opened) = Message::open(packet, &from, &shared) else { return false };
+        if let Opened::Message(hello @ Message::Hello { .. }) = opened
             && self.udp
             && self.peers.len() < PEERS
         {
-            self.peers.entry(from).or_insert(Peer::new(from, shared, now)).on_note(
+            self.peers.entry(from).or_insert(Peer::new(from, shared, now)).on_message(
                 hello,
                 &mut self.local,
                 now,
@@ -196,25 +178,25 @@ impl Paths {
         now: Moment,
     ) -> Option<(NodeKey, &'d [u8])> {
         let (header, body) = Header::parse(datagram)?;
-        let lane = Lane { address: source, vni: header.vni };
+        let addr = EndpointAddr { address: source, vni: header.vni };
         match (header.control, header.protocol) {
             (false, PROTOCOL_WIREGUARD) => {
-                let from = *self.senders.get(&lane)?;
+                let from = *self.senders.get(&addr)?;
                 self.peers.get_mut(&from)?.active = now;
                 return Some((from, body));
             }
             (false, PROTOCOL_DISCO) => {
                 let from = claimed_author(body)?;
-                let peer = self.peers.get_mut(&from).filter(|peer| peer.is_bound_to(lane))?;
-                if let Opened::Note(note) = Note::open(body, &from, &peer.shared)? {
-                    self.senders.insert(lane, from);
-                    peer.on_probe(lane, &note, body.len(), &mut self.local, now);
+                let peer = self.peers.get_mut(&from).filter(|peer| peer.is_bound_to(addr))?;
+                if let Opened::Message(message) = Message::open(body, &from, &peer.shared)? {
+                    self.senders.insert(addr, from);
+                    peer.on_probe(addr, &message, body.len(), &mut self.local, now);
                 }
             }
             (true, PROTOCOL_DISCO) => {
                 self.peers
                     .values_mut()
-                    .for_each(|peer| peer.on_challenge(lane, datagram, &mut self.local, now));
+                    .for_each(|peer| peer.on_challenge(addr, datagram, &mut self.local, now));
             }
             _ => {}
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use relayd_common::limits::client::{
-    ASK, ASK_AGAIN, ASK_DEFERENCE, ASKS_UNTIL_LOGGED, LARGEST_UDP_PAYLOAD, PEER_NOTES, SAFE_PAYLOAD,
+    ASK, ASK_AGAIN, ASK_TIE_BREAK, ASKS_UNTIL_LOGGED, LARGEST_UDP_PAYLOAD, PEER_MESSAGES, SAFE_PAYLOAD,
     SIZE_PROBED,
 };
 use relayd_common::{Bucket, Moment};
@@ -11,11 +11,12 @@ use relayd_wire::allocation::{Request, Response, UNASKED};
 use relayd_wire::disco;
 use relayd_wire::key::{DiscoKey, NodeKey, SharedKey};
 
-use super::leg::Leg;
-use super::note::Note;
-use super::{Lane, Local, Output};
+use super::address::EndpointAddr;
+use super::endpoint::Endpoint;
+use super::local::{Local, Output};
+use super::message::Message;
 
-/// Who told of an endpoint. In a mesh each side's server may give one, so each has a place.
+/// Who told of an endpoint. In a mesh each side's server may give one, so each has a slot.
 #[derive(Clone, Copy)]
 enum Source {
     Server,
@@ -31,17 +32,17 @@ pub(super) struct Peer {
     /// When a payload last passed, either way.
     pub active: Moment,
     disco: Option<DiscoKey>,
-    legs: [Option<Leg>; 2],
-    /// An offer that waits for the peer to be chosen.
-    held: Option<Response>,
+    endpoints: [Option<Endpoint>; 2],
+    /// An offer that waits until the caller sends to the peer.
+    pending_offer: Option<Response>,
     /// The generation of the requests for this peer.
-    ticket: u32,
+    generation: u32,
     ask_at: Moment,
     ask_pause: Duration,
     unanswered: u32,
-    notes: Bucket,
+    message_rate: Bucket,
     /// The largest recent payload that needs a probe of its size, and until when it gets one.
-    large: (usize, Moment),
+    mtu_probe: (usize, Moment),
     logged_up: bool,
 }
 
@@ -53,80 +54,84 @@ impl Peer {
             chosen: false,
             active: now,
             disco: None,
-            legs: [None, None],
-            held: None,
-            ticket: rand::random_range(UNASKED + 1..=u32::MAX),
+            endpoints: [None, None],
+            pending_offer: None,
+            generation: rand::random_range(UNASKED + 1..=u32::MAX),
             ask_at: now,
             ask_pause: ASK[0],
             unanswered: 0,
-            notes: Bucket::default(),
-            large: (0, now),
+            message_rate: Bucket::default(),
+            mtu_probe: (0, now),
             logged_up: false,
         }
     }
 
-    pub fn lane_for(&self, size: usize, now: Moment) -> Option<Lane> {
-        self.legs.iter().flatten().find_map(|leg| leg.lane_for(size, now))
+    pub fn addr_for(&self, size: usize, now: Moment) -> Option<EndpointAddr> {
+        self.endpoints.iter().flatten().find_map(|endpoint| endpoint.addr_for(size, now))
     }
 
-    pub fn is_bound_to(&self, lane: Lane) -> bool {
-        self.legs.iter().flatten().any(|leg| leg.lane() == Some(lane))
+    pub fn is_bound_to(&self, addr: EndpointAddr) -> bool {
+        self.endpoints.iter().flatten().any(|endpoint| endpoint.addr() == Some(addr))
     }
 
     /// The caller sends a payload of this size.
-    pub fn route(&mut self, size: usize, local: &mut Local, now: Moment) -> Option<Lane> {
+    pub fn route(&mut self, size: usize, local: &mut Local, now: Moment) -> Option<EndpointAddr> {
         self.active = now;
         if (SAFE_PAYLOAD + 1..=LARGEST_UDP_PAYLOAD).contains(&size)
-            && (size >= self.large.0 || now >= self.large.1)
+            && (size >= self.mtu_probe.0 || now >= self.mtu_probe.1)
         {
-            self.large = (size, now + SIZE_PROBED);
+            self.mtu_probe = (size, now + SIZE_PROBED);
         }
         if !std::mem::replace(&mut self.chosen, true) {
-            if let Some(offer) = self.held.take() {
+            if let Some(offer) = self.pending_offer.take() {
                 self.adopt(&offer, Source::Peer, local, now);
             }
             self.poll(local, now);
         }
-        self.lane_for(size, now)
+        self.addr_for(size, now)
     }
 
-    /// Does what is due.
+    /// Sends the binds, pings and allocation requests that are due.
     pub fn poll(&mut self, local: &mut Local, now: Moment) {
-        for place in &mut self.legs {
-            place.take_if(|leg| leg.is_abandoned(now));
-            let Some((lane, token)) = place.as_mut().and_then(|leg| leg.poll(local, now)) else { continue };
-            for size in std::iter::once(0).chain((now < self.large.1).then_some(self.large.0)) {
-                let ping = Note::Ping { token }.seal(&local.node.node_key(), &self.shared, size);
-                local.output.push(Output::Udp(lane.address, lane.probe(&ping)));
+        for slot in &mut self.endpoints {
+            slot.take_if(|endpoint| endpoint.is_abandoned(now));
+            let Some((addr, token)) = slot.as_mut().and_then(|endpoint| endpoint.poll(local, now)) else {
+                continue;
+            };
+            for size in std::iter::once(0).chain((now < self.mtu_probe.1).then_some(self.mtu_probe.0)) {
+                let ping = Message::Ping { token }.seal(&local.node.node_key(), &self.shared, size);
+                local.output.push(Output::Udp(addr.address, addr.probe(&ping)));
             }
         }
-        let lane = self.lane_for(0, now);
-        match (lane, std::mem::replace(&mut self.logged_up, lane.is_some())) {
-            (Some(lane), false) => {
-                tracing::info!(peer = %self.key, relay = %lane.address, "the path is now UDP")
+        let addr = self.addr_for(0, now);
+        match (addr, std::mem::replace(&mut self.logged_up, addr.is_some())) {
+            (Some(addr), false) => {
+                tracing::info!(peer = %self.key, relay = %addr.address, "the path is now UDP")
             }
             (None, true) => tracing::info!(peer = %self.key, "UDP has stopped, so the path is now DERP"),
             _ => {}
         }
-        if lane.is_some() {
-            self.ask_afresh(local, now);
+        if addr.is_some() {
+            self.reset_backoff(local, now);
         } else if self.chosen && now >= self.ask_at {
             self.ask(local, now);
         }
     }
 
-    pub fn ask_afresh(&mut self, local: &Local, now: Moment) {
-        let defers = self.disco.is_some() && local.node.node_key() > self.key;
-        self.ask_at = if defers { now + ASK_DEFERENCE } else { now };
-        (self.ask_pause, self.unanswered) = (ASK[0], 0);
+    pub fn reset_backoff(&mut self, local: &Local, now: Moment) {
+        let yields = self.disco.is_some() && local.node.node_key() > self.key;
+        self.ask_at = if yields { now + ASK_TIE_BREAK } else { now };
+        self.ask_pause = ASK[0];
+        self.unanswered = 0;
     }
 
-    /// It greets every time, because the peer may have restarted with another disco key.
+    /// It sends a hello every time, because the peer may have restarted with another disco key.
     fn ask(&mut self, local: &mut Local, now: Moment) {
         let Some(allocator) = &local.allocator else { return };
         if let Some(remote) = self.disco {
-            let (own, mut packet) = (local.disco.disco_key(), Vec::new());
-            let request = Request { clients: [own, remote], generation: self.ticket };
+            let own = local.disco.disco_key();
+            let mut packet = Vec::new();
+            let request = Request { clients: [own, remote], generation: self.generation };
             disco::seal(&own, &allocator.shared, &request.to_bytes_naming(&self.key), &mut packet);
             local.output.push(Output::Derp(allocator.server, packet));
             if self.unanswered == ASKS_UNTIL_LOGGED {
@@ -137,42 +142,47 @@ impl Peer {
             }
             self.unanswered = self.unanswered.saturating_add(1);
         }
-        self.tell(&Note::Hello { disco: local.disco.disco_key(), wants_reply: true }, local);
+        self.send_over_derp(&Message::Hello { disco: local.disco.disco_key(), wants_reply: true }, local);
         self.ask_at = now + self.ask_pause;
         self.ask_pause = (self.ask_pause * 2).min(ASK[1]);
     }
 
-    fn tell(&self, note: &Note, local: &mut Local) {
-        local.output.push(Output::Derp(self.key, note.seal(&local.node.node_key(), &self.shared, 0)));
+    fn send_over_derp(&self, message: &Message, local: &mut Local) {
+        local.output.push(Output::Derp(self.key, message.seal(&local.node.node_key(), &self.shared, 0)));
     }
 
-    /// A note that came over DERP.
-    pub fn on_note(&mut self, note: Note, local: &mut Local, now: Moment) {
-        if !self.notes.take(PEER_NOTES, now) {
+    /// A message that came over DERP.
+    pub fn on_message(&mut self, message: Message, local: &mut Local, now: Moment) {
+        if !self.message_rate.take(PEER_MESSAGES, now) {
             return;
         }
-        match note {
-            Note::Hello { disco, wants_reply } => {
+        match message {
+            Message::Hello { disco, wants_reply } => {
                 if wants_reply {
-                    self.tell(&Note::Hello { disco: local.disco.disco_key(), wants_reply: false }, local);
+                    self.send_over_derp(
+                        &Message::Hello { disco: local.disco.disco_key(), wants_reply: false },
+                        local,
+                    );
                 }
                 if self.disco.replace(disco) != Some(disco) {
-                    (self.legs, self.held) = ([None, None], None);
-                    self.ask_afresh(local, now);
+                    self.endpoints = [None, None];
+                    self.pending_offer = None;
+                    self.reset_backoff(local, now);
                 }
             }
-            Note::Offer(offer) if self.chosen => self.adopt(&offer, Source::Peer, local, now),
-            Note::Offer(offer) => self.held = Some(offer),
-            Note::Ping { .. } | Note::Pong { .. } => {}
+            Message::Offer(offer) if self.chosen => self.adopt(&offer, Source::Peer, local, now),
+            Message::Offer(offer) => self.pending_offer = Some(offer),
+            Message::Ping { .. } | Message::Pong { .. } => {}
         }
         self.poll(local, now);
     }
 
     /// An endpoint from this client's own server, which may be for another peer.
     pub fn on_response(&mut self, response: &Response, local: &mut Local, now: Moment) {
-        if response.generation == self.ticket {
-            (self.ask_at, self.unanswered) = (self.ask_at.min(now + ASK_AGAIN), 0);
-            self.tell(&Note::Offer(response.clone()), local);
+        if response.generation == self.generation {
+            self.ask_at = self.ask_at.min(now + ASK_AGAIN);
+            self.unanswered = 0;
+            self.send_over_derp(&Message::Offer(response.clone()), local);
         } else if response.generation != UNASKED {
             return;
         }
@@ -180,35 +190,51 @@ impl Peer {
         self.poll(local, now);
     }
 
-    fn adopt(&mut self, endpoint: &Response, source: Source, local: &Local, now: Moment) {
-        let (own, [a, b]) = (local.disco.disco_key(), endpoint.clients);
+    fn adopt(&mut self, response: &Response, source: Source, local: &Local, now: Moment) {
+        let (own, [a, b]) = (local.disco.disco_key(), response.clients);
         let Some(remote) = self.disco.filter(|&remote| [(a, b), (b, a)].contains(&(own, remote))) else {
             return;
         };
-        match self.legs.iter_mut().flatten().find(|leg| leg.is(endpoint)) {
-            Some(leg) => leg.renew(endpoint, now),
-            None => self.legs[source as usize] = Some(Leg::new(endpoint, remote, local, now)),
+        match self.endpoints.iter_mut().flatten().find(|endpoint| endpoint.is(response)) {
+            Some(endpoint) => endpoint.renew(response, now),
+            None => self.endpoints[source as usize] = Some(Endpoint::new(response, remote, local, now)),
         }
     }
 
-    pub fn on_challenge(&mut self, from: Lane, datagram: &[u8], local: &mut Local, now: Moment) {
-        if self.legs.iter_mut().flatten().any(|leg| leg.on_challenge(from, datagram, local, now)) {
+    pub fn on_challenge(&mut self, from: EndpointAddr, datagram: &[u8], local: &mut Local, now: Moment) {
+        if self
+            .endpoints
+            .iter_mut()
+            .flatten()
+            .any(|endpoint| endpoint.on_challenge(from, datagram, local, now))
+        {
             self.poll(local, now);
         }
     }
 
-    /// A note of `size` bytes that came over an endpoint.
-    pub fn on_probe(&mut self, lane: Lane, note: &Note, size: usize, local: &mut Local, now: Moment) {
-        let Some(leg) = self.legs.iter_mut().flatten().find(|leg| leg.lane() == Some(lane)) else { return };
-        match *note {
-            Note::Ping { token } => {
-                leg.on_ping(now);
-                let pong = Note::Pong { token, size: u16::try_from(size).unwrap_or_default() };
+    /// A message of `size` bytes that came over an endpoint.
+    pub fn on_probe(
+        &mut self,
+        addr: EndpointAddr,
+        message: &Message,
+        size: usize,
+        local: &mut Local,
+        now: Moment,
+    ) {
+        let Some(endpoint) =
+            self.endpoints.iter_mut().flatten().find(|endpoint| endpoint.addr() == Some(addr))
+        else {
+            return;
+        };
+        match *message {
+            Message::Ping { token } => {
+                endpoint.on_ping(now);
+                let pong = Message::Pong { token, size: u16::try_from(size).unwrap_or_default() };
                 let pong = pong.seal(&local.node.node_key(), &self.shared, 0);
-                local.output.push(Output::Udp(lane.address, lane.probe(&pong)));
+                local.output.push(Output::Udp(addr.address, addr.probe(&pong)));
             }
-            Note::Pong { token, size } => leg.on_pong(token, size.into(), now),
-            Note::Hello { .. } | Note::Offer(_) => {}
+            Message::Pong { token, size } => endpoint.on_pong(token, size.into(), now),
+            Message::Hello { .. } | Message::Offer(_) => {}
         }
         self.poll(local, now);
     }

@@ -162,7 +162,7 @@ fn strangers_give_way_to_chosen_peers_and_the_idle_are_forgotten() {
     let mut world = on_udp([0, 0]);
     let (own, now, paths) = (world.key(0), world.now + 10 * SECOND, &mut world.hosts[0].paths);
     for stranger in (0..PEERS + 5).map(|_| SecretKey::generate()) {
-        let hello = Note::Hello { disco: stranger.disco_key(), wants_reply: false };
+        let hello = Message::Hello { disco: stranger.disco_key(), wants_reply: false };
         let packet = hello.seal(&stranger.node_key(), &stranger.shared_with(own.as_bytes()), 0);
         assert!(!paths.on_derp(stranger.node_key(), &packet, now));
     }

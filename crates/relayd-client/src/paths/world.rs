@@ -96,7 +96,7 @@ impl World {
     pub fn send(&mut self, side: usize, payload: &[u8]) {
         let to = self.key(1 - side);
         let output = match self.hosts[side].paths.route(to, payload.len(), self.now) {
-            Some(lane) => Output::Udp(lane.address, lane.datagram(payload)),
+            Some(addr) => Output::Udp(addr.address, addr.datagram(payload)),
             None => Output::Derp(to, payload.to_vec()),
         };
         self.emit(side, output);

@@ -17,6 +17,8 @@ pub const RECEIVE_WAIT: Duration = Duration::from_millis(100);
 pub const BACKLOG_AGE: Duration = Duration::from_secs(5);
 /// The size from which a write to the server takes no further datagrams.
 pub const WRITE_BYTES: usize = 64 * KIB;
+/// How long `close` waits for queued datagrams to leave and for the server to hang up.
+pub const CLOSE_WAIT: Duration = Duration::from_secs(5);
 
 /// The first and the longest pause before the server is dialled again.
 pub const REDIAL: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(15)];
@@ -36,8 +38,8 @@ pub const PEERS: usize = 1024;
 pub const PEER_IDLE: Duration = Duration::from_secs(120);
 /// New peers, each of which costs a key agreement. The caller and strangers each have this rate.
 pub const NEW_PEERS: Rate = Rate::new(200, PEERS as u64);
-/// Greetings and offers from one peer that are acted on.
-pub const PEER_NOTES: Rate = Rate::new(10, 20);
+/// Hellos and offers from one peer that are acted on.
+pub const PEER_MESSAGES: Rate = Rate::new(10, 20);
 /// Between looks at the timers, while there is a peer.
 pub const TICK: Duration = Duration::from_millis(50);
 
@@ -45,8 +47,8 @@ pub const TICK: Duration = Duration::from_millis(50);
 pub const ASK: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(60)];
 /// The longest such pause while the server answers. It keeps an endpoint that nobody can bind from expiring.
 pub const ASK_AGAIN: Duration = Duration::from_secs(10);
-/// How long the greater key of a pair leaves the asking to the lesser.
-pub const ASK_DEFERENCE: Duration = Duration::from_millis(500);
+/// How long the side with the greater key waits before it asks, so that only one side does.
+pub const ASK_TIE_BREAK: Duration = Duration::from_millis(500);
 /// Unanswered requests in a row after which the log says so.
 pub const ASKS_UNTIL_LOGGED: u32 = 3;
 /// How long an endpoint is kept that neither works nor is offered again.
@@ -57,7 +59,7 @@ pub const PROBE: Duration = Duration::from_secs(1);
 /// Between probes once one is unanswered.
 pub const PROBE_AGAIN: Duration = Duration::from_millis(250);
 /// How long after a probe was sent its answer keeps a path in use.
-pub const PROOF: Duration = Duration::from_millis(2500);
+pub const PATH_TRUSTED: Duration = Duration::from_millis(2500);
 /// How long before that ends the client binds again, in case its address has changed.
 pub const EARLY_BIND: Duration = Duration::from_millis(500);
 /// The first and the longest pause between binds and probes on a path that does not work.

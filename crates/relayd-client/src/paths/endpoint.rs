@@ -1,0 +1,152 @@
+//! One endpoint: binding it, and finding out whether and how much it carries.
+//!
+//! The bind follows magicsock's `relayManager.handshakeServerEndpoint`.
+
+use std::net::SocketAddr;
+
+use relayd_common::Moment;
+use relayd_common::limits::client::{
+    EARLY_BIND, ENDPOINT_KEPT, PATH_TRUSTED, PROBE, PROBE_AGAIN, SAFE_PAYLOAD, SEARCH,
+};
+use relayd_common::limits::udp::MAX_ADVERTISED;
+use relayd_wire::allocation::Response;
+use relayd_wire::disco::{CHALLENGE_LEN, Handshake, Step};
+use relayd_wire::key::{DiscoKey, SharedKey};
+
+use super::address::EndpointAddr;
+use super::local::{Local, Output};
+
+pub(super) struct Endpoint {
+    server: DiscoKey,
+    shared: SharedKey,
+    vni: u32,
+    remote: DiscoKey,
+    candidates: Vec<SocketAddr>,
+    /// The candidate whose challenge was last answered.
+    address: Option<SocketAddr>,
+    /// The generation of the bind whose challenge has yet to come.
+    binding: Option<u32>,
+    bind_at: Moment,
+    probe_at: Moment,
+    probed: Moment,
+    /// A ping's token is the time at which it was sent, under this mask.
+    mask: u64,
+    /// Like magicsock's `trustBestAddrUntil`. It starts as the time at which the endpoint was added.
+    trusted_until: Moment,
+    /// The largest probe above [`SAFE_PAYLOAD`] that was answered, and until when that is trusted.
+    path_mtu: (usize, Moment),
+    offered: Moment,
+}
+
+impl Endpoint {
+    pub fn new(response: &Response, remote: DiscoKey, local: &Local, now: Moment) -> Self {
+        let mut endpoint = Self {
+            server: response.server,
+            shared: local.disco.shared_with(response.server.as_bytes()),
+            vni: response.vni,
+            remote,
+            candidates: Vec::new(),
+            address: None,
+            binding: None,
+            bind_at: now,
+            probe_at: now,
+            probed: now,
+            mask: rand::random(),
+            trusted_until: now,
+            path_mtu: (0, now),
+            offered: now,
+        };
+        endpoint.renew(response, now);
+        endpoint
+    }
+
+    pub fn is(&self, response: &Response) -> bool {
+        (self.server, self.vni) == (response.server, response.vni)
+    }
+
+    pub fn renew(&mut self, response: &Response, now: Moment) {
+        self.candidates = response.addresses.iter().copied().take(MAX_ADVERTISED).collect();
+        self.offered = now;
+    }
+
+    pub fn is_abandoned(&self, now: Moment) -> bool {
+        now.since(self.offered.max(self.trusted_until)) > ENDPOINT_KEPT
+    }
+
+    pub fn addr(&self) -> Option<EndpointAddr> {
+        self.address.map(|address| EndpointAddr { address, vni: self.vni })
+    }
+
+    /// The address, if a payload of this size is known to get through.
+    pub fn addr_for(&self, size: usize, now: Moment) -> Option<EndpointAddr> {
+        let fits = size <= SAFE_PAYLOAD || (size <= self.path_mtu.0 && now < self.path_mtu.1);
+        self.addr().filter(|_| fits && now < self.trusted_until)
+    }
+
+    /// Binds if that is due. Returns the address and token of a ping if one is.
+    pub fn poll(&mut self, local: &mut Local, now: Moment) -> Option<(EndpointAddr, u64)> {
+        let search_pause = (now.since(self.trusted_until) / 8).clamp(SEARCH[0], SEARCH[1]);
+        if now + EARLY_BIND >= self.trusted_until && now >= self.bind_at {
+            let vni = self.vni;
+            let remote = self.remote;
+            let generation = rand::random_range(1..=u32::MAX);
+            let bind = Handshake { step: Step::Bind, vni, generation, remote, challenge: [0; CHALLENGE_LEN] };
+            let datagram = bind.to_datagram(&local.disco.disco_key(), &self.shared);
+            local.output.extend(self.candidates.iter().map(|&to| Output::Udp(to, datagram.clone())));
+            self.binding = Some(generation);
+            self.bind_at = now + search_pause;
+        }
+        let addr = self.addr().filter(|_| now >= self.probe_at)?;
+        self.probed = now;
+        self.probe_at = now + if now < self.trusted_until { PROBE_AGAIN } else { search_pause };
+        Some((addr, now.as_micros() ^ self.mask))
+    }
+
+    /// Answers the first challenge of a bind, which is that of the nearest address. Says whether it did.
+    pub fn on_challenge(
+        &mut self,
+        from: EndpointAddr,
+        datagram: &[u8],
+        local: &mut Local,
+        now: Moment,
+    ) -> bool {
+        if from.vni != self.vni || self.binding.is_none() || !self.candidates.contains(&from.address) {
+            return false;
+        }
+        let is_awaited =
+            |message: &Handshake| message.step == Step::Challenge && Some(message.generation) == self.binding;
+        let Some(challenge) = Handshake::from_datagram(datagram, &self.shared).filter(is_awaited) else {
+            return false;
+        };
+        let answer = Handshake { step: Step::Answer, ..challenge };
+        local
+            .output
+            .push(Output::Udp(from.address, answer.to_datagram(&local.disco.disco_key(), &self.shared)));
+        self.binding = None;
+        self.address = Some(from.address);
+        self.probe_at = now;
+        true
+    }
+
+    /// The peer's ping arrived, so the path may work again: probe it soon.
+    pub fn on_ping(&mut self, now: Moment) {
+        if now >= self.trusted_until {
+            self.probe_at = self.probe_at.min(self.probed + PROBE_AGAIN);
+        }
+    }
+
+    /// Counts from when the ping was sent, so that a late or replayed pong proves nothing new.
+    pub fn on_pong(&mut self, token: u64, size: usize, now: Moment) {
+        let sent = Moment::from_micros(token ^ self.mask);
+        if sent > now || sent + PATH_TRUSTED <= now {
+            return;
+        }
+        if sent + PATH_TRUSTED > self.trusted_until {
+            self.trusted_until = sent + PATH_TRUSTED;
+            self.probe_at = sent + PROBE;
+        }
+        if size > SAFE_PAYLOAD && (size >= self.path_mtu.0 || now >= self.path_mtu.1) {
+            self.path_mtu = (size, sent + PATH_TRUSTED);
+        }
+    }
+}
