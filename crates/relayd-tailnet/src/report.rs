@@ -22,9 +22,10 @@ impl<'a> Reporter<'a> {
         !self.faults.is_empty()
     }
 
-    pub fn netmap(&mut self, state: &'static str, warnings: Vec<String>) {
+    pub fn netmap(&mut self, state: &'static str, no_grant: Option<String>, others: Vec<String>) {
+        let warnings: Vec<_> = no_grant.into_iter().chain(others.clone()).collect();
         let problem = (!warnings.is_empty()).then(|| warnings.join("; "));
-        if set_status(self.tailnet, state, None, problem).state != state && state == "connected" {
+        if set_status(self.tailnet, state, None, problem, others).state != state && state == "connected" {
             info!(node = %self.tailnet.node_secret().node_key(), "connected to {}", self.tailnet.server.url);
         }
         for warning in warnings.iter().filter(|warning| !self.warnings.contains(warning)) {
@@ -42,14 +43,16 @@ impl<'a> Reporter<'a> {
             self.faults.push(fault.fix());
             warn!("{problem}");
         }
-        set_status(self.tailnet, fault.state(), None, Some(problem));
+        set_status(self.tailnet, fault.state(), None, Some(problem), Vec::new());
     }
 }
 
 pub fn needs_login(tailnet: &Tailnet, url: &str) {
     let url = url.escape_debug().to_string();
     let problem = format!("this node needs a login. Give relayd an auth key, or open {url}");
-    if set_status(tailnet, "needs_login", Some(url.clone()), Some(problem.clone())).login_url != Some(url) {
+    if set_status(tailnet, "needs_login", Some(url.clone()), Some(problem.clone()), Vec::new()).login_url
+        != Some(url)
+    {
         warn!("{problem}");
     }
 }
@@ -60,6 +63,7 @@ fn set_status(
     state: &'static str,
     login_url: Option<String>,
     problem: Option<String>,
+    warnings: Vec<String>,
 ) -> Status {
-    std::mem::replace(&mut tailnet.status.lock(), Status { state, login_url, problem })
+    std::mem::replace(&mut tailnet.status.lock(), Status { state, login_url, problem, warnings })
 }

@@ -208,7 +208,7 @@ impl<'a> Session<'a> {
             if has_expired {
                 continue;
             }
-            let mut warnings = netmap_warnings(&contents, own);
+            let mut warnings = node_warnings(own);
             if is_locked && !is_signed {
                 warnings.push(format!(
                     "tailnet lock is on and this node is not signed, so other nodes ignore it. On a signing \
@@ -217,20 +217,24 @@ impl<'a> Session<'a> {
                 ));
             }
             warnings.extend(health.warnings());
-            self.report.lock().netmap(if own.authorized { "connected" } else { "needs_approval" }, warnings);
+            let state = if own.authorized { "connected" } else { "needs_approval" };
+            self.report.lock().netmap(state, grant_warning(&contents).filter(|_| own.authorized), warnings);
         }
     }
 }
 
+fn grant_warning(contents: &Contents) -> Option<String> {
+    if contents.relay_disabled {
+        return Some(format!("the policy turns this peer relay off. {DISABLED_ADVICE}"));
+    }
+    (!contents.grants_anyone()).then(|| format!("no grant lets a node use this peer relay. {GRANT_ADVICE}"))
+}
+
 /// What the netmap shows to be wrong with this node.
-fn netmap_warnings(contents: &Contents, own: &Member) -> Vec<String> {
+fn node_warnings(own: &Member) -> Vec<String> {
     let mut warnings = Vec::new();
     if !own.authorized {
         warnings.push(APPROVAL.to_owned());
-    } else if contents.relay_disabled {
-        warnings.push(format!("the policy turns this peer relay off. {DISABLED_ADVICE}"));
-    } else if !contents.grants_anyone() {
-        warnings.push(format!("no grant lets a node use this peer relay. {GRANT_ADVICE}"));
     }
     if own.seconds_left(SystemTime::now()).is_some_and(|left| left < EXPIRY_WARNING.as_secs()) {
         warnings.push(EXPIRY.to_owned());

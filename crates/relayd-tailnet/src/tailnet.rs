@@ -25,6 +25,8 @@ pub struct Status {
     pub login_url: Option<String>,
     /// What is wrong, and the fix.
     pub problem: Option<String>,
+    /// The parts of `problem` that the netmap shows, except for a missing grant.
+    pub warnings: Vec<String>,
 }
 
 pub struct Tailnet {
@@ -78,7 +80,12 @@ impl Tailnet {
             keys: Mutex::new(keys),
             netmap: watch::Sender::new(Arc::new(Netmap::new(stored.unwrap_or_default()))),
             home: watch::Sender::new(0),
-            status: Mutex::new(Status { state: "connecting", login_url: None, problem: None }),
+            status: Mutex::new(Status {
+                state: "connecting",
+                login_url: None,
+                problem: None,
+                warnings: Vec::new(),
+            }),
             is_following: AtomicBool::new(false),
             store,
             writing: Arc::default(),

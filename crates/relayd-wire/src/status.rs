@@ -137,6 +137,9 @@ pub struct Tailnet {
     pub problem: Option<String>,
     /// The fix, if no grant lets any node use the peer relay.
     pub missing_grant: Option<String>,
+    /// The parts of `problem` that the netmap shows, except for that.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]

@@ -17,55 +17,34 @@
 
 #![warn(missing_docs)]
 
-mod admin;
-mod admission;
-mod allocator;
-mod budget;
+// Each layer imports only those before it, and a test holds that.
+mod api;
+mod config;
+
+mod base;
+
+mod dataplane;
+
+mod control;
+
+mod edge;
+
+mod report;
+
 mod builder;
-mod context;
-mod derp;
-mod derp_map;
-mod error;
-mod event;
-mod front_door;
-mod history;
-mod host_and_port;
-mod identity;
-mod ktls;
-mod mesh;
-mod metering;
-mod plain_http;
-mod process;
 mod relay;
 mod reload;
-mod session;
-mod site;
+mod services;
 mod start;
-mod stats;
-mod status;
-#[cfg_attr(not(feature = "tailnet"), path = "tailnet/absent.rs")]
-mod tailnet;
-mod timeouts;
-mod udp;
-mod wireguard;
 
-pub use admission::{Applicant, Verdict};
-pub use builder::{Builder, Io, PinCpus, Tls};
-pub use derp_map::{DerpMap, DerpMapFormat};
-pub use error::{Error, ErrorKind};
-pub use event::{Event, Events};
-pub use front_door::ProxyHeader;
-pub use history::EndpointRecord;
-pub use identity::Acme;
-pub use ktls::Ktls;
-pub use mesh::MeshLink;
-pub use metering::{Limits, MonthlyUsage, TenantLimits};
-pub use relay::{Addresses, Relay};
-pub use relayd_wire::key::{DiscoKey, NodeKey, ParseKeyError};
-pub use session::{ClientSession, Sessions, TailnetSession};
-pub use site::Home;
-pub use stats::{DropCount, Stats, Traffic};
 #[cfg(feature = "tailnet")]
-pub use tailnet::Tailnet;
-pub use udp::{Endpoint, EndpointSession, EndpointSide};
-pub use wireguard::{ForwardedPort, HubMember};
+pub use api::Tailnet;
+pub use api::{
+    Acme, Addresses, Applicant, ClientSession, DerpMap, DerpMapFormat, DropCount, Endpoint, EndpointRecord,
+    EndpointSession, EndpointSide, Error, ErrorKind, Event, Events, ForwardedPort, Home, HubMember, Io, Ktls,
+    Limits, MeshLink, MonthlyUsage, Pem, PinCpus, ProxyHeader, Sessions, Stats, TailnetSession, TenantLimits,
+    Tls, Traffic, Verdict,
+};
+pub use builder::Builder;
+pub use relay::Relay;
+pub use relayd_wire::key::{DiscoKey, NodeKey, ParseKeyError};

@@ -1,35 +1,46 @@
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use relayd_derp::Close;
 use relayd_runtime::Driver;
 
-use crate::builder::Settings;
-use crate::context::Context;
-use crate::start::Running;
-use crate::{Builder, DerpMap, DiscoKey, Endpoint, Error, Events, Io, NodeKey, Sessions, Stats};
+use crate::api::invalid;
+use crate::base::identity::Identity;
+use crate::config::{IdentityOptions, Settings, StateOptions};
+use crate::report::Detail;
+use crate::services::{self, Services};
+use crate::start::{self, Plan, Running};
+use crate::{
+    Addresses, Builder, DerpMap, DiscoKey, Endpoint, Error, Events, Io, NodeKey, Sessions, Stats, Tls,
+};
 
-/// The addresses that a relay has bound. A service that is off has none.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Addresses {
-    /// DERP, on TCP.
-    pub derp: Option<SocketAddr>,
-    /// The plain-HTTP listener, on TCP.
-    pub http: Option<SocketAddr>,
-    /// STUN, on UDP.
-    pub stun: Option<SocketAddr>,
-    /// The peer relay, on UDP.
-    pub peer_relay: Option<SocketAddr>,
-    /// The admin listener, on TCP.
-    pub admin: Option<SocketAddr>,
-    /// The WireGuard hub, on UDP. Forwarded ports are in [`Sessions`].
-    pub wireguard_hub: Option<SocketAddr>,
+impl Builder {
+    /// Finds the first fault in the settings, or in the files that they name. Opens no port and writes no file,
+    /// so [`Self::start`] can still fail on a busy port or on what the kernel refuses.
+    pub fn check(&self) -> Result<(), Error> {
+        Plan::new(&Settings { dry_run: true, ..self.0.clone() }).map(drop)
+    }
+
+    /// The DERP map entry of a relay started with these settings. Opens no port and writes no file.
+    pub fn derp_map(&self) -> Result<DerpMap, Error> {
+        let identity = IdentityOptions::parse(&self.0)?;
+        let map = DerpMap::new(identity.host.clone(), self.0.tls == Tls::Off, self.0.derp, self.0.stun)?;
+        if map.has_port_zero() {
+            return Err(invalid(
+                "port 0 is chosen anew at each start; set a fixed port, or ask the running relay",
+            ));
+        }
+        Ok(map.pinned(Identity::stored_pin(&identity, &StateOptions::of(&self.0))?))
+    }
+
+    /// Binds every listener and starts serving. On an error nothing is left running.
+    pub fn start(self) -> Result<Relay, Error> {
+        start::start(self.0).map(|(services, running)| Relay { services, running })
+    }
 }
 
 /// A running relay. Dropping it shuts it down, as [`Relay::shutdown`] does.
 pub struct Relay {
-    pub(crate) context: Arc<Context>,
+    pub(crate) services: Arc<Services>,
     pub(crate) running: Running,
 }
 
@@ -41,17 +52,17 @@ impl Relay {
 
     /// The addresses that it has bound.
     pub fn addresses(&self) -> Addresses {
-        self.context.addresses
+        self.services.addresses
     }
 
     /// The DERP server's public key.
     pub fn key(&self) -> NodeKey {
-        self.context.identity.key.node_key()
+        self.services.identity.key.node_key()
     }
 
     /// The driver in use. Never [`Io::Auto`].
     pub fn io(&self) -> Io {
-        match self.context.driver {
+        match self.services.core.driver {
             Driver::Uring => Io::Uring,
             Driver::Epoll => Io::Epoll,
         }
@@ -59,48 +70,50 @@ impl Relay {
 
     /// The entry that tells clients about this relay. Fails if it serves neither DERP nor STUN.
     pub fn derp_map(&self) -> Result<DerpMap, Error> {
-        DerpMap::new(&self.context.settings, self.context.addresses, &self.context.identity)
+        services::derp_map(&self.services.settings, &self.services.identity, self.services.addresses)
     }
 
     /// Counts since it started.
     pub fn stats(&self) -> Stats {
-        Stats::gather(&self.context)
+        self.services.reporter.snapshot(Detail::Counts).stats
     }
 
     /// Who is using it now.
     pub fn sessions(&self) -> Sessions {
-        Sessions::gather(&self.context)
+        self.services.reporter.snapshot(Detail::Sessions).sessions
     }
 
     /// Makes a peer-relay endpoint for two clients, or returns the one that they have.
     pub fn allocate(&self, a: DiscoKey, b: DiscoKey) -> Result<Endpoint, Error> {
-        crate::udp::allocate(&self.context, [a, b], None)
+        self.services.udp.peer_relay.allocate([a, b], None)
     }
 
     /// Ends a key's traffic on every protocol, and says whether it had any.
     ///
     /// A login that is under way ends too. The client may log in again unless admission refuses it.
     pub fn disconnect(&self, key: NodeKey) -> bool {
-        let account = self.context.table.find(&key);
+        let account = self.services.core.table.find(&key);
         let connections = account.map(|account| account.expel(Close::Disconnected)).unwrap_or_default();
-        connections.iter().for_each(|connection| self.context.derp.close(connection, Close::Disconnected));
-        crate::udp::end_endpoints_of(&self.context, &key)
-            | self.context.wireguard.disconnect(&key)
-            | !connections.is_empty()
+        connections.iter().for_each(|connection| self.services.derp.close(connection, Close::Disconnected));
+        self.services
+            .udp
+            .all
+            .iter()
+            .fold(!connections.is_empty(), |any, service| service.disconnect(&key) | any)
     }
 
     /// Ends once each of the relay's runtimes has taken a turn, so a watchdog can put a time limit on it. Works on
     /// any async runtime.
     pub async fn responsive(&self) {
-        if let Some(front_door) = self.context.front_door.get() {
+        if let Some(front_door) = self.services.front_door.get() {
             let _ = front_door.spawn(async {}).await;
         }
-        self.context.derp.ping().await;
+        self.services.derp.ping().await;
     }
 
     /// Subscribes to what happens from now on.
     pub fn events(&self) -> Events {
-        Events(self.context.events.subscribe())
+        Events(self.services.core.events.subscribe())
     }
 
     /// Stops accepting, gives queued packets two seconds to leave, closes every socket and ends every
@@ -115,6 +128,6 @@ impl Relay {
 
 impl std::fmt::Debug for Relay {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Relay").field("addresses", &self.context.addresses).finish_non_exhaustive()
+        f.debug_struct("Relay").field("addresses", &self.services.addresses).finish_non_exhaustive()
     }
 }

@@ -10,7 +10,5 @@ pub const REQUESTS: Rate = Rate::new(1000, 2000);
 pub const REQUESTS_PER_KEY: Rate = Rate::new(100, 200);
 /// Buckets that those keys are hashed into.
 pub const KEY_BUCKETS: usize = 4096;
-/// Ended endpoints whose sides may be remembered, beyond one for each endpoint that exists.
-pub const ENDED_KEPT: usize = 64;
 /// The pause before the allocator attaches to DERP again.
 pub const REATTACH: Duration = Duration::from_millis(250);

@@ -49,7 +49,7 @@ pub const LOGIN_BUDGET_BYTES: usize = 32 * MIB;
 /// An admin connection, with a small answer and the kernel's part.
 pub const ADMIN_CONNECTION_BYTES: usize = 160 * KIB;
 /// An endpoint, a hub link and a forwarded client together.
-pub const UDP_SESSION_BYTES: usize = 2 * KIB;
+pub const UDP_SESSION_BYTES: usize = 4 * KIB;
 /// A key's entry in the session table, which its peers may keep after it has left.
 pub const ACCOUNT_BYTES: usize = 512;
 /// What a client may remember of its peers without a charge, in each of its two lists.

@@ -1,75 +1,64 @@
 //! Everything that settings can get wrong, worked out before any port opens.
 
-use std::num::NonZero;
-use std::thread;
+use std::sync::Arc;
 
-use relayd_common::Resources;
-use relayd_common::limits::memory::LEAST_MEMORY_BYTES;
-use relayd_runtime::host;
+use super::ports;
+use crate::Error;
+use crate::api::invalid;
+use crate::base::identity::Identity;
+use crate::base::metering::Policy;
+use crate::base::state_dir::StateDir;
+use crate::config::{Config, Settings};
+use crate::control::admission::Sources;
+#[cfg(not(feature = "tailnet"))]
+use crate::control::directory::NoTailnets as Tailnets;
+#[cfg(feature = "tailnet")]
+use crate::control::tailnet::Tailnets;
 
-use super::{placement, ports};
-use crate::admission::{self, Admission};
-use crate::builder::Settings;
-use crate::error::invalid;
-use crate::front_door::Proxies;
-use crate::identity::Identity;
-use crate::mesh::Mesh;
-use crate::metering::Policy;
-use crate::site::Site;
-use crate::tailnet::Tailnets;
-use crate::{Error, admin, ktls, udp, wireguard};
-
+/// The options, and what the files that they name hold.
 pub(crate) struct Plan {
-    pub(super) cpus: usize,
-    /// For each shard, the CPU that it is pinned to.
-    pub(super) pins: Vec<Option<usize>>,
-    pub(super) resources: Resources,
-    pub(super) proxies: Proxies,
-    pub(super) site: Site,
-    pub(super) mesh: Mesh,
+    pub(super) config: Config,
     pub(super) policy: Policy,
-    pub(super) admission: Admission,
+    pub(super) sources: Sources,
     pub(super) identity: Identity,
-    pub(super) tailnets: Tailnets,
+    pub(super) tailnets: Arc<Tailnets>,
 }
 
 impl Plan {
     pub fn new(settings: &Settings) -> Result<Self, Error> {
-        let cpus = thread::available_parallelism().map_or(1, NonZero::get);
-        let resources = resources(settings)?;
-        let pins = placement::plan(settings, cpus.min(resources.most_shards()))?;
-        admin::check(settings)?;
-        ports::check(settings)?;
-        udp::check(settings)?;
-        wireguard::check(settings)?;
-        ktls::check(settings)?;
-        settings.timeouts.check()?;
-        let plan = Self {
-            cpus,
-            pins,
-            resources,
-            proxies: Proxies::parse(settings)?,
-            site: Site::new(&settings.site)?,
-            mesh: Mesh::new(settings)?,
-            policy: Policy::parse(settings)?,
-            admission: Admission::load(settings)?,
-            // Last, because these two make the files that are missing.
-            identity: Identity::load(settings)?,
-            tailnets: Tailnets::load(settings)?,
-        };
-        admission::check_not_left_open(settings, &plan.admission, &plan.tailnets).map(|()| plan)
+        let config = Config::parse(settings)?;
+        ports::check(&config)?;
+        let policy = Policy::load(&config.metering, &config.state)?;
+        #[cfg(feature = "tailnet")]
+        let has_tailnets = !config.tailnets.is_empty();
+        #[cfg(not(feature = "tailnet"))]
+        let has_tailnets = false;
+        let sources = Sources::load(&config.admission, has_tailnets)?;
+        // Last, because these two make the files that are missing.
+        let identity = Identity::load(&config.identity, &config.state)?;
+        #[cfg(feature = "tailnet")]
+        let tailnets = Arc::new(Tailnets::load(&config.tailnets, &config.state)?);
+        #[cfg(not(feature = "tailnet"))]
+        let tailnets = Arc::new(Tailnets);
+        check_not_left_open(&config, &sources)?;
+        Ok(Self { config, policy, sources, identity, tailnets })
     }
 }
 
-/// Descriptors are counted later, once the relay has opened its own.
-fn resources(settings: &Settings) -> Result<Resources, Error> {
-    if let Some(bytes) = settings.memory_limit.filter(|&bytes| bytes < LEAST_MEMORY_BYTES) {
-        let least = LEAST_MEMORY_BYTES >> 20;
-        return Err(invalid(format!("memory-limit is {bytes} bytes: give at least {least}MiB")));
+/// A private relay must not become a public one because its auth key was taken out of its options.
+fn check_not_left_open(config: &Config, sources: &Sources) -> Result<(), Error> {
+    let Some(state) = StateDir::of(&config.state)? else { return Ok(()) };
+    let was_private = state.names().any(|name| name.starts_with("tailnet."));
+    if was_private && sources.is_open_unasked() && config.derp.listen.is_some() {
+        let message = format!(
+            "{} holds the keys of a tailnet, but none is configured, so anyone could use DERP. To stay the same \
+             node set control-url (Tailscale's is https://controlplane.tailscale.com); no auth key is needed. To \
+             serve anyone set admit-anyone.",
+            state.path().display()
+        );
+        return Err(invalid(message));
     }
-    let known = |bytes: Option<u64>| bytes.and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX);
-    let memory = known(host::memory_limit()).min(settings.memory_limit.unwrap_or(usize::MAX));
-    Ok(Resources { memory, machine_memory: known(host::machine_memory()), descriptors: usize::MAX })
+    Ok(())
 }
 
 #[cfg(test)]

@@ -2,17 +2,14 @@
 
 use std::net::SocketAddr;
 
-use crate::builder::Settings;
-use crate::{Error, ErrorKind, wireguard};
+use crate::base::listen::tcp_ports;
+use crate::config::Config;
+use crate::dataplane::UdpServices;
+use crate::{Error, ErrorKind};
 
-pub(super) const DERP: &str = "DERP";
-pub(super) const ADMIN: &str = "the admin listener";
-pub(super) const HTTP: &str = "plain HTTP (the http option)";
-
-pub(super) fn check(settings: &Settings) -> Result<(), Error> {
-    let udp = [("STUN", settings.stun), ("the peer relay", settings.peer_relay)];
-    check_each("UDP", udp.into_iter().chain(wireguard::ports(settings)))?;
-    check_each("TCP", [(DERP, settings.derp), (ADMIN, settings.admin), (HTTP, settings.http)].into_iter())
+pub(super) fn check(config: &Config) -> Result<(), Error> {
+    check_each("UDP", UdpServices::ports(config).into_iter())?;
+    check_each("TCP", tcp_ports(config).into_iter())
 }
 
 fn check_each(

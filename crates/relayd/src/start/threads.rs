@@ -98,5 +98,5 @@ fn await_readiness(readiness: &mpsc::Receiver<io::Result<()>>) -> io::Result<()>
 
 pub(super) fn thread_error(error: io::Error) -> Error {
     let fix = "Check the limits on threads and open files, or use fewer shards.";
-    Error::new(ErrorKind::System, format!("cannot start a thread: {error}. {fix}"))
+    Error::new(ErrorKind::System, format!("cannot start a thread: {error}. {fix}")).because(error)
 }

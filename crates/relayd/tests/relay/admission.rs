@@ -222,3 +222,14 @@ fn a_reload_can_close_an_open_relay_but_a_bad_one_changes_nothing() {
     kept.ping();
     assert_eq!([&member, &stranger].map(|key| apply(&relay, key)), ["vouched lab", "no"]);
 }
+
+#[test]
+fn a_tenant_given_as_an_argument_leaves_the_source_as_it_is() {
+    let [listed, verified] = [(); 2].map(|()| SecretKey::generate());
+    let (directory, server) = (tempfile::tempdir().unwrap(), VerifyServer::start(YES));
+    let path = directory.path().join("a=b");
+    std::fs::write(&path, listed.node_key().to_string()).unwrap();
+    let relay =
+        builder().tenant_keys_file("staff", path).tenant_verify_url("guests", &server.url).start().unwrap();
+    assert_eq!([&listed, &verified].map(|key| apply(&relay, key)), ["vouched staff", "vouched guests"]);
+}

@@ -112,3 +112,22 @@ fn plain_http_redirects_and_is_not_blocked_by_idle_connections() {
         assert!(reply.contains(wanted), "{request}: {reply}");
     }
 }
+
+#[test]
+fn a_certificate_from_memory_is_served_and_a_reload_replaces_it() {
+    let [(first, first_pin), (second, second_pin)] = [(); 2].map(|()| {
+        let directory = tempdir().unwrap();
+        let pin = pin(&manual(directory.path()).start().unwrap());
+        let [chain, key] = ["127.0.0.1.crt", "127.0.0.1.key"]
+            .map(|name| fs::read_to_string(directory.path().join(name)).unwrap());
+        (Tls::Pem(relayd::Pem::new(chain, key)), pin)
+    });
+    assert!(!format!("{first:?}").contains("KEY"));
+    let relay = builder().tls(first).start().unwrap();
+    let mut early = Client::log_in(&relay);
+    assert!(relay.reload(builder().tls(Tls::Pem(relayd::Pem::new("", "")))).is_err());
+    assert_eq!(pin(&relay), first_pin);
+    assert!(relay.reload(builder().tls(second)).unwrap().is_empty());
+    assert_eq!(pin(&relay), second_pin);
+    early.pass(&mut Client::log_in(&relay), b"still here");
+}

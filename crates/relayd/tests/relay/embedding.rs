@@ -111,3 +111,31 @@ fn epoll_takes_over_where_seccomp_denies_io_uring() {
         confined.join().unwrap();
     }
 }
+
+#[test]
+fn an_error_has_the_systems_own_as_its_source() {
+    let taken = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let error = Relay::builder().stun(taken.local_addr().unwrap()).start().unwrap_err();
+    let source = std::error::Error::source(&error).unwrap().downcast_ref::<std::io::Error>().unwrap();
+    assert_eq!(source.kind(), std::io::ErrorKind::AddrInUse);
+}
+
+#[test]
+fn the_open_file_limit_is_raised_unless_the_program_says_not_to() {
+    // The limit is the whole process's, so the test runs again in one of its own.
+    if std::env::var_os("BE_THE_PROGRAM").is_some() {
+        let limit = || relayd_runtime::host::file_limit().unwrap();
+        let _kept = builder().raise_file_limit(false).start().unwrap();
+        assert_eq!(limit(), 500);
+        let _raised = builder().start().unwrap();
+        return assert!(limit() > 500);
+    }
+    let child = std::process::Command::new("sh")
+        .args(["-c", r#"ulimit -Sn 500; exec "$0" the_open_file_limit_is_raised"#])
+        .arg(std::env::current_exe().unwrap())
+        .env("BE_THE_PROGRAM", "1")
+        .output()
+        .unwrap();
+    let printed = String::from_utf8_lossy(&child.stdout);
+    assert!(child.status.success() && printed.contains("1 passed"), "{printed}");
+}

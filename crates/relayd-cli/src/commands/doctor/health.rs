@@ -70,13 +70,9 @@ fn check_link(report: &mut Report, MeshLink { peer, address, state, problem }: &
 }
 
 fn check_tailnet(report: &mut Report, tailnet: &Tailnet, has_peer_relay: bool) {
-    let Tailnet { name, state, peers, home_region, login_url, problem, missing_grant } = tailnet;
+    let Tailnet { name, state, peers, home_region, login_url, problem, missing_grant, warnings } = tailnet;
     let login = login_url.as_ref().map(|url| format!("Log the relay in at {url}"));
     let advice = problem.clone().or(login).unwrap_or_else(|| "Try again in a moment.".into());
-    // A missing grant has a line of its own.
-    let is_grant = |part: &&str| missing_grant.as_ref().is_some_and(|fix| part.contains(fix));
-    let warnings: Vec<_> =
-        problem.iter().flat_map(|all| all.split("; ")).filter(|part| !is_grant(part)).collect();
     match (state.as_str(), home_region) {
         ("connected", None) if has_peer_relay => {
             let fix = "Check that the DERP map has a region that this host can reach; the log has the cause.";

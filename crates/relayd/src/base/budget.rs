@@ -1,0 +1,156 @@
+//! The shares of the budget that threads draw on, and the return of free memory to the system.
+
+use relayd_common::limits::memory::{DESCRIPTOR_HEADROOM, MEMBER_HEADROOM, TRIM, TRIM_BYTES};
+use relayd_common::{Budget, Charge, Share};
+use relayd_derp::Close;
+use relayd_wire::status::Condition;
+
+use super::process;
+
+pub(crate) struct Shares {
+    pub budget: Budget,
+    pub logins: Share,
+    pub clients: Share,
+    pub peers: Share,
+    pub queues: Share,
+    /// `None` where TCP buffers are left to the kernel.
+    pub tcp: Option<Share>,
+    pub admin: Share,
+    /// Those of logged-in clients.
+    descriptors: Share,
+    headroom: usize,
+}
+
+/// What a logged-in client holds of the budget.
+pub(crate) struct Seat {
+    pub priority: Priority,
+    _memory: Charge,
+    _descriptor: Charge,
+}
+
+/// Who is first to be turned away.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Priority {
+    /// Nobody vouches for it, on a relay that also has members.
+    Stranger,
+    Member,
+    /// It carries other clients' traffic, and is never refused.
+    MeshPeer,
+}
+
+impl Shares {
+    /// `descriptors` are those that the DERP listener's connections may hold.
+    pub fn new(budget: Budget, peers: Share, descriptors: usize) -> Self {
+        let headroom = (descriptors / 8).clamp(1, DESCRIPTOR_HEADROOM);
+        Self {
+            budget,
+            logins: Share::new(budget.login_bytes),
+            clients: Share::new(budget.client_bytes),
+            peers,
+            queues: Share::new(budget.queue_bytes),
+            tcp: budget.tcp_bytes.map(Share::new),
+            admin: Share::new(budget.admin_bytes),
+            descriptors: Share::new(descriptors.saturating_sub(headroom)),
+            headroom,
+        }
+    }
+
+    /// How many connections may be logging in now.
+    pub fn pending_places(&self) -> usize {
+        self.budget.pending_connections.min(self.descriptors.free().saturating_add(self.headroom))
+    }
+
+    pub fn seat(&self, tls: bool, priority: Priority) -> Result<Seat, Close> {
+        let take = |share: &Share, amount| match priority {
+            Priority::Stranger => share.take_leaving(amount, share.limit() / MEMBER_HEADROOM),
+            Priority::Member => share.take(amount),
+            Priority::MeshPeer => Some(share.force(amount)),
+        };
+        Ok(Seat {
+            priority,
+            _memory: take(&self.clients, self.budget.client_cost(tls)).ok_or(Close::MemoryBudget)?,
+            _descriptor: take(&self.descriptors, 1).ok_or(Close::OpenFileLimit)?,
+        })
+    }
+
+    pub fn most_clients(&self, tls: bool) -> usize {
+        (self.clients.limit() / self.budget.client_cost(tls)).min(self.descriptors.limit())
+    }
+
+    /// Each share of memory, by its label in the metrics.
+    pub fn parts(&self) -> impl Iterator<Item = (&'static str, &Share)> {
+        let always = [
+            ("clients", &self.clients),
+            ("queues", &self.queues),
+            ("peers", &self.peers),
+            ("logins", &self.logins),
+            ("admin", &self.admin),
+        ];
+        always.into_iter().chain(self.tcp.as_ref().map(|share| ("tcp", share)))
+    }
+
+    pub fn condition(&self, tls: bool) -> Condition {
+        let (clients, most) = (self.descriptors.used(), self.most_clients(tls));
+        let summary = format!("{clients} of {most} clients, in {} MiB", self.budget.memory >> 20);
+        let fix = match most == self.descriptors.limit() {
+            true => "Raise the open-file limit (LimitNOFILE, or the container's nofile ulimit).",
+            false => "Give the relay more memory.",
+        };
+        let problem = format!("The relay is nearly full, and will turn newcomers away. {fix}");
+        Condition::new("memory", summary, (clients > most / 10 * 9).then_some(problem))
+    }
+
+    /// Trims the heap whenever what is resident and not charged has grown.
+    pub async fn keep_trimming(&self) {
+        let uncharged = || {
+            let in_process =
+                [&self.clients, &self.queues, &self.peers].map(Share::used).iter().sum::<usize>();
+            process::memory_bytes("RssAnon:").unwrap_or(0.0) - in_process as f64
+        };
+        let mut least = uncharged();
+        let mut is_settling = false;
+        loop {
+            tokio::time::sleep(TRIM).await;
+            let before = uncharged();
+            let has_grown = before > least + TRIM_BYTES as f64;
+            if has_grown || is_settling {
+                let _ = tokio::task::spawn_blocking(relayd_runtime::host::trim_heap).await;
+                least = uncharged();
+                // Idle clients and pools give back what a burst took only some seconds later.
+                is_settling = has_grown || before - least > TRIM_BYTES as f64 / 4.0;
+            }
+            least = least.min(before);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use relayd_common::Resources;
+
+    use super::*;
+
+    fn fill(shares: &Shares, priority: Priority, seats: &mut Vec<Seat>) -> (usize, Close) {
+        loop {
+            match shares.seat(false, priority) {
+                Ok(seat) => seats.push(seat),
+                Err(reason) => return (seats.len(), reason),
+            }
+        }
+    }
+
+    #[test]
+    fn strangers_give_way_before_members_and_a_mesh_peer_never() {
+        let budget = Budget::new(Resources { memory: 128 << 20, ..Resources::UNLIMITED }, 2);
+        let mut seats = Vec::new();
+        let shares = Shares::new(budget, Share::default(), 100_000);
+        assert_eq!(fill(&shares, Priority::Stranger, &mut seats), (1568, Close::MemoryBudget));
+        assert_eq!(fill(&shares, Priority::Member, &mut seats), (2090, Close::MemoryBudget));
+        assert!(shares.seat(false, Priority::MeshPeer).is_ok() && shares.condition(false).problem.is_some());
+
+        seats.clear();
+        let shares = Shares::new(budget, Share::default(), 80);
+        assert_eq!(fill(&shares, Priority::Member, &mut seats), (70, Close::OpenFileLimit));
+        assert_eq!(shares.pending_places(), 10);
+    }
+}

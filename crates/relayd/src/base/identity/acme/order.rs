@@ -1,0 +1,158 @@
+//! One try at a certificate: the account, a challenge, and the order.
+
+use std::sync::Arc;
+
+use instant_acme::{
+    Account, AuthorizationStatus, ChallengeType, Error as AcmeError, ExternalAccountKey, Identifier, Key,
+    NewAccount, NewOrder, Order, OrderStatus, RetryPolicy,
+};
+use parking_lot::Mutex;
+use relayd_common::limits::certificate::ACME_DECISION;
+use tokio::task::block_in_place;
+
+use super::cache::{AccountKey, Cache};
+use super::schedule::Setback;
+use super::transport::Transport;
+use crate::api::Host;
+use crate::base::identity::generate;
+use crate::base::identity::tls::{Proof, Resolver};
+
+/// The only profile under which Let's Encrypt signs for an IP address.
+const SHORT_LIVED: &str = "shortlived";
+const POLLING: RetryPolicy = RetryPolicy::new().backoff(1.5).timeout(ACME_DECISION);
+
+/// What an order needs.
+pub(super) struct Client {
+    pub resolver: Arc<Resolver>,
+    pub host: Host,
+    pub directory: String,
+    pub contact: Option<String>,
+    pub binding: Option<ExternalAccountKey>,
+    pub transport: Transport,
+    pub cache: Cache,
+    pub account_key: Mutex<Option<AccountKey>>,
+}
+
+impl Client {
+    /// A new chain and its key, as PEM.
+    pub(super) async fn order(&self, challenges: &[ChallengeType]) -> Result<(String, String), Setback> {
+        let account = self.account().await?;
+        let identifier = [match &self.host {
+            Host::Ip(address) => Identifier::Ip(*address),
+            Host::Name(name) => Identifier::Dns(name.clone()),
+        }];
+        let mut wanted = NewOrder::new(&identifier);
+        if matches!(self.host, Host::Ip(_)) && account.profiles().any(|profile| profile.name == SHORT_LIVED) {
+            wanted = wanted.profile(SHORT_LIVED);
+        }
+        let mut failures = Vec::new();
+        for challenge in challenges {
+            // A failed challenge spoils its order.
+            let mut order = account.new_order(&wanted).await?;
+            match self.prove(&mut order, challenge).await {
+                Ok(()) => return self.finish(order).await,
+                Err(Setback::Refusal(why) | Setback::Outage(why)) => failures.push(why),
+            }
+        }
+        Err(Setback::Refusal(format!(
+            "{}. Check that {} leads to this host, and that its port 443 reaches DERP or its port 80 reaches \
+             the http listener",
+            failures.join("; "),
+            self.host
+        )))
+    }
+
+    async fn account(&self) -> Result<Account, AcmeError> {
+        let builder = || Account::builder_with_http(Box::new(self.transport.clone()));
+        let stored = self.account_key.lock().as_ref().map(|key| key.clone_key());
+        if let Some(stored) = stored {
+            let key = (Key::from_pkcs8_der(stored.clone_key())?, stored.into());
+            match builder().from_key(key, self.directory.clone()).await {
+                Err(error) if is(&error, "accountDoesNotExist") => {}
+                found => return Ok(found?.0),
+            }
+        }
+        let contact = self.contact.as_deref();
+        let new = NewAccount {
+            contact: contact.as_slice(),
+            terms_of_service_agreed: true,
+            only_return_existing: false,
+        };
+        let (account, credentials) =
+            builder().create(&new, self.directory.clone(), self.binding.as_ref()).await?;
+        tracing::info!(account = account.id(), "made an ACME account");
+        let key = credentials.private_key().clone_key();
+        if let Err(error) = block_in_place(|| self.cache.store_account_key(&key)) {
+            tracing::error!("the ACME account will be lost at the next start: {error}");
+        }
+        *self.account_key.lock() = Some(key);
+        Ok(account)
+    }
+
+    async fn prove(&self, order: &mut Order, kind: &ChallengeType) -> Result<(), Setback> {
+        let over_http = *kind == ChallengeType::Http01;
+        let name = if over_http { "HTTP-01" } else { "TLS-ALPN-01" };
+        let failed = |why: String| Setback::Refusal(format!("{name}: {why}"));
+        if let Some(authorization) = order.authorizations().next().await {
+            let mut authorization = authorization?;
+            if authorization.status == AuthorizationStatus::Pending {
+                let offered = authorization.challenge(kind.clone());
+                let mut challenge =
+                    offered.ok_or_else(|| failed("the authority does not offer it".into()))?;
+                let answer = challenge.key_authorization();
+                self.resolver.offer(Some(if over_http {
+                    Proof::Http { token: challenge.token.clone(), answer: answer.as_str().to_owned() }
+                } else {
+                    let made = generate::challenge(&self.host, answer.digest().as_ref());
+                    Proof::Tls(made.map_err(|error| failed(error.to_string()))?)
+                }));
+                challenge.set_ready().await.map_err(|error| failed(error.to_string()))?;
+            }
+        }
+        let why = match order.poll_ready(&POLLING).await {
+            Ok(OrderStatus::Ready) => return Ok(()),
+            Ok(_) => "the authority did not accept it".to_owned(),
+            Err(error) => error.to_string(),
+        };
+        Err(failed(challenge_error(order).await.unwrap_or(why)))
+    }
+
+    /// Every failure is a refusal from here on, because the authority may already have counted a certificate.
+    async fn finish(&self, mut order: Order) -> Result<(String, String), Setback> {
+        let (request, key) =
+            generate::request(&self.host).map_err(|error| Setback::Refusal(error.to_string()))?;
+        let signed = async {
+            order.finalize_csr(&request).await?;
+            order.poll_certificate(&POLLING).await
+        };
+        Ok((signed.await.map_err(|error| Setback::Refusal(error.to_string()))?, key))
+    }
+}
+
+/// What the authority saw when it checked, which the order itself often leaves out.
+async fn challenge_error(order: &mut Order) -> Option<String> {
+    let mut authorizations = order.authorizations();
+    let mut authorization = authorizations.next().await?.ok()?;
+    let state = authorization.refresh().await.ok()?;
+    state.challenges.iter().find_map(|challenge| challenge.error.as_ref()?.detail.clone())
+}
+
+fn is(error: &AcmeError, kind: &str) -> bool {
+    let AcmeError::Api(problem) = error else { return false };
+    problem.r#type.as_deref().and_then(|urn| urn.strip_prefix("urn:ietf:params:acme:error:")) == Some(kind)
+}
+
+impl From<AcmeError> for Setback {
+    fn from(error: AcmeError) -> Self {
+        match error {
+            _ if is(&error, "externalAccountRequired") => {
+                Self::Refusal(format!("{error}. Give the key ID and the HMAC key that the authority issued"))
+            }
+            AcmeError::Api(_) if !is(&error, "badNonce") => Self::Refusal(error.to_string()),
+            AcmeError::Json(_) => {
+                Self::Outage(format!("the reply is not ACME ({error}). Check the directory's URL"))
+            }
+            _ => Self::Outage(error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The certificates and the requests that the relay signs for itself.
+
+use std::sync::Arc;
+
+use rcgen::{
+    CertificateParams, CustomExtension, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PKCS_ED25519,
+};
+use relayd_common::limits::admin::SELF_SIGNED_LIFETIME;
+use rustls::crypto::aws_lc_rs::sign::any_ecdsa_type;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
+use time::{Duration, OffsetDateTime};
+
+use crate::api::Host;
+use crate::{Error, ErrorKind, NodeKey};
+
+/// Clients read the DERP protocol version from the meta certificate's serial number.
+const META_SERIAL: u64 = 2;
+
+pub(super) fn key() -> Result<KeyPair, Error> {
+    KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).map_err(failed)
+}
+
+/// A server certificate for `names` and its private key, as one PEM text.
+pub(super) fn leaf(names: Vec<String>) -> Result<String, Error> {
+    let key = key()?.serialize_pem();
+    Ok(leaf_for_key(names, &key)? + &key)
+}
+
+/// A server certificate for `names` and a PEM key, as PEM.
+pub(super) fn leaf_for_key(names: Vec<String>, key: &str) -> Result<String, Error> {
+    let mut params = params("relayd", names)?;
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+    Ok(params.self_signed(&KeyPair::from_pem(key).map_err(failed)?).map_err(failed)?.pem())
+}
+
+/// A signing request in DER, and its new key in PEM.
+pub(super) fn request(host: &Host) -> Result<(Vec<u8>, String), Error> {
+    let (key, mut params) = (key()?, CertificateParams::new([host.to_string()]).map_err(failed)?);
+    params.distinguished_name = DistinguishedName::new();
+    Ok((params.serialize_request(&key).map_err(failed)?.der().to_vec(), key.serialize_pem()))
+}
+
+/// The answer to a TLS-ALPN-01 challenge (RFC 8737). `digest` is a SHA-256.
+pub(super) fn challenge(host: &Host, digest: &[u8]) -> Result<Arc<CertifiedKey>, Error> {
+    let (key, mut params) = (key()?, params("ACME challenge", vec![host.to_string()])?);
+    params.custom_extensions = vec![CustomExtension::new_acme_identifier(digest)];
+    let signer = any_ecdsa_type(&PrivateKeyDer::Pkcs8(key.serialize_der().into())).map_err(failed)?;
+    Ok(Arc::new(CertifiedKey::new(vec![params.self_signed(&key).map_err(failed)?.into()], signer)))
+}
+
+/// Tells a TLS 1.3 client the server's key during the handshake, which saves its login a round trip.
+pub(super) fn meta(server: NodeKey) -> Result<CertificateDer<'static>, Error> {
+    let key = KeyPair::generate_for(&PKCS_ED25519).map_err(failed)?;
+    let mut params = params(&format!("derpkey{}", hex::encode(server.as_bytes())), Vec::new())?;
+    params.serial_number = Some(META_SERIAL.into());
+    Ok(params.self_signed(&key).map_err(failed)?.into())
+}
+
+fn params(common_name: &str, names: Vec<String>) -> Result<CertificateParams, Error> {
+    let mut params = CertificateParams::new(names).map_err(failed)?;
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    // Pinning clients check the dates too, and their clocks may be behind.
+    let now = OffsetDateTime::now_utc();
+    params.not_before = now - Duration::days(365);
+    params.not_after = now + SELF_SIGNED_LIFETIME;
+    // macOS wants basic constraints on a certificate that is its own issuer.
+    params.is_ca = IsCa::ExplicitNoCa;
+    Ok(params)
+}
+
+fn failed(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::System, format!("cannot make a certificate: {cause}"))
+}

@@ -1,0 +1,145 @@
+//! Who the relay is: its DERP key and its certificate, and where they are kept.
+
+mod acme;
+mod certificate;
+mod files;
+mod generate;
+mod self_signed;
+mod server_key;
+mod tls;
+
+use std::sync::Arc;
+
+use relayd_runtime::HandshakeStream;
+use relayd_wire::key::SecretKey;
+use rustls::ServerConfig;
+
+use self::acme::Issuer;
+use self::certificate::Certificate;
+use self::files::Files;
+use self::tls::Resolver;
+use super::state_dir::StateDir;
+use crate::api::{Host, invalid};
+use crate::config::{IdentityOptions, StateOptions};
+use crate::{Addresses, Error, Pem, Tls};
+
+pub(crate) struct Identity {
+    pub key: SecretKey,
+    /// None if TLS or DERP is off.
+    pub tls: Option<Arc<ServerConfig>>,
+    pub host: Option<Host>,
+    source: Source,
+}
+
+enum Source {
+    Off,
+    Fixed(Arc<Resolver>),
+    Files(Files),
+    Acme(Box<Issuer>),
+}
+
+impl Source {
+    fn resolver(&self) -> Option<&Arc<Resolver>> {
+        match self {
+            Self::Off => None,
+            Self::Fixed(resolver) | Self::Files(Files { resolver, .. }) => Some(resolver),
+            Self::Acme(issuer) => Some(issuer.resolver()),
+        }
+    }
+}
+
+impl Identity {
+    /// Reads the key and the certificate, and makes those that do not exist yet.
+    pub fn load(options: &IdentityOptions, storage: &StateOptions) -> Result<Self, Error> {
+        let host = options.host.clone();
+        let state = StateDir::of(storage)?;
+        let key = server_key::load_or_make(options.key_file.as_deref(), storage, state.as_ref())?;
+        let server = key.node_key();
+        let source = match &options.tls {
+            Tls::Off => Source::Off,
+            Tls::SelfSigned => {
+                let certificate = self_signed::load_or_make(state.as_ref(), host.as_ref())?;
+                certificate.warn_if_refused(host.as_ref());
+                Source::Fixed(Resolver::new(certificate, server)?)
+            }
+            Tls::Files { cert, key } => Source::Files(Files::load(cert, key, host, server)?),
+            Tls::FilesOrSelfSigned { cert, .. } if storage.dry_run && !cert.exists() => Source::Off,
+            Tls::FilesOrSelfSigned { cert, key } => {
+                self_signed::make_files(cert, key, host.as_ref())?;
+                Source::Files(Files::load(cert, key, host, server)?)
+            }
+            Tls::Pem(pem) => Source::Fixed(Resolver::new(from_memory(pem, host.as_ref())?, server)?),
+            Tls::Acme(acme) => Source::Acme(Box::new(Issuer::load(acme, state, host, server)?)),
+        };
+        let acme = matches!(source, Source::Acme(_));
+        let tls = source.resolver().map(|resolver| tls::server_config(resolver.clone(), acme)).transpose()?;
+        Ok(Self { key, tls, host: options.host.clone(), source })
+    }
+
+    /// Reads certificate files again, takes the one in `tls` if that is in memory, or makes an ACME order that is
+    /// due skip its pause. On an error the old certificate stays.
+    pub fn reload_certificate(&self, tls: &Tls) -> Result<(), Error> {
+        match &self.source {
+            Source::Files(files) => files.reload()?,
+            Source::Acme(issuer) => issuer.wake.notify_one(),
+            Source::Fixed(resolver) if let Tls::Pem(pem) = tls => {
+                resolver.replace(from_memory(pem, self.host.as_ref())?)
+            }
+            Source::Off | Source::Fixed(_) => {}
+        }
+        Ok(())
+    }
+
+    pub fn certificate_days_left(&self) -> Option<f64> {
+        Some(self.source.resolver()?.days_left())
+    }
+
+    /// The answer to the HTTP-01 challenge with this token, while it is under way.
+    pub fn http_challenge(&self, token: &str) -> Option<String> {
+        self.source.resolver()?.http_answer(token)
+    }
+
+    /// `sha256-raw:<hex>`, if the certificate is self-signed.
+    pub fn pin(&self) -> Option<String> {
+        self.source.resolver()?.pin()
+    }
+
+    /// The pin that [`Identity::load`] would give, found without writing anything.
+    pub fn stored_pin(options: &IdentityOptions, storage: &StateOptions) -> Result<Option<String>, Error> {
+        match &options.tls {
+            Tls::Off | Tls::Acme(_) => Ok(None),
+            Tls::SelfSigned => {
+                let state = StateDir::of(storage)?;
+                Ok(self_signed::load(state.as_ref(), options.host.as_ref())?.pin)
+            }
+            Tls::Files { cert, .. } | Tls::FilesOrSelfSigned { cert, .. } => certificate::pin_of_file(cert),
+            Tls::Pem(pem) => Ok(from_memory(pem, None)?.pin),
+        }
+    }
+
+    /// Follows the certificate files, or renews through ACME, for as long as the relay runs.
+    pub async fn maintain(self: Arc<Self>, addresses: Addresses) {
+        match &self.source {
+            Source::Files(files) => files.watch().await,
+            Source::Acme(issuer) => issuer.keep_fresh(addresses).await,
+            Source::Off | Source::Fixed(_) => {}
+        }
+    }
+}
+
+fn from_memory(pem: &Pem, host: Option<&Host>) -> Result<Certificate, Error> {
+    let certificate = Certificate::from_pem(&pem.chain, &pem.key).map_err(|cause| {
+        let fix = "give a PEM chain, leaf first, and the leaf's unencrypted PEM key";
+        invalid(format!("cannot use the certificate that was given in memory: {cause}; {fix}"))
+    })?;
+    certificate.warn_if_refused(host);
+    Ok(certificate)
+}
+
+/// Whether this is a TLS-ALPN-01 check. If so it has been answered, and the connection must carry no more.
+pub(crate) async fn answer_challenge(stream: &mut HandshakeStream) -> bool {
+    let challenge = stream.application_protocol() == Some(tls::ACME_PROTOCOL);
+    // The authority hangs up once the handshake is done.
+    while challenge && stream.buffered().is_empty() && stream.fill().await.is_ok() {}
+    challenge
+}

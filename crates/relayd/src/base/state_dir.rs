@@ -1,0 +1,209 @@
+use std::fmt::Display;
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use relayd_common::limits::admin::{STATE_LOCK_TIME, STORED_FILE_BYTES};
+
+use crate::api::storage;
+use crate::config::StateOptions;
+use crate::{Error, ErrorKind};
+
+const FORMAT_FILE: &str = "format";
+const FORMAT: u32 = 1;
+
+/// A private directory of small text files, each either whole or absent whenever the process dies.
+///
+/// Nothing is written until a file is missing, so a complete directory may be read-only.
+pub(crate) struct StateDir {
+    path: PathBuf,
+    /// Whether it is relayd's own, and so has a format file.
+    own: bool,
+    /// Whether writes are only pretended.
+    dry_run: bool,
+}
+
+impl StateDir {
+    /// The state directory, if there is one.
+    pub fn of(options: &StateOptions) -> Result<Option<Self>, Error> {
+        options.directory.as_deref().map(|path| Ok(Self::open(path)?.under(options))).transpose()
+    }
+
+    /// Writes nothing if the options are only being checked.
+    pub fn under(self, options: &StateOptions) -> Self {
+        Self { dry_run: options.dry_run, ..self }
+    }
+
+    /// Checks the format. The directory need not exist.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        if path.as_os_str().is_empty() {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "the state directory's path is empty; name a directory",
+            ));
+        }
+        let state = Self { path: path.to_owned(), own: true, dry_run: false };
+        let problem = match state.read(FORMAT_FILE)?.map(|text| text.trim().parse()) {
+            None | Some(Ok(FORMAT)) => return Ok(state),
+            Some(Ok(newer)) if newer > FORMAT => format!(
+                "says that a newer relayd wrote this directory (format {newer}; this one reads {FORMAT}); \
+                 upgrade relayd or use another state directory"
+            ),
+            Some(_) => format!("is damaged: it should hold the number {FORMAT}; restore it from a backup"),
+        };
+        Err(storage(format!("{} {problem}", path.join(FORMAT_FILE).display())))
+    }
+
+    /// A directory that another program laid out, where only the files asked for are written.
+    pub fn foreign(path: &Path) -> Self {
+        Self {
+            path: if path.as_os_str().is_empty() { ".".into() } else { path.to_owned() },
+            own: false,
+            dry_run: false,
+        }
+    }
+
+    /// The foreign directory that holds a file, and the file's name.
+    pub fn holding(file: &Path) -> Result<(Self, &str), Error> {
+        let parts = file.parent().map(Self::foreign).zip(file.file_name().and_then(|name| name.to_str()));
+        parts.ok_or_else(|| Error::new(ErrorKind::Invalid, format!("{file:?} is not the path of a file")))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The names of its files, for messages.
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        fs::read_dir(&self.path)
+            .into_iter()
+            .flatten()
+            .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+    }
+
+    /// None only if nothing has that name. A link to a volume that is not mounted is an error.
+    pub fn read(&self, name: &str) -> Result<Option<String>, Error> {
+        self.read_up_to(name, STORED_FILE_BYTES)
+    }
+
+    pub fn read_up_to(&self, name: &str, most: usize) -> Result<Option<String>, Error> {
+        let path = self.path.join(name);
+        match fs::symlink_metadata(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            _ => read_text_up_to(&path, most).map(Some),
+        }
+    }
+
+    /// Reads a secret, or stores what `make` gives if there is none. Never replaces a file.
+    pub fn read_or_create(
+        &self,
+        name: &str,
+        make: impl FnOnce() -> Result<String, Error>,
+    ) -> Result<String, Error> {
+        let path = self.path.join(name);
+        if let Some(text) = self.read(name)? {
+            if fs::metadata(&path).is_ok_and(|file| file.mode() & 0o004 != 0) {
+                tracing::warn!("{} holds a private key but is readable by all; chmod 600 it", path.display());
+            }
+            return Ok(text);
+        }
+        if self.dry_run {
+            return make();
+        }
+        let directory = self.lock_for(name)?;
+        // Another relay may have made it while this one waited.
+        if let Some(text) = self.read(name)? {
+            return Ok(text);
+        }
+        let text = make()?;
+        self.write(&directory, name, &text).map_err(|cause| self.unwritable(name, cause))?;
+        Ok(text)
+    }
+
+    /// Stores `text`, in place of any that was there.
+    pub fn replace(&self, name: &str, text: &str) -> Result<(), Error> {
+        if self.dry_run {
+            return Ok(());
+        }
+        self.write(&self.lock_for(name)?, name, text).map_err(|cause| self.unwritable(name, cause))
+    }
+
+    /// Locks the directory and sees that it has its format file.
+    fn lock_for(&self, name: &str) -> Result<File, Error> {
+        let directory = self.lock().map_err(|cause| self.unwritable(name, cause))?;
+        if self.own && self.read(FORMAT_FILE)?.is_none() {
+            self.write(&directory, FORMAT_FILE, &format!("{FORMAT}\n"))
+                .map_err(|cause| self.unwritable(name, cause))?;
+        }
+        Ok(directory)
+    }
+
+    fn unwritable(&self, name: &str, cause: io::Error) -> Error {
+        storage(format!(
+            "cannot write {}: {cause}; make the {}directory writable for this user, or choose another",
+            self.path.join(name).display(),
+            if self.own { "state " } else { "" }
+        ))
+        .because(cause)
+    }
+
+    /// The error for a file that does not parse. `loss` is what starting without it would bring.
+    pub fn damaged(&self, name: &str, cause: impl Display, loss: &str) -> Error {
+        storage(format!(
+            "{} is damaged: {cause}; restore it from a backup, or move it away to start with {loss}",
+            self.path.join(name).display()
+        ))
+    }
+
+    /// Makes the directory and keeps other writers out until the result is dropped.
+    fn lock(&self) -> io::Result<File> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
+        // Makes the new directory itself durable. The parent may be one that this user cannot open.
+        let _ = File::open(self.path.join("..")).and_then(|parent| parent.sync_all());
+        let directory = File::open(&self.path)?;
+        let deadline = Instant::now() + STATE_LOCK_TIME;
+        // Any other error is a file system without locks, where writes are atomic all the same.
+        while let Err(TryLockError::WouldBlock) = directory.try_lock() {
+            if Instant::now() > deadline {
+                return Err(io::Error::other("another process keeps the directory locked"));
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Ok(directory)
+    }
+
+    fn write(&self, directory: &File, name: &str, text: &str) -> io::Result<()> {
+        let draft = self.path.join(format!(".{name}.tmp"));
+        // A killed writer may have left one. Making it anew sets the mode and follows no link.
+        let _ = fs::remove_file(&draft);
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+        file.write_all(text.as_bytes())?;
+        file.sync_all()?;
+        fs::rename(&draft, self.path.join(name))?;
+        directory.sync_all()
+    }
+}
+
+/// Reads a small file without its byte-order mark. Bytes that are not text are left for the parser to refuse.
+pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
+    read_text_up_to(path, STORED_FILE_BYTES)
+}
+
+fn read_text_up_to(path: &Path, most: usize) -> Result<String, Error> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(most as u64 + 1).read_to_end(&mut bytes));
+    let problem = match &read {
+        Ok(length) if *length <= most => {
+            return Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned());
+        }
+        Ok(_) => format!("it is larger than {most} bytes; check the path"),
+        Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
+            format!("{cause}; run relayd as its owner, or give it to this user")
+        }
+        Err(cause) => format!("{cause}; check the path"),
+    };
+    let error = storage(format!("cannot read {}: {problem}", path.display()));
+    Err(read.err().into_iter().fold(error, Error::because))
+}

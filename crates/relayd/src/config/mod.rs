@@ -1,0 +1,84 @@
+//! Each service's options, parsed once into valid values. Parsing reads no file of the operator's.
+
+mod admin;
+mod admission;
+mod derp;
+mod host_and_port;
+mod identity;
+mod mesh;
+mod metering;
+mod peer_relay;
+mod placement;
+mod proxies;
+mod runtime;
+mod settings;
+mod site;
+#[cfg(feature = "tailnet")]
+mod tailnet;
+mod timeouts;
+mod wireguard;
+
+use std::net::SocketAddr;
+
+pub(crate) use self::admin::AdminOptions;
+pub(crate) use self::admission::AdmissionOptions;
+pub(crate) use self::derp::DerpOptions;
+pub(crate) use self::identity::{IdentityOptions, StateOptions};
+pub(crate) use self::mesh::{MeshOptions, MeshPeer};
+pub(crate) use self::metering::MeteringOptions;
+pub(crate) use self::peer_relay::PeerRelayOptions;
+#[cfg(test)]
+pub(crate) use self::peer_relay::parse_advertised;
+pub(crate) use self::proxies::ProxyOptions;
+pub(crate) use self::runtime::RuntimeOptions;
+pub(crate) use self::settings::{ForwardSetting, Settings, Tenanted};
+pub(crate) use self::site::{BootstrapName, SiteOptions, VarzOptions};
+pub(crate) use self::timeouts::Timeouts;
+pub(crate) use self::wireguard::{ForwardOptions, HubOptions};
+use crate::Error;
+
+pub(crate) struct Config {
+    pub runtime: RuntimeOptions,
+    pub state: StateOptions,
+    pub identity: IdentityOptions,
+    pub admin: Option<AdminOptions>,
+    pub derp: DerpOptions,
+    pub http: Option<SocketAddr>,
+    pub proxies: ProxyOptions,
+    pub site: SiteOptions,
+    pub stun: Option<SocketAddr>,
+    pub peer_relay: Option<PeerRelayOptions>,
+    pub forwards: Vec<ForwardOptions>,
+    pub hub: Option<HubOptions>,
+    pub mesh: MeshOptions,
+    pub metering: MeteringOptions,
+    pub admission: AdmissionOptions,
+    pub allocate_for_anyone: bool,
+    #[cfg(feature = "tailnet")]
+    pub tailnets: Vec<crate::Tailnet>,
+}
+
+impl Config {
+    pub fn parse(settings: &Settings) -> Result<Self, Error> {
+        Ok(Self {
+            runtime: RuntimeOptions::parse(settings)?,
+            state: StateOptions::of(settings),
+            admin: AdminOptions::parse(settings)?,
+            peer_relay: PeerRelayOptions::parse(settings)?,
+            forwards: ForwardOptions::parse(settings)?,
+            hub: HubOptions::parse(settings)?,
+            derp: DerpOptions::parse(settings)?,
+            http: settings.http,
+            stun: settings.stun,
+            proxies: ProxyOptions::parse(settings)?,
+            site: SiteOptions::parse(settings)?,
+            mesh: MeshOptions::parse(settings)?,
+            metering: MeteringOptions::parse(settings)?,
+            admission: AdmissionOptions::parse(settings)?,
+            allocate_for_anyone: settings.allocate_for_anyone,
+            identity: IdentityOptions::parse(settings)?,
+            #[cfg(feature = "tailnet")]
+            tailnets: tailnet::parse(settings)?,
+        })
+    }
+}

@@ -1,0 +1,83 @@
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use relayd_common::limits::wireguard::{FORWARDS, MEMBERS};
+use relayd_wire::key::KEY_LEN;
+use relayd_wire::wireguard::parse_key;
+
+use super::host_and_port::split;
+use super::settings::{ForwardSetting, Settings};
+use crate::Error;
+use crate::api::invalid;
+
+pub(crate) struct ForwardOptions {
+    pub listen: SocketAddr,
+    /// A valid `host:port`.
+    pub target: String,
+    pub any_udp: bool,
+}
+
+impl ForwardOptions {
+    pub(super) fn parse(settings: &Settings) -> Result<Vec<Self>, Error> {
+        if settings.forwards.len() > FORWARDS {
+            return Err(invalid(format!("too many forwarded ports: configure at most {FORWARDS}")));
+        }
+        let parse = |&ForwardSetting { listen, ref target, any_udp }: &ForwardSetting| {
+            let target = target.trim();
+            split(target).map(|_| Self { listen, target: target.into(), any_udp }).map_err(|cause| {
+                let fix = "write HOST:PORT, such as home.example.com:51820 or [2001:db8::7]:51820";
+                invalid(format!("cannot forward to {target:?}: {cause}; {fix}"))
+            })
+        };
+        settings.forwards.iter().map(parse).collect()
+    }
+}
+
+pub(crate) struct HubOptions {
+    pub listen: SocketAddr,
+    pub members: Vec<Member>,
+}
+
+pub(crate) struct Member {
+    pub key: [u8; KEY_LEN],
+    pub group: String,
+    pub group_number: usize,
+}
+
+impl HubOptions {
+    pub(super) fn parse(settings: &Settings) -> Result<Option<Self>, Error> {
+        if settings.hub.is_some() == settings.hub_members.is_empty() {
+            return Err(invalid(
+                "a WireGuard hub needs both an address (wireguard-hub) and members (wireguard-peer)",
+            ));
+        }
+        let members = parse_members(&settings.hub_members)?;
+        Ok(settings.hub.map(|listen| Self { listen, members }))
+    }
+}
+
+/// Reads pairs of a group and a public key. A key that its group lists twice counts once.
+fn parse_members(configured: &[(String, String)]) -> Result<Vec<Member>, Error> {
+    if configured.len() > MEMBERS {
+        return Err(invalid(format!("too many WireGuard peers: a hub has at most {MEMBERS}")));
+    }
+    let mut groups = BTreeMap::<&str, (usize, usize)>::new();
+    let mut numbers = BTreeMap::new();
+    let mut members = Vec::new();
+    for (group, text) in configured {
+        let next = groups.len();
+        let (number, count) = groups.entry(group).or_insert((next, 0));
+        *count += 1;
+        let key = parse_key(text)
+            .map_err(|cause| invalid(format!("WireGuard peer {count} of the group {group:?}: {cause}")))?;
+        match numbers.insert(key, *number) {
+            None => members.push(Member { key, group: group.clone(), group_number: *number }),
+            Some(earlier) if earlier == *number => {}
+            Some(_) => {
+                let key = text.trim();
+                return Err(invalid(format!("the WireGuard peer {key} is in two groups: keep it in one")));
+            }
+        }
+    }
+    Ok(members)
+}

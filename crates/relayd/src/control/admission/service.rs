@@ -1,0 +1,103 @@
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, RwLock};
+use relayd_common::{Reason, Tally};
+use relayd_sessions::{Account, AdmittedBy};
+use tokio::sync::Notify;
+
+use super::outcome::{Kind, Outcome};
+use super::sources::Sources;
+use crate::api::invalid;
+use crate::base::core::Core;
+use crate::control::directory::Directory;
+use crate::dataplane::derp::Derp;
+use crate::dataplane::peer_relay::PeerRelay;
+use crate::{Error, NodeKey};
+
+pub(crate) struct Admission {
+    pub(super) core: Arc<Core>,
+    pub(super) directory: Arc<dyn Directory>,
+    pub(super) derp: Arc<Derp>,
+    pub(super) peer_relay: Arc<PeerRelay>,
+    sources: RwLock<Arc<Sources>>,
+    pub(super) replaced: Notify,
+    pub(super) guests: Mutex<BTreeSet<NodeKey>>,
+    /// One for each [`Kind`].
+    pub(super) outcomes: Vec<Tally<Outcome>>,
+}
+
+impl Admission {
+    pub fn new(
+        sources: Sources,
+        directory: Arc<dyn Directory>,
+        derp: Arc<Derp>,
+        peer_relay: Arc<PeerRelay>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            core: derp.core.clone(),
+            directory,
+            derp,
+            peer_relay,
+            sources: RwLock::new(Arc::new(sources)),
+            replaced: Notify::new(),
+            guests: Mutex::default(),
+            outcomes: Kind::ALL.iter().map(|_| Tally::default()).collect(),
+        })
+    }
+
+    pub(super) fn sources(&self) -> Arc<Sources> {
+        self.sources.read().clone()
+    }
+
+    pub fn verifiers_down(&self) -> Vec<String> {
+        self.sources().down().map(ToString::to_string).collect()
+    }
+
+    /// The labels of each kind of source and outcome, and how often it came.
+    pub fn counts(&self) -> impl Iterator<Item = (&'static str, &'static str, u64)> {
+        Kind::ALL.iter().zip(&self.outcomes).flat_map(|(kind, tally)| {
+            Outcome::ALL.iter().map(|&outcome| (kind.label(), outcome.label(), tally.get(outcome)))
+        })
+    }
+
+    /// An emptied or half-written config file must not open a private relay.
+    pub fn check_stays_private(&self, sources: &Sources) -> Result<(), Error> {
+        if sources.is_open_unasked() && !self.sources().is_open() {
+            return Err(invalid(
+                "no source of admission is left, so anyone could use DERP. If that is meant, set admit-anyone.",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Puts new sources in force, and has every admitted key checked against them.
+    pub fn replace(&self, mut sources: Sources) {
+        let before = self.sources();
+        sources.inherit(&before);
+        let opened = sources.is_open() && !before.is_open();
+        *self.sources.write() = Arc::new(sources);
+        self.core.table.void_answers();
+        self.replaced.notify_one();
+        if opened {
+            tracing::warn!("the relay is no longer private: {}", self.describe());
+        }
+    }
+
+    /// Whether a key got in unvouched, on a relay that also has members.
+    pub fn is_stranger(&self, account: &Account) -> bool {
+        account.pass().is_some_and(|pass| pass.admitted_by <= AdmittedBy::FailOpen)
+            && !self.sources().list.is_empty()
+    }
+
+    pub fn describe(&self) -> String {
+        let sources = self.sources();
+        if sources.is_open() {
+            return "anyone who can reach the listener may use DERP".into();
+        }
+        let names: Vec<_> = sources.list.iter().map(|source| source.to_string()).collect();
+        let names = names.join(if sources.require_all { " and " } else { " or " });
+        let unless = if sources.fail_open { ", or anyone while a verify URL is unreachable," } else { "" };
+        format!("only clients admitted by {names}{unless} may use DERP")
+    }
+}

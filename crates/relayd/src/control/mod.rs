@@ -1,0 +1,8 @@
+//! What decides who may use the relay, and its links to other servers. It runs on the front door.
+
+pub(crate) mod admission;
+pub(crate) mod allocator;
+pub(crate) mod directory;
+pub(crate) mod mesh;
+#[cfg(feature = "tailnet")]
+pub(crate) mod tailnet;

@@ -1,0 +1,123 @@
+//! Gives endpoints to the nodes that a tailnet's grants allow, and takes them back.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use relayd_common::limits::node::DENIALS_OPENED;
+use relayd_common::{Bucket, Reason};
+use relayd_sessions::{Account, EndpointEnd};
+use relayd_tailnet::{Denial, Netmap};
+
+use super::handles::Handles;
+use super::node::Node;
+use super::tailnets::{Ignored, STALE_NETMAP, advice};
+use crate::NodeKey;
+use crate::control::allocator::AllocationRequest;
+use crate::control::directory::Directory;
+
+/// Ends the endpoints of nodes that have left, expired, or lost the grant under which they asked.
+pub(super) fn revoke(handles: &Handles, node: &Node, netmap: &Netmap, now: SystemTime) {
+    let is_allowed = |(key, &asked): (&NodeKey, &bool)| {
+        if asked { netmap.may_allocate(key, now).is_ok() } else { netmap.admits(key, now) }
+    };
+    node.leases.lock().retain(|&vni, sides| {
+        if !sides.iter().all(is_allowed) {
+            handles.peer_relay.end_endpoint(vni, EndpointEnd::Revoked);
+        }
+        handles.core.table.endpoints.get(vni).is_some()
+    });
+}
+
+pub(super) struct GrantHandler<'a> {
+    handles: &'a Handles,
+    node: &'a Node,
+    denials_opened: Bucket,
+}
+
+impl<'a> GrantHandler<'a> {
+    pub fn new(handles: &'a Handles, node: &'a Node) -> Self {
+        Self { handles, node, denials_opened: Bucket::default() }
+    }
+
+    /// The disco packet that answers one which came over DERP, if any does.
+    pub fn answer(&mut self, from: NodeKey, packet: &[u8]) -> Option<Vec<u8>> {
+        let Self { handles, node, .. } = *self;
+        let netmap = node.netmap.borrow().clone();
+        let secret = node.control.disco_secret();
+        let permission = netmap.may_allocate(&from, SystemTime::now());
+        if let Err(denial) = permission
+            && !self.denials_opened.take(DENIALS_OPENED, handles.core.clock.now())
+        {
+            handles.tailnets.denied.add(denial, 1);
+            return None;
+        }
+        let Some(request) = AllocationRequest::open(&secret, packet) else {
+            handles.tailnets.ignored.add(Ignored::NotARequest, 1);
+            return None;
+        };
+        tracing::debug!(tailnet = %node.name, requester = %from, "endpoint requested");
+        match permission {
+            Err(denial) => return self.deny(from, denial),
+            // A client that restarts has a new disco key, of which only the control server could tell. Without
+            // that, it is enough that DERP has proved the node key.
+            Ok(listed) if listed != request.sender && node.control.is_following() => {
+                return self.ignore(from, Ignored::WrongDiscoKey, STALE_NETMAP);
+            }
+            Ok(_) if request.other_side().is_none() => {
+                return self.ignore(from, Ignored::NotInPair, "A node may ask only for itself and a peer.");
+            }
+            Ok(_) => {}
+        }
+
+        let owner = self.payer(from);
+        let endpoint = match handles.peer_relay.allocate(request.message.clients, Some(owner)) {
+            Ok(endpoint) => endpoint,
+            Err(error) => return self.ignore(from, Ignored::NoEndpoint, &error.to_string()),
+        };
+        let mut leases = node.leases.lock();
+        let sides = leases.entry(endpoint.vni).or_default();
+        sides.insert(from, true);
+        for other in request.message.clients.iter().filter_map(|key| netmap.node_with_disco(key)) {
+            sides.entry(other).or_default();
+        }
+        handles.core.table.endpoints.add_parties(endpoint.vni, &Vec::from_iter(sides.keys().copied()));
+        Some(request.answer(&endpoint))
+    }
+
+    /// Any control server can list any key, so only the tailnet that a key belongs to may charge its account.
+    fn payer(&self, key: NodeKey) -> Arc<Account> {
+        let handles = self.handles;
+        let name = &self.node.name;
+        let tenant = handles.core.table.find(&key).and_then(|account| account.tenant());
+        if tenant.or_else(|| handles.tailnets.tenant_of(&key)).as_ref() == Some(name) {
+            handles.core.table.account(key, Some(name.clone()))
+        } else {
+            Account::detached(key, name.clone())
+        }
+    }
+
+    fn deny(&self, from: NodeKey, denial: Denial) -> Option<Vec<u8>> {
+        self.handles.tailnets.denied.add(denial, 1);
+        let now = self.handles.core.clock.now();
+        self.handles.peer_relay.history.note_denial(
+            Some(&self.node.name),
+            from,
+            denial.label(),
+            advice(denial),
+            now,
+        );
+        None
+    }
+
+    fn ignore(&self, from: NodeKey, why: Ignored, fix: &str) -> Option<Vec<u8>> {
+        self.handles.tailnets.ignored.add(why, 1);
+        self.handles.peer_relay.history.note_denial(
+            Some(&self.node.name),
+            from,
+            why.label(),
+            fix,
+            self.handles.core.clock.now(),
+        );
+        None
+    }
+}

@@ -1,0 +1,129 @@
+//! All of the relay's tailnets, as one directory.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
+
+use futures_util::future::BoxFuture;
+use relayd_common::limits::node::NEWCOMER_GRACE;
+use relayd_common::{Tally, reasons};
+use relayd_tailnet::{DISABLED_ADVICE, Denial, GRANT_ADVICE};
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use super::node::Node;
+use crate::base::state_dir::StateDir;
+use crate::config::StateOptions;
+use crate::control::directory::Directory;
+use crate::{Error, NodeKey, Stats, Tailnet, TailnetSession};
+
+reasons! {
+    /// Why a packet for the node got no answer, other than the policy.
+    pub(super) enum Ignored {
+        /// The node carries no WireGuard traffic and answers no pings.
+        NotARequest = "not_a_request",
+        WrongDiscoKey = "wrong_disco_key",
+        NotInPair = "not_in_pair",
+        NoEndpoint = "no_endpoint_available",
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Tailnets {
+    pub(super) nodes: Vec<Arc<Node>>,
+    pub(super) netmap_changed: Notify,
+    pub(super) denied: Tally<Denial>,
+    pub(super) ignored: Tally<Ignored>,
+}
+
+impl Tailnets {
+    /// Reads or makes each node's keys. Needs no network.
+    pub fn load(tailnets: &[Tailnet], storage: &StateOptions) -> Result<Self, Error> {
+        let load = |tailnet| Node::load(tailnet, StateDir::of(storage)?).map(Arc::new);
+        Ok(Self { nodes: tailnets.iter().map(load).collect::<Result<_, _>>()?, ..Self::default() })
+    }
+
+    /// Waits for the disk.
+    pub fn finish(&self) {
+        self.nodes.iter().for_each(|node| node.control.finish());
+    }
+
+    /// The first tailnet whose netmap lists `key`.
+    fn admitting(&self, key: &NodeKey) -> Option<&Arc<Node>> {
+        let now = SystemTime::now();
+        self.nodes.iter().find(|node| node.netmap.borrow().admits(key, now))
+    }
+}
+
+impl Directory for Tailnets {
+    fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
+    fn tenant_of(&self, key: &NodeKey) -> Option<Arc<str>> {
+        self.admitting(key).map(|node| node.name.clone())
+    }
+
+    fn await_tenant_of(&self, key: NodeKey) -> BoxFuture<'_, Option<Arc<str>>> {
+        let appeared = async move {
+            while !self.is_empty() {
+                let changed = pin!(self.netmap_changed.notified());
+                if let Some(tenant) = self.tenant_of(&key) {
+                    return Some(tenant);
+                }
+                changed.await;
+            }
+            None
+        };
+        Box::pin(async { timeout(NEWCOMER_GRACE, appeared).await.ok().flatten() })
+    }
+
+    fn missing_grant(&self, key: &NodeKey) -> Option<&'static str> {
+        let Some(node) = self.admitting(key) else { return Some(STALE_NETMAP) };
+        node.netmap.borrow().may_allocate(key, SystemTime::now()).err().map(advice)
+    }
+
+    fn lease(&self, key: NodeKey, vni: u32) {
+        if let Some(node) = self.admitting(&key) {
+            node.leases.lock().entry(vni).or_default().insert(key, true);
+        }
+    }
+
+    fn sessions(&self) -> Vec<TailnetSession> {
+        let describe = |node: &Arc<Node>| {
+            let status = node.control.status();
+            let netmap = node.netmap.borrow().clone();
+            TailnetSession {
+                name: node.name.to_string(),
+                state: status.state,
+                node_key: node.control.node_secret().node_key(),
+                home_region: Some(node.home_region.load(Relaxed)).filter(|&region| region != 0),
+                peers: netmap.peer_count(),
+                login_url: status.login_url,
+                problem: status.problem,
+                warnings: status.warnings,
+                missing_grant: netmap.missing_grant(),
+            }
+        };
+        self.nodes.iter().map(describe).collect()
+    }
+
+    fn add_stats(&self, stats: &mut Stats) {
+        stats.add_drops("tailnet", &self.denied);
+        stats.add_drops("tailnet", &self.ignored);
+    }
+}
+
+pub(super) const STALE_NETMAP: &str =
+    "The policy must let the relay see this node, and the relay must reach its control server.";
+
+pub(super) fn advice(denial: Denial) -> &'static str {
+    match denial {
+        Denial::NoGrant => GRANT_ADVICE,
+        Denial::RelayDisabled => DISABLED_ADVICE,
+        Denial::NodeExpired => "The node must log in again.",
+        Denial::UnknownNode => STALE_NETMAP,
+        Denial::UnsignedPeer => "A node that is only a front for the peer API cannot use a relay.",
+    }
+}

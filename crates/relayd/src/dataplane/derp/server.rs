@@ -1,0 +1,184 @@
+//! What the threads of the DERP server share.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use parking_lot::RwLock;
+use relayd_common::{Counter, Reason, Reserve, Tally};
+use relayd_derp::{Close, Watcher};
+use relayd_runtime::Handover;
+use relayd_sessions::{Connection, ConnectionFlags, Route};
+use tokio::net::UnixStream;
+use tokio::sync::oneshot;
+
+use super::mailbox::{Arrival, Mailbox, Message, ShardHandle, Signal};
+use crate::base::budget::Shares;
+use crate::base::core::Core;
+use crate::base::metering::Metering;
+use crate::config::Timeouts;
+use crate::{Event, NodeKey, Stats, Traffic};
+
+pub(crate) struct Derp {
+    pub core: Arc<Core>,
+    pub(super) shares: Arc<Shares>,
+    pub(super) metering: Arc<Metering>,
+    pub(super) timeouts: Timeouts,
+    pub(super) shards: Vec<ShardHandle>,
+    pub(super) reserve: Reserve,
+    pub(super) next_generation: AtomicU32,
+    /// The mesh peers that follow which keys are connected here.
+    pub(super) watchers: RwLock<Vec<(Arc<Connection>, Arc<Watcher>)>>,
+    logins: Counter,
+    logouts: Counter,
+    pub closes: Tally<Close>,
+}
+
+/// What derper's metrics need beyond [`Stats`]. Its traffic leaves out the mesh.
+#[derive(Default)]
+pub(crate) struct DerpCounts {
+    pub received: Traffic,
+    pub sent: Traffic,
+    pub pings: u64,
+    pub not_here: u64,
+    pub watchers: usize,
+}
+
+impl Derp {
+    pub fn new(
+        timeouts: Timeouts,
+        core: Arc<Core>,
+        shares: Arc<Shares>,
+        metering: Arc<Metering>,
+    ) -> (Arc<Self>, Vec<Mailbox>) {
+        let (shards, mailboxes) = (0..core.shards).map(|_| ShardHandle::new()).unzip();
+        let derp = Self {
+            reserve: Reserve::new(shares.budget.pool_bytes),
+            core,
+            shares,
+            metering,
+            timeouts,
+            shards,
+            next_generation: AtomicU32::default(),
+            watchers: RwLock::default(),
+            logins: Counter::default(),
+            logouts: Counter::default(),
+            closes: Tally::default(),
+        };
+        (Arc::new(derp), mailboxes)
+    }
+
+    /// Connects a part of the relay itself under `key`, with no network and no login.
+    pub async fn attach(
+        &self,
+        key: NodeKey,
+        tenant: Option<Arc<str>>,
+        flags: ConnectionFlags,
+    ) -> io::Result<UnixStream> {
+        let (handover, stream) = Handover::pair()?;
+        let arrival =
+            Arrival::own(handover, self.core.table.account(key, tenant), ([127, 0, 0, 1], 0).into());
+        let placed = self.place(Arrival { flags, ..arrival }).await;
+        placed.map(|()| stream).map_err(|reason| io::Error::other(reason.label()))
+    }
+
+    /// Hands a client to the shard that has the fewest.
+    pub async fn place(&self, arrival: Arrival) -> Result<(), Close> {
+        let shard =
+            self.shards.iter().min_by_key(|shard| shard.assigned.load(Relaxed)).ok_or(Close::Shutdown)?;
+        let permit = shard.inbox.reserve().await.map_err(|_| Close::Shutdown)?;
+        shard.assigned.fetch_add((!arrival.flags.internal).into(), Relaxed);
+        permit.send(Message::Arrival(Box::new(arrival)));
+        Ok(())
+    }
+
+    /// Ends once every shard has taken a turn, or has stopped.
+    pub async fn ping(&self) {
+        for shard in &self.shards {
+            let (ping, pong) = oneshot::channel();
+            let _ = shard.inbox.send(Message::Ping(ping)).await;
+            let _ = pong.await;
+        }
+    }
+
+    /// Makes a client routable.
+    pub(super) fn log_in(&self, connection: &Arc<Connection>) {
+        if connection.flags.internal {
+            return connection.account.set_internal(connection.route);
+        }
+        let key = connection.account.key;
+        let address = connection.address;
+        if let Some(crowded_out) = connection.account.join(connection.clone()) {
+            self.close(&crowded_out, Close::TooManyDuplicates);
+        }
+        self.note_presence(key);
+        self.logins.add(1);
+        tracing::debug!(%key, %address, shard = connection.route.shard(), "client connected");
+        self.core.announce(Event::Connected { key, address });
+    }
+
+    /// Reports a client that has left the table.
+    pub(super) fn log_out(&self, connection: &Connection, reason: Close) {
+        if connection.flags.internal {
+            return;
+        }
+        let key = connection.account.key;
+        let address = connection.address;
+        let reason = reason.label();
+        self.note_presence(key);
+        self.tell_survivor(&connection.account);
+        self.logouts.add(1);
+        let seconds = self.core.clock.now().since(connection.since).as_secs();
+        let bytes_from = connection.received.bytes.get();
+        let bytes_to = connection.sent.bytes.get();
+        tracing::info!(%key, %address, reason, seconds, bytes_from, bytes_to, "client left");
+        self.core.announce(Event::Disconnected { key, address, reason });
+    }
+
+    pub(super) fn signal(&self, route: Route, signal: Signal) {
+        // If it is lost, a hold ends by its deadline and the sweep finds a close request.
+        let _ = self.shards[route.shard()].signals.try_send((route, signal));
+    }
+
+    pub fn close(&self, connection: &Connection, reason: Close) {
+        connection.request_close(reason);
+        self.signal(connection.route, Signal::Wake);
+    }
+
+    /// Closes every connection of `key` and ends its logins under way. Says whether it had a connection.
+    pub fn close_key(&self, key: &NodeKey, reason: Close) -> bool {
+        let connections = self.core.table.find(key).map(|account| account.close(reason)).unwrap_or_default();
+        connections.iter().for_each(|connection| self.close(connection, reason));
+        !connections.is_empty()
+    }
+
+    pub fn counts(&self) -> DerpCounts {
+        let mut counts = DerpCounts { watchers: self.watchers.read().len(), ..DerpCounts::default() };
+        for ShardHandle { counters, .. } in &self.shards {
+            counts.received.add(&counters.received);
+            counts.sent.add(&counters.sent);
+            counts.pings += counters.pings.get();
+            counts.not_here += counters.not_here.get();
+        }
+        counts
+    }
+
+    pub fn add_stats(&self, stats: &mut Stats) {
+        // What only follows the other is read first, so that a difference is never negative.
+        let logouts = self.logouts.get();
+        stats.derp_logins = self.logins.get();
+        stats.derp_clients = stats.derp_logins.saturating_sub(logouts);
+        for ShardHandle { counters, .. } in &self.shards {
+            let homes_lost = counters.homes_lost.get();
+            stats.derp_home_clients += counters.homes_gained.get().saturating_sub(homes_lost);
+            stats.derp_received.add(&counters.received);
+            stats.derp_received.add(&counters.received_in_mesh);
+            stats.derp_sent.add(&counters.sent);
+            stats.derp_sent.add(&counters.sent_in_mesh);
+            stats.mesh_packets_received += counters.forwarded_in.get();
+            stats.mesh_packets_sent += counters.forwarded_out.get();
+            stats.add_drops("derp", &counters.discards);
+        }
+        stats.closes = Close::ALL.iter().map(|&reason| (reason.label(), self.closes.get(reason))).collect();
+    }
+}

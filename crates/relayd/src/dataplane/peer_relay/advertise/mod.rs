@@ -1,0 +1,91 @@
+//! The addresses at which clients are told to look for the peer relay.
+
+mod addresses;
+mod interfaces;
+mod local;
+mod names;
+mod probe;
+#[cfg(test)]
+mod tests;
+
+use std::net::SocketAddr;
+
+use parking_lot::{Mutex, RwLock};
+use relayd_common::limits::udp::DISCOVERY_INTERVAL;
+use socket2::Socket;
+
+use self::local::Local;
+use self::probe::Prober;
+pub(super) use self::probe::{ProbeDrop, Probes};
+use crate::api::Host;
+use crate::config::PeerRelayOptions;
+
+pub(super) const NO_ADDRESS: &str = "the peer relay knows no address at which clients can reach it; \
+    set advertise to an IP:PORT, or to a HOST:PORT that resolves";
+
+#[derive(Default)]
+pub(crate) struct Advertiser {
+    pub(super) advertised: RwLock<Vec<SocketAddr>>,
+    pub(super) probes: Probes,
+    /// What was known of the addresses at start. `None` if the peer relay is off.
+    local: Option<Local>,
+    /// A handle on one of the peer relay's sockets, until the prober takes it.
+    socket: Mutex<Option<Socket>>,
+}
+
+impl Advertiser {
+    /// Waits for DNS.
+    pub(super) fn new(
+        options: &PeerRelayOptions,
+        host: Option<&Host>,
+        bound: SocketAddr,
+        socket: Option<Socket>,
+    ) -> Self {
+        let local = Local::new(options, host, bound);
+        let advertised = local.addresses(&[]);
+        report(&advertised);
+        Self {
+            advertised: RwLock::new(advertised),
+            probes: Probes::default(),
+            local: Some(local),
+            socket: Mutex::new(socket),
+        }
+    }
+
+    /// Replaces the STUN servers, by host and port, that `source` offers.
+    #[cfg(any(feature = "tailnet", test))]
+    pub fn set_stun_servers(&self, source: &str, servers: Vec<(String, u16)>) {
+        self.probes.set_servers(source, servers);
+    }
+
+    pub(super) async fn keep_current(&self) {
+        let socket = self.socket.lock().take();
+        let Some(mut local) = self.local.clone().filter(Local::may_change) else { return };
+        let mut prober = socket.zip(local.wildcard()).map(|(socket, bound)| Prober::new(socket, bound));
+        loop {
+            let _ = tokio::time::timeout(DISCOVERY_INTERVAL, self.probes.servers_changed()).await;
+            // STUN goes first, so that a slow resolver does not delay the public address.
+            if let Some(prober) = &mut prober {
+                prober.refresh(&self.probes).await;
+                self.publish(local.addresses(prober.seen()));
+            }
+            let Ok(refreshed) = tokio::task::spawn_blocking(move || local.refreshed()).await else { return };
+            local = refreshed;
+            self.publish(local.addresses(prober.as_ref().map_or(&[], Prober::seen)));
+        }
+    }
+
+    fn publish(&self, addresses: Vec<SocketAddr>) {
+        if std::mem::replace(&mut *self.advertised.write(), addresses.clone()) != addresses {
+            report(&addresses);
+        }
+    }
+}
+
+fn report(addresses: &[SocketAddr]) {
+    if addresses.is_empty() {
+        tracing::warn!("no endpoint can be allocated: {NO_ADDRESS}");
+    } else {
+        tracing::info!("the peer relay advertises {addresses:?}");
+    }
+}

@@ -1,0 +1,195 @@
+//! How endpoints begin and end.
+
+use std::io;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use relayd_common::limits::udp::{BIND_LIFETIME, STEADY_STATE_LIFETIME};
+use relayd_common::{Moment, Reason, Tally};
+use relayd_peer::{Binder, Forwarder, PeerDrop};
+use relayd_runtime::spawn_vital;
+use relayd_sessions::{Account, AllocateError, Allocation, EndpointEnd};
+use tokio::sync::Notify;
+
+use super::advertise::{Advertiser, NO_ADDRESS, ProbeDrop};
+use super::handler::RelayHandler;
+use super::history::History;
+use crate::api::Host;
+use crate::base::core::Core;
+use crate::config::PeerRelayOptions;
+use crate::dataplane::udp::{PortSpec, ShardSocket, UdpEnv, UdpPort, UdpService};
+use crate::{
+    DiscoKey, Endpoint, EndpointSession, EndpointSide, Error, ErrorKind, Event, NodeKey, Stats, Traffic,
+};
+
+pub(crate) const NAME: &str = "the peer relay";
+const LABEL: &str = "peer_relay";
+
+pub(crate) struct PeerRelay {
+    pub port: UdpPort<PeerDrop>,
+    pub advertiser: Advertiser,
+    pub history: History,
+    core: Arc<Core>,
+    binder: Binder,
+    pub(super) probe_drops: Tally<ProbeDrop>,
+    /// Wakes the expiry, which may be sleeping past a new endpoint's deadline.
+    allocated: Notify,
+}
+
+impl PeerRelay {
+    /// May wait for DNS.
+    pub fn bind(
+        options: Option<&PeerRelayOptions>,
+        host: Option<&Host>,
+        env: &UdpEnv,
+    ) -> Result<Arc<Self>, Error> {
+        let spec = PortSpec { name: NAME, label: LABEL, forwards: true };
+        let port = UdpPort::bind(spec, options.map(|options| options.listen), env)?;
+        let advertiser = match options.zip(port.address) {
+            Some((options, bound)) => {
+                env.core.table.endpoints.serve_on(bound.port());
+                Advertiser::new(options, host, bound, port.clone_socket())
+            }
+            None => Advertiser::default(),
+        };
+        Ok(Arc::new(Self {
+            port,
+            advertiser,
+            history: History::default(),
+            core: env.core.clone(),
+            binder: Binder::generate(),
+            probe_drops: Tally::default(),
+            allocated: Notify::new(),
+        }))
+    }
+
+    /// Makes an endpoint for a pair, or returns the one that it has, which keeps its first owner.
+    pub fn allocate(&self, keys: [DiscoKey; 2], owner: Option<Arc<Account>>) -> Result<Endpoint, Error> {
+        if self.port.address.is_none() {
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                "the peer relay is off; give peer-relay an address",
+            ));
+        }
+        let addresses = self.advertiser.advertised.read().clone();
+        if addresses.is_empty() {
+            return Err(Error::new(ErrorKind::Unavailable, NO_ADDRESS));
+        }
+        let server = self.binder.key();
+        let Allocation { endpoint, is_new } = self
+            .core
+            .table
+            .endpoints
+            .allocate(server, keys, owner, self.core.clock.now())
+            .map_err(refusal)?;
+        if is_new {
+            let requester = endpoint.owner.as_ref().map(|owner| tracing::field::display(owner.key));
+            tracing::info!(vni = endpoint.vni, requester, "endpoint allocated");
+            self.core.announce(Event::EndpointAllocated { vni: endpoint.vni });
+            self.allocated.notify_one();
+        }
+        Ok(Endpoint {
+            server_disco: server.disco_key(),
+            client_disco: endpoint.keys,
+            lamport_id: endpoint.lamport_id,
+            addresses,
+            vni: endpoint.vni,
+            bind_lifetime: BIND_LIFETIME,
+            steady_state_lifetime: STEADY_STATE_LIFETIME,
+        })
+    }
+
+    pub fn end_endpoint(&self, vni: u32, why: EndpointEnd) {
+        if let Some(endpoint) = self.core.table.endpoints.end(vni) {
+            self.report_end(&endpoint, why);
+        }
+    }
+
+    pub fn endpoints(&self, now: Moment) -> Vec<EndpointSession> {
+        self.core.table.endpoints.all().iter().map(|endpoint| describe(endpoint, now)).collect()
+    }
+
+    /// With no endpoint, it sets no timer.
+    async fn expire_endpoints(&self) {
+        let endpoints = &self.core.table.endpoints;
+        loop {
+            let now = self.core.clock.now();
+            while let Some((endpoint, why)) = endpoints.expire_one(now) {
+                self.report_end(&endpoint, why);
+            }
+            let wait = endpoints.next_check().map(|at| at.since(now));
+            tokio::select! {
+                () = tokio::time::sleep(wait.unwrap_or_default()), if wait.is_some() => {}
+                () = self.allocated.notified() => {}
+            }
+        }
+    }
+
+    fn report_end(&self, endpoint: &relayd_sessions::Endpoint, why: EndpointEnd) {
+        let now = self.core.clock.now();
+        self.history.note_end(describe(endpoint, now), why.label(), now);
+        self.core.announce(Event::EndpointEnded { vni: endpoint.vni, reason: why.label() });
+    }
+}
+
+impl UdpService for PeerRelay {
+    fn serve(self: Arc<Self>, shard: usize) -> io::Result<()> {
+        if let Some((socket, receiver)) = ShardSocket::take(&self.port, shard)? {
+            spawn_vital(move || async move {
+                let handler = RelayHandler {
+                    forwarder: Forwarder::new(&self.core.table.endpoints, &self.binder),
+                    limiter: &self.port.env.metering.limiter,
+                    probes: &self.advertiser.probes,
+                    probe_drops: &self.probe_drops,
+                };
+                socket.serve(&self.port, receiver, handler).await;
+            });
+        }
+        Ok(())
+    }
+
+    fn maintain(self: Arc<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            tokio::join!(self.expire_endpoints(), self.advertiser.keep_current());
+        })
+    }
+
+    fn add_stats(&self, stats: &mut Stats) {
+        stats.peer_relay_endpoints = self.core.table.endpoints.count() as u64;
+        stats.peer_relay_forwarded = self.port.total(|counters| &counters.forwarded);
+        self.port.add_drops(stats);
+        stats.add_drops(LABEL, &self.probe_drops);
+    }
+
+    /// Ends the endpoints that the key owns or is known to be a side of.
+    fn disconnect(&self, key: &NodeKey) -> bool {
+        let ended = self.core.table.endpoints.end_involving(key);
+        ended.iter().for_each(|endpoint| self.report_end(endpoint, EndpointEnd::Disconnected));
+        !ended.is_empty()
+    }
+}
+
+fn refusal(error: AllocateError) -> Error {
+    let kind = match error {
+        AllocateError::UnusableKeys => ErrorKind::Invalid,
+        AllocateError::Full(_) | AllocateError::OwnerFull => ErrorKind::Unavailable,
+    };
+    Error::new(kind, error.to_string())
+}
+
+fn describe(endpoint: &relayd_sessions::Endpoint, now: Moment) -> EndpointSession {
+    let paths = endpoint.snapshot().paths;
+    let side = |side: usize| EndpointSide {
+        disco_key: endpoint.keys[side],
+        address: paths[side].map(|path| path.remote),
+        idle: paths[side].map(|_| now.since(endpoint.last_seen(side))),
+        received: Traffic::of(endpoint.received(side)),
+    };
+    EndpointSession {
+        vni: endpoint.vni,
+        tenant: endpoint.owner.as_ref().and_then(|owner| owner.tenant().as_deref().map(str::to_owned)),
+        requester: endpoint.owner.as_ref().map(|owner| owner.key),
+        age: now.since(endpoint.since),
+        sides: [side(0), side(1)],
+    }
+}

@@ -1,0 +1,122 @@
+//! One UDP port: a socket and counters for each shard.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use crossbeam_utils::CachePadded;
+use parking_lot::Mutex;
+use relayd_common::{Budget, Reason, Volume};
+use relayd_runtime::udp::{SocketOptions, bind_group};
+use relayd_wire::status::Condition;
+use socket2::Socket;
+
+use super::counters::Counters;
+use crate::base::core::Core;
+use crate::base::listen::bind_error;
+use crate::base::metering::Metering;
+use crate::{Error, Stats, Traffic};
+
+/// The handles that every UDP service gets.
+#[derive(Clone)]
+pub(crate) struct UdpEnv {
+    pub core: Arc<Core>,
+    pub metering: Arc<Metering>,
+    pub budget: Budget,
+    /// What each socket that forwards asks of the kernel.
+    pub buffer_bytes: usize,
+    /// Clients that one forwarded port may have on one shard.
+    pub forward_clients: usize,
+}
+
+pub(crate) struct PortSpec {
+    /// In messages.
+    pub name: &'static str,
+    /// In the metrics.
+    pub label: &'static str,
+    /// Whether it passes clients' traffic on. Then it takes GRO trains, has large buffers, and is metered.
+    pub forwards: bool,
+}
+
+pub(crate) struct UdpPort<R> {
+    pub env: UdpEnv,
+    pub(super) spec: PortSpec,
+    /// `None` if the service is off.
+    pub address: Option<SocketAddr>,
+    /// The buffer that the kernel granted, and the fix if that is too little.
+    pub buffers: Option<Condition>,
+    /// Those that no shard has taken yet. Any shard may take any.
+    pub(super) sockets: Mutex<Vec<Socket>>,
+    pub counters: Box<[CachePadded<Counters<R>>]>,
+}
+
+impl<R: Reason> UdpPort<R> {
+    pub fn bind(spec: PortSpec, wanted: Option<SocketAddr>, env: &UdpEnv) -> Result<Self, Error> {
+        let small = relayd_common::limits::udp::STUN_SOCKET_BYTES.min(env.budget.udp_socket_bytes(1) / 4);
+        let options = SocketOptions {
+            buffer_bytes: if spec.forwards { env.buffer_bytes } else { small },
+            trains: spec.forwards,
+        };
+        let bind =
+            |at| bind_group(at, env.core.shards, options).map_err(|error| bind_error(spec.name, at, error));
+        let (address, sockets) = wanted.map(bind).transpose()?.unzip();
+        let sockets: Vec<Socket> = sockets.unwrap_or_default();
+        let buffers = sockets.first().and_then(|socket| {
+            let granted = format!("{} KiB", socket.recv_buffer_size().ok()? >> 11);
+            Some(Condition::new("UDP buffers", granted, shortfall(socket, options.buffer_bytes)))
+        });
+        let counters = (0..env.core.shards).map(|_| CachePadded::new(Counters::new())).collect();
+        Ok(Self { env: env.clone(), spec, address, buffers, sockets: Mutex::new(sockets), counters })
+    }
+
+    /// Another handle on one of its sockets, to send from. Call it before the shards take them.
+    pub fn clone_socket(&self) -> Option<Socket> {
+        self.sockets.lock().first()?.try_clone().ok()
+    }
+
+    pub fn total(&self, read: fn(&Counters<R>) -> &Volume) -> Traffic {
+        let mut total = Traffic::default();
+        self.counters.iter().for_each(|counters| total.add(read(counters)));
+        total
+    }
+
+    pub fn add_drops(&self, stats: &mut Stats) {
+        let label = self.spec.label;
+        for counters in &self.counters {
+            stats.add_drops(label, &counters.drops);
+            if self.spec.forwards {
+                stats.add_drops(label, &counters.metered);
+            }
+            stats.add_drops(label, &counters.io_drops);
+            stats.add_drop(label, "receive_buffer_full", counters.overflows.total());
+        }
+    }
+}
+
+/// What to tell the operator if the kernel granted less than `asked`.
+fn shortfall(socket: &Socket, asked: usize) -> Option<String> {
+    // The kernel reports double, the other half being for its own bookkeeping.
+    let (receive, send) = (socket.recv_buffer_size().ok()? / 2, socket.send_buffer_size().ok()? / 2);
+    let short = [("rmem_max", receive), ("wmem_max", send)].into_iter().filter(|&(_, got)| got < asked);
+    let lines: Vec<_> = short.map(|(name, _)| format!("sysctl -w net.core.{name}={asked}")).collect();
+    (!lines.is_empty()).then(|| {
+        format!(
+            "UDP buffers are {receive} bytes to receive and {send} to send, not {asked}, so bursts may be \
+             lost. Run this on the host and restart relayd: {}",
+            lines.join("; ")
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_short_direction_gets_a_sysctl() {
+        let socket = Socket::from(std::net::UdpSocket::bind("127.0.0.1:0").unwrap());
+        socket.set_recv_buffer_size(20_000).and(socket.set_send_buffer_size(40_000)).unwrap();
+        assert_eq!(shortfall(&socket, 20_000), None);
+        assert!(shortfall(&socket, 30_000).unwrap().ends_with(": sysctl -w net.core.rmem_max=30000"));
+        assert!(shortfall(&socket, 50_000).unwrap().ends_with("=50000; sysctl -w net.core.wmem_max=50000"));
+    }
+}

@@ -1,0 +1,234 @@
+//! The DERP listener: TLS, HTTP and the login, all away from the shards.
+
+mod advice;
+mod channel;
+mod handles;
+mod login;
+mod outcome;
+mod pending;
+mod proxy;
+mod request;
+mod websocket;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use relayd_common::Reason;
+use relayd_common::limits::derp::{HTTP_CONNECTION, LOGIN, PENDING_RETRY};
+use relayd_common::limits::front_door::FIRST_READ_BYTES;
+use relayd_derp::Close;
+use relayd_runtime::HandshakeStream;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, timeout};
+
+use self::advice::Advice;
+pub(crate) use self::handles::Handles;
+use self::login::Logins;
+use self::outcome::{close_reason, within};
+use self::pending::{Answer, Places};
+use self::proxy::Proxies;
+use self::request::Request;
+use crate::base::identity::answer_challenge;
+use crate::base::listen::accept;
+
+const TLS_HANDSHAKE_RECORD: u8 = 0x16;
+const SPEAK_TLS: &[u8] =
+    b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\nThis port speaks TLS: use https://.\n";
+const SPEAK_PLAIN: &[u8] =
+    b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\nThis port speaks plain HTTP: use http://.\n";
+
+struct FrontDoor {
+    handles: Handles,
+    proxies: Proxies,
+    listener: TcpListener,
+    places: Mutex<Places<oneshot::Sender<()>>>,
+    place_released: Notify,
+    logins: Logins,
+    advice: Advice,
+}
+
+/// A connection's place at the door, until it has logged in.
+struct Place {
+    door: Arc<FrontDoor>,
+    number: u64,
+    /// Ends when the connection must give way.
+    lost: oneshot::Receiver<()>,
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.door.places.lock().release(self.number);
+        self.door.place_released.notify_one();
+    }
+}
+
+/// Starts `acceptors` tasks on one listener, so that no single thread limits the rate of logins.
+pub(crate) fn spawn(handles: Handles, listener: TcpListener, acceptors: usize) {
+    let door = Arc::new(FrontDoor {
+        proxies: Proxies(handles.proxies.clone()),
+        logins: Logins::default(),
+        handles,
+        listener,
+        places: Mutex::new(Places::new()),
+        place_released: Notify::new(),
+        advice: Advice::default(),
+    });
+    for _ in 0..acceptors {
+        let door = door.clone();
+        let stopping = door.handles.derp.core.stopping.clone();
+        tokio::spawn(stopping.run_until_cancelled_owned(async move {
+            let _guard = relayd_runtime::Vital;
+            loop {
+                let (socket, address) = accept(&door.listener).await;
+                if door.handles.shares.tcp.is_some() {
+                    // It fails only if the connection is gone already.
+                    let _ = relayd_runtime::hold_at_floor(&socket);
+                }
+                match door.place(address).await {
+                    Ok(place) => drop(tokio::spawn(FrontDoor::receive(place, socket, address))),
+                    Err(reason) => door.note_close(reason, address),
+                }
+            }
+        }));
+    }
+}
+
+impl FrontDoor {
+    async fn place(self: &Arc<Self>, address: SocketAddr) -> Result<Place, Close> {
+        let handles = &self.handles;
+        if !handles.metering.admits_connection(handles.derp.core.clock.now()) {
+            return Err(Close::OverConnectionRate);
+        }
+        let network = (!self.proxies.trusts(address.ip())).then(|| relayd_common::network(&address));
+        loop {
+            let (handle, lost) = oneshot::channel();
+            let places = handles.shares.pending_places();
+            let answer = self.places.lock().ask(network, places, handles.derp.core.clock.now(), || handle);
+            match answer {
+                Answer::Granted(number) => return Ok(Place { door: self.clone(), number, lost }),
+                Answer::Refused => return Err(Close::CrowdedOut),
+                Answer::Wait => drop(timeout(PENDING_RETRY, self.place_released.notified()).await),
+            }
+        }
+    }
+
+    async fn receive(mut place: Place, socket: TcpStream, mut address: SocketAddr) {
+        let outcome = tokio::select! {
+            biased;
+            outcome = place.door.lead_to_shard(socket, &mut address) => outcome,
+            _ = &mut place.lost => Err(Close::CrowdedOut),
+        };
+        match outcome {
+            Ok(()) => {
+                place.door.places.lock().note_login(place.number, place.door.handles.derp.core.clock.now())
+            }
+            Err(reason) => place.door.note_close(reason, address),
+        }
+    }
+
+    fn note_close(&self, reason: Close, address: SocketAddr) {
+        tracing::debug!(%address, reason = reason.label(), "connection ended before a login");
+        self.advice.give(reason, address, self.handles.derp.core.clock.now());
+        self.handles.derp.closes.add(reason, 1);
+    }
+
+    /// `address` becomes the client's as soon as a trusted proxy has named it.
+    async fn lead_to_shard(&self, socket: TcpStream, address: &mut SocketAddr) -> Result<(), Close> {
+        let deadline = Instant::now() + LOGIN;
+        let (stream, request) = within(deadline, self.read_request(socket, address)).await?;
+        let retired = self.handles.pages.options.retired;
+        match request {
+            Request::Upgrade(upgrade) if !retired => {
+                self.handles.upgrades.all.add(1);
+                self.handles
+                    .upgrades
+                    .websocket
+                    .add(matches!(upgrade.switch, request::Switch::WebSocket(_)).into());
+                self.logins.run(&self.handles, &self.advice, stream, upgrade, *address, deadline).await
+            }
+            _ => {
+                let served =
+                    timeout(HTTP_CONNECTION, Box::pin(self.handles.pages.serve(stream, *address))).await;
+                Err(match served {
+                    Ok(true) if request == Request::MissingUpgrade && !retired => Close::MissingUpgrade,
+                    Ok(true) => Close::PageServed,
+                    _ => Close::BadRequest,
+                })
+            }
+        }
+    }
+
+    async fn read_request(
+        &self,
+        mut socket: TcpStream,
+        address: &mut SocketAddr,
+    ) -> Result<(HandshakeStream, Request), Close> {
+        let first = self.read_past_preamble(&mut socket, address).await?;
+        let tls = self.handles.identity.tls.clone();
+        match (first.starts_with(&[TLS_HANDSHAKE_RECORD]), tls.is_some()) {
+            (true, false) => {
+                hint(socket, SPEAK_PLAIN).await;
+                return Err(Close::TlsToPlainPort);
+            }
+            (false, true) => {
+                hint(socket, SPEAK_TLS).await;
+                return Err(Close::PlainHttpToTlsPort);
+            }
+            _ => {}
+        }
+        let mut stream = HandshakeStream::accept(socket, tls, &first).map_err(close_reason)?;
+        drop(first);
+        stream.draw_on(&self.handles.shares.logins);
+        if self.handles.shares.tcp.is_some() {
+            stream.note_at_floor();
+        }
+        loop {
+            if answer_challenge(&mut stream).await {
+                return Err(Close::AcmeChallenge);
+            }
+            let find_client =
+                |headers: &[httparse::Header]| *address = self.proxies.client_of(*address, headers);
+            match Request::parse(stream.buffered(), find_client) {
+                Some(request) => return Ok((stream, request)),
+                None => stream.fill().await.map_err(close_reason)?,
+            }
+        }
+    }
+
+    /// Returns the first bytes that are the client's own, of which there is at least one.
+    async fn read_past_preamble(
+        &self,
+        socket: &mut TcpStream,
+        address: &mut SocketAddr,
+    ) -> Result<Vec<u8>, Close> {
+        let mut bytes = Vec::with_capacity(FIRST_READ_BYTES);
+        let (client, length) = loop {
+            read_more(socket, &mut bytes).await?;
+            if let Some(found) = self.proxies.read_preamble(*address, &bytes)? {
+                break found;
+            }
+        };
+        *address = client;
+        bytes.drain(..length);
+        if bytes.is_empty() {
+            read_more(socket, &mut bytes).await?;
+        }
+        Ok(bytes)
+    }
+}
+
+/// The answer ends where the connection does, so that must not be a reset.
+async fn hint(mut socket: TcpStream, answer: &[u8]) {
+    let _ = socket2::SockRef::from(&socket).set_linger(None);
+    let _ = socket.write_all(answer).await;
+}
+
+async fn read_more(socket: &mut TcpStream, bytes: &mut Vec<u8>) -> Result<(), Close> {
+    match socket.read_buf(bytes).await.map_err(close_reason)? {
+        0 => Err(Close::ClosedBeforeLogin),
+        _ => Ok(()),
+    }
+}

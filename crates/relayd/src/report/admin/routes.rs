@@ -1,0 +1,206 @@
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use hyper::body::Incoming;
+use hyper::header::{
+    ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderName, HeaderValue, WWW_AUTHENTICATE,
+    X_CONTENT_TYPE_OPTIONS,
+};
+use hyper::{HeaderMap, Request, StatusCode};
+use relayd_common::Charge;
+use relayd_common::limits::admin::{BODY_BYTES, REQUEST_TIME, SMALL_ANSWER_BYTES};
+use relayd_common::limits::operator::{GUEST_LIFETIME, HEALTH_WAIT};
+use relayd_wire::status::Guests;
+use serde::Serialize;
+use tokio::time::timeout;
+
+use super::{guard, page};
+use crate::ErrorKind;
+use crate::report::reporter::{AdminRefusal as Refusal, Detail, Reporter};
+use crate::report::status::Observer;
+use crate::report::{json, metrics};
+
+pub(super) struct Admin {
+    pub token: Option<String>,
+    pub reporter: Arc<Reporter>,
+    pub observer: Observer,
+    /// Held while a list of all clients is made, which takes memory for each of them.
+    pub listing: tokio::sync::Mutex<()>,
+}
+
+type Response = hyper::Response<Cow<'static, str>>;
+
+const HEALTH: &str = "/healthz";
+const METRICS: &str = "/metrics";
+const SESSIONS: &str = "/v1/sessions";
+const STATUS: &str = "/v1/status";
+const GUESTS: &str = "/v1/guests";
+const ENDPOINTS: &str = "/v1/peer-relay/endpoints";
+
+pub(super) async fn answer(admin: &Admin, request: Request<Incoming>) -> Response {
+    let (head, body) = request.into_parts();
+    let path = head.uri.path();
+    if let (Some((content_type, text)), "GET" | "HEAD") = (page::file(path), head.method.as_str()) {
+        return with(
+            respond(StatusCode::OK, content_type, text),
+            CONTENT_SECURITY_POLICY,
+            page::SECURITY_POLICY,
+        );
+    }
+    if path != HEALTH
+        && let Some(refusal) = authorize(admin, &head.headers)
+    {
+        return refusal;
+    }
+    let only =
+        |methods| with(error(StatusCode::METHOD_NOT_ALLOWED, &format!("use {methods}")), ALLOW, methods);
+    match (head.method.as_str(), path) {
+        ("GET" | "HEAD", HEALTH) => health(admin).await,
+        ("GET" | "HEAD", METRICS) => match metrics::render(&admin.reporter.snapshot(Detail::Process)) {
+            Ok(text) => respond(StatusCode::OK, metrics::CONTENT_TYPE, text),
+            Err(_) => error(StatusCode::INTERNAL_SERVER_ERROR, "the metrics could not be encoded"),
+        },
+        ("GET" | "HEAD", SESSIONS) => {
+            let _alone = admin.listing.lock().await;
+            respond_json(
+                StatusCode::OK,
+                &json::SessionList::from(&admin.reporter.snapshot(Detail::Sessions).sessions),
+            )
+        }
+        ("POST", ENDPOINTS) => allocate(admin, body).await,
+        ("GET" | "HEAD", STATUS) => {
+            let _alone = admin.listing.lock().await;
+            respond_json(StatusCode::OK, &admin.observer.status(&admin.reporter).await)
+        }
+        ("POST", GUESTS) => add_guests(admin),
+        (_, "/" | HEALTH | METRICS | SESSIONS | STATUS) => only("GET, HEAD"),
+        (_, ENDPOINTS | GUESTS) => only("POST"),
+        _ => error(
+            StatusCode::NOT_FOUND,
+            &format!("the routes are /, {HEALTH}, {METRICS}, {STATUS}, {SESSIONS}, {GUESTS} and {ENDPOINTS}"),
+        ),
+    }
+}
+
+/// An answer that pays for itself until it has been read.
+struct Charged {
+    text: String,
+    _charge: Charge,
+}
+
+impl AsRef<[u8]> for Charged {
+    fn as_ref(&self) -> &[u8] {
+        self.text.as_bytes()
+    }
+}
+
+/// Replaces a large answer by a refusal if those that nobody reads have spent the share. One alone always fits.
+pub(super) fn charged(admin: &Admin, response: Response) -> hyper::Response<Full<Bytes>> {
+    let (head, body) = response.into_parts();
+    let mut text = body.into_owned();
+    text.shrink_to_fit();
+    let share = &admin.reporter.shares.admin;
+    let cost = text.len().saturating_sub(SMALL_ANSWER_BYTES);
+    let charge = if cost == 0 || share.used() == 0 { Some(share.force(cost)) } else { share.take(cost) };
+    let Some(_charge) = charge else {
+        let why = "other large answers have not been read yet, and hold the memory for this one; try again";
+        return charged(admin, refuse(admin, Refusal::MemoryBudget, StatusCode::SERVICE_UNAVAILABLE, why));
+    };
+    hyper::Response::from_parts(head, Full::new(Bytes::from_owner(Charged { text, _charge })))
+}
+
+fn authorize(admin: &Admin, headers: &HeaderMap) -> Option<Response> {
+    match &admin.token {
+        Some(token) if guard::has_token(headers, token) => None,
+        Some(_) => {
+            let why = "send the admin token in the header Authorization: Bearer <token>";
+            Some(with(
+                refuse(admin, Refusal::Token, StatusCode::UNAUTHORIZED, why),
+                WWW_AUTHENTICATE,
+                "Bearer",
+            ))
+        }
+        None => {
+            let why = guard::refuse_web_pages(headers).err()?;
+            Some(refuse(admin, Refusal::Browser, StatusCode::FORBIDDEN, why))
+        }
+    }
+}
+
+async fn health(admin: &Admin) -> Response {
+    let (status, text) = match timeout(HEALTH_WAIT, admin.reporter.derp.ping()).await {
+        _ if admin.reporter.derp.core.stopping.is_cancelled() => {
+            (StatusCode::SERVICE_UNAVAILABLE, "draining\n")
+        }
+        Ok(()) => (StatusCode::OK, "ok\n"),
+        Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "a shard does not answer\n"),
+    };
+    respond(status, "text/plain; charset=utf-8", text)
+}
+
+fn add_guests(admin: &Admin) -> Response {
+    let Some(keys) = admin.reporter.admission.add_guests() else {
+        let why = format!("there are too many guests; try again in {GUEST_LIFETIME:?}");
+        return error(StatusCode::SERVICE_UNAVAILABLE, &why);
+    };
+    let private_keys = keys.map(|key| key.expose_text());
+    respond_json(StatusCode::OK, &Guests { private_keys, lifetime_seconds: GUEST_LIFETIME.as_secs() })
+}
+
+async fn allocate(admin: &Admin, body: Incoming) -> Response {
+    let body = match timeout(REQUEST_TIME, Limited::new(body, BODY_BYTES).collect()).await {
+        Ok(Ok(body)) => body.to_bytes(),
+        Ok(Err(cause)) if cause.is::<LengthLimitError>() => {
+            let why = format!("the body is larger than {BODY_BYTES} bytes");
+            return refuse(admin, Refusal::Malformed, StatusCode::PAYLOAD_TOO_LARGE, &why);
+        }
+        Ok(Err(_)) => {
+            return refuse(admin, Refusal::Malformed, StatusCode::BAD_REQUEST, "the body was cut short");
+        }
+        Err(_) => {
+            return refuse(admin, Refusal::Timeout, StatusCode::REQUEST_TIMEOUT, "the body came too slowly");
+        }
+    };
+    let pair = match json::requested_pair(&body) {
+        Ok(pair) => pair,
+        Err(why) => return refuse(admin, Refusal::Malformed, StatusCode::BAD_REQUEST, &why),
+    };
+    match admin.reporter.udp.peer_relay.allocate(pair, None) {
+        Ok(endpoint) => respond_json(StatusCode::OK, &json::ServerEndpoint::from(&endpoint)),
+        Err(cause) if cause.kind() == ErrorKind::Invalid => {
+            error(StatusCode::BAD_REQUEST, &cause.to_string())
+        }
+        Err(cause) => error(StatusCode::SERVICE_UNAVAILABLE, &cause.to_string()),
+    }
+}
+
+fn refuse(admin: &Admin, reason: Refusal, status: StatusCode, why: &str) -> Response {
+    admin.reporter.admin_refusals.add(reason, 1);
+    error(status, why)
+}
+
+fn error(status: StatusCode, why: &str) -> Response {
+    respond_json(status, &serde_json::json!({ "error": why }))
+}
+
+fn respond_json(status: StatusCode, value: &impl Serialize) -> Response {
+    match serde_json::to_string(value) {
+        Ok(text) => respond(status, "application/json", text + "\n"),
+        Err(cause) => respond(StatusCode::INTERNAL_SERVER_ERROR, "text/plain", cause.to_string()),
+    }
+}
+
+fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Cow<'static, str>>) -> Response {
+    let mut response = Response::new(body.into());
+    *response.status_mut() = status;
+    [(CONTENT_TYPE, content_type), (CACHE_CONTROL, "no-store"), (X_CONTENT_TYPE_OPTIONS, "nosniff")]
+        .into_iter()
+        .fold(response, |response, (name, value)| with(response, name, value))
+}
+
+fn with(mut response: Response, name: HeaderName, value: &'static str) -> Response {
+    response.headers_mut().insert(name, HeaderValue::from_static(value));
+    response
+}

@@ -1,0 +1,184 @@
+//! `/metrics`. Each scrape builds a registry from one snapshot.
+
+use std::fmt;
+
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::info::Info;
+use prometheus_client::registry::Registry;
+use relayd_runtime::Driver;
+
+use super::snapshot::{MemoryPart, Snapshot};
+
+pub(super) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+type Labels<const N: usize> = [(&'static str, &'static str); N];
+
+pub(super) fn render(snapshot: &Snapshot) -> Result<String, fmt::Error> {
+    let Snapshot { stats, process, .. } = snapshot;
+    let mut registry = Registry::with_prefix("relayd");
+
+    let io = match snapshot.facts.driver {
+        Driver::Uring => "uring",
+        Driver::Epoll => "epoll",
+    };
+    let build = Info::new([("version", env!("CARGO_PKG_VERSION")), ("io", io)]);
+    registry.register("build", "The version and the I/O driver", build);
+
+    for (name, help, value) in [
+        ("shards", "Threads that move packets", snapshot.facts.shards as u64),
+        ("derp_clients", "DERP connections that are logged in", stats.derp_clients),
+        ("derp_home_clients", "DERP connections whose client calls this relay home", stats.derp_home_clients),
+        ("wireguard_forward_clients", "Clients of forwarded ports", stats.wireguard_forward_clients),
+        ("wireguard_hub_sessions", "Sessions that the hub has linked", stats.wireguard_hub_sessions),
+        ("peer_relay_endpoints", "Peer-relay endpoints that exist", stats.peer_relay_endpoints),
+    ] {
+        registry.register(name, help, ConstGauge::new(value as i64));
+    }
+    if let Some(days) = stats.certificate_days_left {
+        registry.register(
+            "certificate_days_left",
+            "Days until the certificate expires",
+            ConstGauge::new(days),
+        );
+    }
+    registry.register("derp_logins", "DERP logins that succeeded", ConstCounter::new(stats.derp_logins));
+    for (name, help, count) in [
+        (
+            "mesh_received_packets",
+            "Packets that other servers of the region forwarded",
+            stats.mesh_packets_received,
+        ),
+        ("mesh_sent_packets", "Packets routed to other servers of the region", stats.mesh_packets_sent),
+    ] {
+        registry.register(name, help, ConstCounter::new(count));
+    }
+    let links: Vec<_> = snapshot.sessions.mesh.iter().map(|link| link.state).collect();
+    let links = by_state(&["connecting", "up", "down", "self", "standby"], &links);
+    registry.register("mesh_links", "Links to other servers of the region", links);
+    let tailnets: Vec<_> = snapshot.sessions.tailnets.iter().map(|tailnet| tailnet.state).collect();
+    let states = ["connecting", "needs_login", "needs_approval", "rejected", "connected", "unreachable"];
+    registry.register("tailnets", "Tailnets that the relay is a node of", by_state(&states, &tailnets));
+    for (name, help, value) in [
+        ("open_files", "Descriptors that the process has open", process.open_files),
+        ("open_files_limit", "Descriptors that it may have open", process.file_limit),
+        ("resident_memory_bytes", "Its resident memory", process.resident_bytes),
+    ] {
+        value.into_iter().for_each(|value| registry.register(name, help, ConstGauge::new(value as i64)));
+    }
+    for (name, help, read) in [
+        (
+            "memory_budget_bytes",
+            "The shares of the memory budget",
+            (|part| part.budget) as fn(&MemoryPart) -> usize,
+        ),
+        ("memory_charged_bytes", "What is charged to them", |part| part.charged),
+    ] {
+        let family = Family::<Labels<1>, Gauge>::default();
+        for part in &snapshot.memory {
+            family.get_or_create(&[("part", part.name)]).set(read(part) as i64);
+        }
+        registry.register(name, help, family);
+    }
+    if let Some(seconds) = process.cpu_seconds {
+        registry.register("cpu_seconds", "Its user and system time", ConstCounter::new(seconds));
+    }
+    registry.register("stun_replies", "STUN requests answered", ConstCounter::new(stats.stun_replies));
+    for (name, what, traffic) in [
+        ("derp_received", "that DERP clients sent", stats.derp_received),
+        ("derp_sent", "written to DERP clients", stats.derp_sent),
+        ("wireguard_forwarded", "that forwarded ports passed on", stats.wireguard_forwarded),
+        ("wireguard_hub_forwarded", "that the hub passed on", stats.wireguard_hub_forwarded),
+        ("peer_relay_forwarded", "that the peer relay passed on", stats.peer_relay_forwarded),
+    ] {
+        registry.register(
+            format!("{name}_packets"),
+            format!("Packets {what}"),
+            ConstCounter::new(traffic.packets),
+        );
+        registry.register(
+            format!("{name}_bytes"),
+            format!("Payload bytes {what}"),
+            ConstCounter::new(traffic.bytes),
+        );
+    }
+
+    let drops =
+        stats.drops.iter().map(|row| ([("service", row.service), ("reason", row.reason)], row.packets));
+    registry.register("dropped_packets", "Packets dropped", family(drops));
+    let closes = stats.closes.iter().map(|(&reason, &count)| ([("reason", reason)], count));
+    registry.register(
+        "derp_closed_connections",
+        "Connections of the DERP listener that ended",
+        family(closes),
+    );
+    let checks = snapshot.admission_checks.iter().copied();
+    let checks = checks.map(|(source, outcome, count)| ([("source", source), ("outcome", outcome)], count));
+    registry.register("admission_checks", "Times that a source was asked about a key", family(checks));
+    let refusals = snapshot.admin_refusals.iter().map(|&(reason, count)| ([("reason", reason)], count));
+    registry.register("admin_refusals", "Admin requests refused and connections closed", family(refusals));
+
+    add_metering(snapshot, &mut registry);
+
+    let mut text = String::new();
+    encode(&mut text, &registry)?;
+    Ok(text)
+}
+
+fn add_metering(snapshot: &Snapshot, registry: &mut Registry) {
+    let stats = &snapshot.stats;
+    let relay = [(Vec::new(), &stats.usage)];
+    let tenants = stats.tenant_usage.iter().map(|(name, usage)| (vec![("tenant", name.clone())], usage));
+    for (prefix, whose, rows) in
+        [("", "the relay", relay.to_vec()), ("tenant_", "a tenant", tenants.collect())]
+    {
+        let [used, quotas] = [(); 2].map(|()| Family::<Vec<(&str, String)>, Gauge>::default());
+        let gauge = |bytes: u64| i64::try_from(bytes).unwrap_or(i64::MAX);
+        for (labels, usage) in rows {
+            used.get_or_create(&labels).set(gauge(usage.bytes));
+            if let Some(quota) = usage.quota {
+                quotas.get_or_create(&labels).set(gauge(quota));
+            }
+        }
+        registry.register(
+            format!("{prefix}monthly_usage_bytes"),
+            format!("What {whose} has carried this month"),
+            used,
+        );
+        registry.register(
+            format!("{prefix}monthly_quota_bytes"),
+            format!("What {whose} may carry in a month"),
+            quotas,
+        );
+    }
+    for (name, help, count) in [
+        ("derp_rate_pauses", "Times that a DERP sender was paused for its rate", snapshot.rate_pauses),
+        (
+            "usage_save_failures",
+            "Times that the month's usage could not be stored",
+            snapshot.usage_save_failures,
+        ),
+    ] {
+        registry.register(name, help, ConstCounter::new(count));
+    }
+}
+
+fn family<const N: usize>(rows: impl Iterator<Item = (Labels<N>, u64)>) -> Family<Labels<N>, Counter> {
+    let family = Family::<_, Counter>::default();
+    for (labels, count) in rows {
+        family.get_or_create(&labels).inc_by(count);
+    }
+    family
+}
+
+/// How often each of `states` is in `found`.
+fn by_state(states: &[&'static str], found: &[&str]) -> Family<Labels<1>, Gauge> {
+    let family = Family::<_, Gauge>::default();
+    for state in states {
+        let count = found.iter().filter(|found| *found == state).count();
+        family.get_or_create(&[("state", *state)]).set(count as i64);
+    }
+    family
+}

@@ -1,0 +1,12 @@
+//! One snapshot of the relay, its renderings, and the admin listener that serves them.
+
+pub(crate) mod admin;
+mod json;
+mod metrics;
+mod reporter;
+mod snapshot;
+mod status;
+pub(crate) mod varz;
+
+pub(crate) use self::reporter::{Detail, Reporter};
+pub(crate) use self::snapshot::Facts;

@@ -1,0 +1,177 @@
+//! Takes snapshots. It is the only part of the reports that reads the running services.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use relayd_common::{Moment, Reason, Tally};
+use relayd_sessions::Connection;
+
+use super::snapshot::{Facts, KeyCounts, MemoryPart, Process, Snapshot};
+use crate::base::budget::Shares;
+use crate::base::identity::Identity;
+use crate::base::metering::Metering;
+use crate::base::process;
+use crate::control::admission::Admission;
+use crate::control::allocator::Allocator;
+use crate::control::directory::Directory;
+use crate::control::mesh::Mesh;
+use crate::dataplane::UdpServices;
+use crate::dataplane::derp::Derp;
+use crate::edge::site::{Bootstrap, Upgrades};
+use crate::{ClientSession, NodeKey, Sessions, Stats, Traffic};
+
+relayd_common::reasons! {
+    /// Why the admin listener refused a request or closed a connection.
+    pub(crate) enum AdminRefusal {
+        Token = "token",
+        Browser = "browser",
+        Malformed = "malformed",
+        Timeout = "timeout",
+        Crowded = "crowded",
+        MemoryBudget = "memory_budget",
+    }
+}
+
+/// How much a snapshot holds. Each costs more than the one before, and includes it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Detail {
+    Counts,
+    /// Reads `/proc`, and lists the mesh links and the tailnets.
+    Process,
+    /// Walks every key, connection and endpoint.
+    Sessions,
+}
+
+pub(crate) struct Reporter {
+    pub facts: Arc<Facts>,
+    pub shares: Arc<Shares>,
+    pub identity: Arc<Identity>,
+    pub metering: Arc<Metering>,
+    pub derp: Arc<Derp>,
+    pub udp: Arc<UdpServices>,
+    pub admission: Arc<Admission>,
+    pub allocator: Arc<Allocator>,
+    pub directory: Arc<dyn Directory>,
+    pub mesh: Arc<Mesh>,
+    pub bootstrap: Arc<Bootstrap>,
+    pub upgrades: Arc<Upgrades>,
+    pub admin_refusals: Tally<AdminRefusal>,
+}
+
+impl Reporter {
+    pub fn snapshot(&self, detail: Detail) -> Snapshot {
+        let at = self.derp.core.clock.now();
+        let part = |(name, share): (_, &relayd_common::Share)| MemoryPart {
+            name,
+            budget: share.limit(),
+            charged: share.used(),
+        };
+        Snapshot {
+            at,
+            facts: self.facts.clone(),
+            stats: self.stats(),
+            sessions: self.sessions(detail, at),
+            keys: if detail == Detail::Sessions { self.count_keys() } else { KeyCounts::default() },
+            derp: self.derp.counts(),
+            upgrades: [self.upgrades.all.get(), self.upgrades.websocket.get()],
+            stun_replies: self.udp.stun.replies_by_family(),
+            bootstrap_dns: self.bootstrap.counts(),
+            admission: self.admission.describe(),
+            verifiers_down: self.admission.verifiers_down(),
+            admission_checks: self.admission.counts().collect(),
+            admin_refusals: AdminRefusal::ALL
+                .iter()
+                .map(|&why| (why.label(), self.admin_refusals.get(why)))
+                .collect(),
+            key_rate: self.metering.limiter.rules().each_tenant.key_rate,
+            rate_pauses: self.metering.pauses.get(),
+            usage_save_failures: self.metering.save_failures.get(),
+            pin: self.identity.pin(),
+            memory: self.shares.parts().map(part).collect(),
+            room: self.shares.condition(self.identity.tls.is_some()),
+            process: if detail >= Detail::Process { read_process() } else { Process::default() },
+        }
+    }
+
+    fn stats(&self) -> Stats {
+        let mut stats = Stats::default();
+        self.derp.add_stats(&mut stats);
+        self.udp.all.iter().for_each(|service| service.add_stats(&mut stats));
+        self.directory.add_stats(&mut stats);
+        self.allocator.add_stats(&mut stats);
+        self.metering.add_stats(&mut stats);
+        stats.certificate_days_left = self.identity.certificate_days_left();
+        stats
+    }
+
+    fn sessions(&self, detail: Detail, now: Moment) -> Sessions {
+        let mut sessions = Sessions::empty();
+        if detail >= Detail::Process {
+            sessions.mesh = self.mesh.links();
+            sessions.tailnets = self.directory.sessions();
+        }
+        if detail == Detail::Sessions {
+            let table = &self.derp.core.table;
+            self.udp.all.iter().for_each(|service| service.add_sessions(&mut sessions));
+            sessions.endpoints = self.udp.peer_relay.endpoints(now);
+            sessions.endpoint_history = self.udp.peer_relay.history.records(now);
+            let relaying = sessions.endpoints.iter().filter(|endpoint| endpoint.stage() == "relaying");
+            let on_peer_relay = relaying.flat_map(|endpoint| table.endpoints.parties(endpoint.vni)).collect();
+            let connections = table.connections().into_iter();
+            sessions.clients = connections
+                .map(|(connection, active)| describe(&connection, active, &on_peer_relay, now))
+                .collect();
+            sessions.clients.sort_by_key(|client| (client.key, client.age));
+        }
+        sessions
+    }
+
+    fn count_keys(&self) -> KeyCounts {
+        let mut keys = KeyCounts::default();
+        for account in self.derp.core.table.accounts() {
+            let connections = account.connections().len();
+            keys.local += usize::from(connections > 0);
+            keys.remote +=
+                usize::from(connections == 0 && account.route().is_some_and(|route| route.is_uplink()));
+            if connections > 1 {
+                keys.duplicated += 1;
+                keys.duplicates += connections;
+            }
+        }
+        keys
+    }
+}
+
+fn describe(
+    connection: &Connection,
+    active: bool,
+    on_peer_relay: &HashSet<NodeKey>,
+    now: Moment,
+) -> ClientSession {
+    ClientSession {
+        key: connection.account.key,
+        address: connection.address,
+        tenant: connection.account.tenant().as_deref().map(str::to_owned),
+        admission: connection.account.pass().map(|pass| pass.admitted_by.label()),
+        shard: connection.route.shard(),
+        tls: connection.flags.tls.label(),
+        age: now.since(connection.since),
+        home: connection.is_home(),
+        active,
+        received: Traffic::of(&connection.received),
+        sent: Traffic::of(&connection.sent),
+        generation: connection.route.generation(),
+        is_mesh: connection.is_mesh(),
+        on_peer_relay: on_peer_relay.contains(&connection.account.key),
+    }
+}
+
+fn read_process() -> Process {
+    Process {
+        open_files: process::open_files(),
+        file_limit: process::file_limit(),
+        resident_bytes: process::memory_bytes("VmRSS:"),
+        virtual_bytes: process::memory_bytes("VmSize:"),
+        cpu_seconds: process::cpu_seconds(),
+    }
+}

@@ -1,0 +1,79 @@
+//! Everything that any report shows, as plain data. A rendering reads nothing else.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use relayd_common::Moment;
+use relayd_runtime::Driver;
+use relayd_sessions::metering::ByteRate;
+use relayd_wire::status::Condition;
+
+use crate::dataplane::derp::DerpCounts;
+use crate::{Addresses, NodeKey, Sessions, Stats};
+
+/// What is fixed at the start.
+pub(crate) struct Facts {
+    pub started: SystemTime,
+    pub driver: Driver,
+    pub shards: usize,
+    pub addresses: Addresses,
+    pub server_key: NodeKey,
+    pub derp_url: Option<String>,
+    pub proxy_protocol: bool,
+    /// What the host granted.
+    pub conditions: Vec<Condition>,
+}
+
+pub(crate) struct Snapshot {
+    pub at: Moment,
+    pub facts: Arc<Facts>,
+    pub stats: Stats,
+    /// Without clients, endpoints and their history, unless the detail was asked for.
+    pub sessions: Sessions,
+    /// All zero, unless the detail was asked for.
+    pub keys: KeyCounts,
+    pub derp: DerpCounts,
+    /// Requests to speak DERP, and those of them over WebSocket.
+    pub upgrades: [u64; 2],
+    /// Over IPv4 and IPv6.
+    pub stun_replies: [u64; 2],
+    pub bootstrap_dns: Vec<(&'static str, u64)>,
+    pub admission: String,
+    pub verifiers_down: Vec<String>,
+    /// The kind of source, the outcome, and how often it came.
+    pub admission_checks: Vec<(&'static str, &'static str, u64)>,
+    pub admin_refusals: Vec<(&'static str, u64)>,
+    pub key_rate: Option<ByteRate>,
+    pub rate_pauses: u64,
+    pub usage_save_failures: u64,
+    pub pin: Option<String>,
+    pub memory: Vec<MemoryPart>,
+    pub room: Condition,
+    /// Empty if only the counts were asked for.
+    pub process: Process,
+}
+
+#[derive(Default)]
+pub(crate) struct KeyCounts {
+    pub local: usize,
+    /// Connected only to another server of the region.
+    pub remote: usize,
+    /// Connected more than once, and the connections of those.
+    pub duplicated: usize,
+    pub duplicates: usize,
+}
+
+pub(crate) struct MemoryPart {
+    pub name: &'static str,
+    pub budget: usize,
+    pub charged: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Process {
+    pub open_files: Option<f64>,
+    pub file_limit: Option<f64>,
+    pub resident_bytes: Option<f64>,
+    pub virtual_bytes: Option<f64>,
+    pub cpu_seconds: Option<f64>,
+}

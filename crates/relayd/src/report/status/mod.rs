@@ -1,0 +1,109 @@
+//! One picture of the whole relay, for the status page, `relayd status` and `relayd doctor`.
+
+mod host;
+mod talkers;
+mod timeline;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+use relayd_common::Moment;
+use relayd_common::limits::operator::{SAMPLE, STATUS_ROWS};
+use relayd_wire::status::{Client, Drops, Listeners, Status, Tailnet, Tenant, Usage};
+
+use self::talkers::Rates;
+use self::timeline::Timeline;
+use super::reporter::{Detail, Reporter};
+use crate::{Addresses, MeshLink, MonthlyUsage, Stats, TailnetSession};
+
+#[derive(Default)]
+pub(crate) struct Observer {
+    timeline: Mutex<Timeline>,
+    rates: Rates,
+}
+
+impl Observer {
+    pub async fn keep_sampling(&self, reporter: &Reporter) {
+        loop {
+            let snapshot = reporter.snapshot(Detail::Counts);
+            self.timeline.lock().note(&snapshot.stats, snapshot.at);
+            tokio::time::sleep(SAMPLE).await;
+        }
+    }
+
+    /// Takes a second if nobody has asked lately, since a rate needs two looks.
+    pub async fn status(&self, reporter: &Reporter) -> Status {
+        let (snapshot, activity) = self.rates.measure(|| reporter.snapshot(Detail::Sessions)).await;
+        let talkers::Activity { mut clients, mut endpoints, top_talkers } = activity;
+        let stats = &snapshot.stats;
+        let client_count = clients.len();
+        let endpoint_count = endpoints.len();
+        let tenants = tenants(stats, &clients);
+        let host = host::conditions(&snapshot, &clients);
+        clients.truncate(STATUS_ROWS);
+        endpoints.truncate(STATUS_ROWS);
+        let Addresses { derp, stun, peer_relay, wireguard_hub, .. } = snapshot.facts.addresses;
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            uptime_seconds: snapshot.at.since(Moment::START).as_secs(),
+            server_key: snapshot.facts.server_key,
+            derp_url: snapshot.facts.derp_url.clone(),
+            pin: snapshot.pin,
+            certificate_days_left: stats.certificate_days_left,
+            listeners: Listeners { derp, stun, peer_relay, wireguard_hub },
+            proxy_protocol: snapshot.facts.proxy_protocol,
+            admission: snapshot.admission,
+            verifiers_down: snapshot.verifiers_down,
+            history: self.timeline.lock().samples(snapshot.at),
+            usage: usage(&stats.usage),
+            mesh: snapshot.sessions.mesh.into_iter().map(link).collect(),
+            tailnets: snapshot.sessions.tailnets.into_iter().map(tailnet).collect(),
+            drops: drops(stats),
+            client_count,
+            endpoint_count,
+            clients,
+            endpoints,
+            top_talkers,
+            tenants,
+            host,
+        }
+    }
+}
+
+fn usage(&MonthlyUsage { bytes, quota }: &MonthlyUsage) -> Usage {
+    Usage { bytes, quota }
+}
+
+fn tenants(stats: &Stats, clients: &[Client]) -> Vec<Tenant> {
+    let mut counts: BTreeMap<_, usize> = stats.tenant_usage.keys().map(|name| (name, 0)).collect();
+    for name in clients.iter().filter_map(|client| client.tenant.as_ref()) {
+        *counts.entry(name).or_default() += 1;
+    }
+    let tenant = |(name, clients): (&String, usize)| Tenant {
+        name: name.clone(),
+        clients,
+        usage: stats.tenant_usage.get(name).map(usage).unwrap_or_default(),
+    };
+    counts.into_iter().map(tenant).collect()
+}
+
+fn link(MeshLink { peer, address, state, problem, .. }: MeshLink) -> relayd_wire::status::MeshLink {
+    relayd_wire::status::MeshLink { peer, address, state: state.into(), problem }
+}
+
+fn tailnet(session: TailnetSession) -> Tailnet {
+    let TailnetSession {
+        name, state, peers, home_region, login_url, problem, missing_grant, warnings, ..
+    } = session;
+    let missing_grant = missing_grant.map(String::from);
+    Tailnet { name, state: state.into(), peers, home_region, login_url, problem, missing_grant, warnings }
+}
+
+fn drops(stats: &Stats) -> Vec<Drops> {
+    let mut rows: Vec<_> = stats.drops.iter().filter(|row| row.packets > 0).collect();
+    rows.sort_by_key(|row| Reverse(row.packets));
+    rows.iter()
+        .map(|row| Drops { service: row.service.into(), reason: row.reason.into(), packets: row.packets })
+        .collect()
+}

@@ -1,0 +1,40 @@
+//! The running services, as the handle holds them. No service sees this.
+
+use std::sync::{Arc, OnceLock};
+
+use tokio::runtime::Handle;
+
+use crate::base::core::Core;
+use crate::base::identity::Identity;
+use crate::base::metering::Metering;
+use crate::config::Settings;
+use crate::control::admission::Admission;
+use crate::control::allocator::Allocator;
+use crate::control::directory::Directory;
+use crate::control::mesh::Mesh;
+use crate::dataplane::UdpServices;
+use crate::dataplane::derp::Derp;
+use crate::report::Reporter;
+use crate::{Addresses, DerpMap, Error, Tls};
+
+pub(crate) struct Services {
+    /// As they were at the start.
+    pub settings: Settings,
+    pub addresses: Addresses,
+    pub core: Arc<Core>,
+    pub identity: Arc<Identity>,
+    pub metering: Arc<Metering>,
+    pub derp: Arc<Derp>,
+    pub udp: Arc<UdpServices>,
+    pub admission: Arc<Admission>,
+    pub allocator: Arc<Allocator>,
+    pub directory: Arc<dyn Directory>,
+    pub mesh: Arc<Mesh>,
+    pub reporter: Arc<Reporter>,
+    pub front_door: OnceLock<Handle>,
+}
+
+pub(crate) fn derp_map(settings: &Settings, identity: &Identity, bound: Addresses) -> Result<DerpMap, Error> {
+    DerpMap::new(identity.host.clone(), settings.tls == Tls::Off, bound.derp, bound.stun)
+        .map(|map| map.pinned(identity.pin()))
+}

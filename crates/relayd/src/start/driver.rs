@@ -1,0 +1,38 @@
+//! Chooses between io_uring and epoll.
+
+use std::io;
+
+use relayd_runtime::Driver;
+use relayd_wire::status::Condition;
+
+use super::threads::{Running, thread_error};
+use crate::{Error, ErrorKind, Io};
+
+/// Only making every shard's ring shows whether they fit the limit on locked memory.
+pub(super) fn start_shards(io: Io, pins: &[Option<usize>]) -> Result<(Running, Driver, Condition), Error> {
+    let on_epoll = |summary, problem| {
+        let running = Running::with_shards(Driver::Epoll, pins).map_err(thread_error)?;
+        Ok((running, Driver::Epoll, Condition::new("io_uring", summary, problem)))
+    };
+    if io == Io::Epoll {
+        return on_epoll("not used, because io is set to epoll", None);
+    }
+    let error = match Driver::probe_uring().and_then(|()| Running::with_shards(Driver::Uring, pins)) {
+        Ok(running) => return Ok((running, Driver::Uring, Condition::new("io_uring", "in use", None))),
+        Err(error) => error,
+    };
+    let fix = match error.kind() {
+        io::ErrorKind::OutOfMemory => {
+            "Its rings do not fit the limit on locked memory (LimitMEMLOCK, or ulimit -l)"
+        }
+        _ => "A seccomp profile such as Docker's, or the sysctl kernel.io_uring_disabled, may deny it",
+    };
+    if io == Io::Uring {
+        let problem =
+            format!("io_uring is not available: {error}. {fix}. Allow it there, or set io to auto or epoll.");
+        return Err(Error::new(ErrorKind::System, problem).because(error));
+    }
+    tracing::info!("using epoll, because io_uring is not available: {error}");
+    let problem = format!("{error}. {fix}. epoll is about as fast: set io to epoll to say that it will do.");
+    on_epoll("not available, so epoll is in use", Some(problem))
+}

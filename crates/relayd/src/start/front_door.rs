@@ -1,0 +1,122 @@
+//! The thread of the multi-thread runtime, on which everything but the packet path runs.
+
+use std::io;
+use std::sync::Arc;
+
+use relayd_common::limits::shard::DRAIN;
+use relayd_runtime::vital;
+use tokio::net::TcpListener;
+
+use super::threads::Ready;
+use crate::Tls;
+use crate::base::budget::Shares;
+use crate::base::ktls::Offload;
+use crate::base::listen::Listeners;
+use crate::config::{AdminOptions, ProxyOptions};
+#[cfg(feature = "tailnet")]
+use crate::control::tailnet::{self, Tailnets};
+use crate::control::{allocator, mesh};
+use crate::edge::site::Pages;
+use crate::edge::{front_door, plain_http};
+use crate::report::admin;
+use crate::services::Services;
+
+pub(super) struct FrontDoor {
+    pub services: Arc<Services>,
+    pub shares: Arc<Shares>,
+    pub listeners: Listeners,
+    pub threads: usize,
+    pub proxies: ProxyOptions,
+    pub ktls: Option<Offload>,
+    pub pages: Arc<Pages>,
+    pub admin: Option<AdminOptions>,
+    #[cfg(feature = "tailnet")]
+    pub tailnets: Arc<Tailnets>,
+}
+
+impl FrontDoor {
+    pub fn run(self, ready: &Ready) -> io::Result<()> {
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        let runtime = runtime.worker_threads(self.threads).thread_name("relayd-door").enable_all().build()?;
+        let services = self.services.clone();
+        let shares = self.shares.clone();
+        #[cfg(feature = "tailnet")]
+        let tailnets = self.tailnets.clone();
+        services.front_door.get_or_init(|| runtime.handle().clone());
+        let served = runtime.block_on(async {
+            self.spawn_tasks();
+            self.spawn_listeners()?;
+            let _ = ready.send(Ok(()));
+            services.core.stopping.run_until_cancelled(shares.keep_trimming()).await;
+            Ok(())
+        });
+        runtime.shutdown_timeout(DRAIN);
+        services.metering.finish();
+        #[cfg(feature = "tailnet")]
+        tailnets.finish();
+        served
+    }
+
+    fn spawn_tasks(&self) {
+        let Services { identity, derp, admission, allocator, udp, .. } = &*self.services;
+        tokio::spawn(vital(allocator::serve(allocator.clone(), derp.clone(), identity.key.node_key())));
+        tokio::spawn(vital(identity.clone().maintain(self.services.addresses)));
+        tokio::spawn(vital(derp.clone().announce_quotas()));
+        tokio::spawn(vital(admission.clone().keep_checking()));
+        tokio::spawn(vital(mesh::maintain(self.services.mesh.clone())));
+        for service in &udp.all {
+            tokio::spawn(vital(service.clone().maintain()));
+        }
+        self.pages.bootstrap.keep_fresh();
+        self.services.metering.spawn();
+        #[cfg(feature = "tailnet")]
+        tailnet::spawn(tailnet::Handles {
+            core: self.services.core.clone(),
+            tailnets: self.tailnets.clone(),
+            identity: identity.clone(),
+            admission: admission.clone(),
+            derp: derp.clone(),
+            derp_port: self.services.addresses.derp.map(|address| address.port()),
+            peer_relay: udp.peer_relay.clone(),
+        });
+    }
+
+    fn spawn_listeners(self) -> io::Result<()> {
+        let services = &self.services;
+        if let Some(listener) = self.listeners.derp {
+            let handles = front_door::Handles {
+                proxies: self.proxies,
+                ktls: self.ktls,
+                shares: self.shares.clone(),
+                identity: services.identity.clone(),
+                metering: services.metering.clone(),
+                derp: services.derp.clone(),
+                admission: services.admission.clone(),
+                allocator: services.allocator.clone(),
+                mesh: services.mesh.clone(),
+                pages: self.pages.clone(),
+                upgrades: services.reporter.upgrades.clone(),
+            };
+            front_door::spawn(handles, TcpListener::from_std(listener)?, self.threads);
+        }
+        if let Some((options, listener)) = self.admin.zip(self.listeners.admin) {
+            tokio::spawn(vital(admin::serve(
+                options,
+                services.reporter.clone(),
+                TcpListener::from_std(listener)?,
+            )));
+        }
+        if let Some(listener) = self.listeners.http {
+            let derp_port = services.addresses.derp.map(|address| address.port());
+            let service = plain_http::PlainHttp {
+                connections: self.shares.budget.http_connections,
+                https_port: derp_port.filter(|&port| port != 443 && services.settings.tls != Tls::Off),
+                identity: services.identity.clone(),
+                pages: self.pages,
+                derp: services.derp.clone(),
+            };
+            tokio::spawn(vital(plain_http::serve(Arc::new(service), TcpListener::from_std(listener)?)));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,207 @@
+//! Starts a relay whole or not at all: builds each layer on those before it, and then gives the threads their work.
+
+mod driver;
+mod front_door;
+mod plan;
+mod ports;
+mod threads;
+
+use std::net::TcpListener;
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
+
+use relayd_common::limits::memory::STARTUP_DESCRIPTORS;
+use relayd_common::limits::shard::{EVENT_BACKLOG, MAX_FRONT_DOOR_THREADS};
+use relayd_common::{Budget, Resources, Share, Tally};
+use relayd_runtime::{Clock, Driver, host};
+use relayd_sessions::Table;
+use relayd_wire::status::Condition;
+use tokio::sync::broadcast;
+
+use self::front_door::FrontDoor;
+pub(crate) use self::plan::Plan;
+pub(crate) use self::threads::Running;
+use self::threads::thread_error;
+use crate::base::budget::Shares;
+use crate::base::core::Core;
+use crate::base::ktls::Offload;
+use crate::base::metering::Metering;
+use crate::base::{listen, process};
+use crate::config::{Config, Settings};
+use crate::control::admission::Admission;
+use crate::control::allocator::Allocator;
+use crate::control::mesh::Mesh;
+use crate::dataplane::UdpServices;
+use crate::dataplane::derp::{self, Derp};
+use crate::dataplane::udp::UdpEnv;
+use crate::edge::site::{Bootstrap, Pages};
+use crate::report::{Detail, Facts, Reporter, varz};
+use crate::services::{self, Services};
+use crate::{Addresses, Error, ProxyHeader};
+
+pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), Error> {
+    let Plan { config, policy, sources, mut identity, tailnets } = Plan::new(&settings)?;
+    let shards = config.runtime.pins.len();
+    if config.runtime.raise_file_limit {
+        let _ = host::raise_file_limit();
+    }
+    let (mut running, driver, io) = driver::start_shards(config.runtime.io, &config.runtime.pins)?;
+    let listeners = listen::listen_all(&config, std::mem::take(&mut settings.inherited))?;
+
+    let open_files = host::file_limit().unwrap_or(usize::MAX);
+    let udp_ports = UdpServices::ports(&config).iter().filter(|(_, address)| address.is_some()).count();
+    // Each UDP socket is open twice, once for its count of overflows.
+    let own_files =
+        process::open_files().unwrap_or(0.0) as usize + 2 * shards * udp_ports + STARTUP_DESCRIPTORS;
+    let resources =
+        Resources { descriptors: open_files.saturating_sub(own_files), ..config.runtime.resources };
+    let mut budget = Budget::new(resources, shards);
+    let mut conditions = Vec::new();
+    if let Some(listener) = &listeners.derp {
+        conditions.push(listen::tune_for_derp(listener, config.derp.congestion.as_deref())?);
+        conditions.extend(listen::bound_tcp_buffers(listener, &mut budget));
+        config.derp.timeouts.apply(listener)?;
+    }
+    conditions.push(io);
+    let (ktls, tls) =
+        identity.tls.as_mut().map(|tls| Offload::prepare(config.derp.ktls, tls)).transpose()?.unzip();
+    conditions.extend(tls);
+
+    let peers = Share::new(budget.peer_bytes);
+    let core = Arc::new(Core {
+        clock: Clock::start(),
+        table: Table::new(peers.clone(), budget.udp_sessions),
+        driver,
+        shards,
+        events: broadcast::Sender::new(EVENT_BACKLOG),
+        stopping: running.stopping.clone(),
+    });
+    let identity = Arc::new(identity);
+    let metering = Arc::new(Metering::new(policy, core.clock));
+    // The clients of forwarded ports have a socket each, and get at most half of the descriptors.
+    let forward_clients =
+        if config.forwards.is_empty() { 0 } else { (budget.descriptors / 2).min(budget.udp_sessions) };
+    let shares = Arc::new(Shares::new(budget, peers, budget.descriptors - forward_clients));
+
+    let forwarding_ports = udp_ports - usize::from(config.stun.is_some());
+    let env = UdpEnv {
+        core: core.clone(),
+        metering: metering.clone(),
+        budget,
+        buffer_bytes: config.runtime.udp_buffer.unwrap_or(budget.udp_socket_bytes(forwarding_ports)),
+        forward_clients: forward_clients / (shards * config.forwards.len()).max(1),
+    };
+    let udp = Arc::new(UdpServices::bind(&config, &env)?);
+    conditions.splice(..0, udp_buffers(&udp));
+    let (derp, mailboxes) = Derp::new(config.derp.timeouts, core.clone(), shares.clone(), metering.clone());
+    let bound = |listener: &Option<TcpListener>| listener.as_ref()?.local_addr().ok();
+    let addresses = Addresses {
+        derp: bound(&listeners.derp),
+        admin: bound(&listeners.admin),
+        http: bound(&listeners.http),
+        stun: udp.stun.port.address,
+        peer_relay: udp.peer_relay.port.address,
+        wireguard_hub: udp.hub_address,
+    };
+
+    let Config { runtime, admin, proxies, site, mesh, allocate_for_anyone, .. } = config;
+    let admission = Admission::new(sources, tailnets.clone(), derp.clone(), udp.peer_relay.clone());
+    let allocator =
+        Allocator::new(addresses.derp.is_some(), core.clone(), tailnets.clone(), udp.peer_relay.clone());
+    allocator.set_for_anyone(allocate_for_anyone);
+    let mesh = Mesh::new(mesh, identity.clone(), derp.clone());
+
+    let map = services::derp_map(&settings, &identity, addresses).ok();
+    let reporter = Arc::new(Reporter {
+        facts: Arc::new(Facts {
+            started: SystemTime::now(),
+            driver,
+            shards,
+            addresses,
+            server_key: identity.key.node_key(),
+            derp_url: map.and_then(|map| map.url(identity.tls.is_some())),
+            proxy_protocol: proxies.header == Some(ProxyHeader::ProxyProtocol),
+            conditions,
+        }),
+        shares: shares.clone(),
+        identity: identity.clone(),
+        metering: metering.clone(),
+        derp: derp.clone(),
+        udp: udp.clone(),
+        admission: admission.clone(),
+        allocator: allocator.clone(),
+        directory: tailnets.clone(),
+        mesh: mesh.clone(),
+        bootstrap: Arc::new(Bootstrap::new(&site.bootstrap)),
+        upgrades: Arc::default(),
+        admin_refusals: Tally::default(),
+    });
+    let pages = Arc::new(Pages {
+        options: site,
+        bootstrap: reporter.bootstrap.clone(),
+        render_varz: varz_of(reporter.clone()),
+    });
+    let services = Arc::new(Services {
+        settings,
+        addresses,
+        core,
+        identity,
+        metering,
+        derp,
+        udp,
+        admission,
+        allocator,
+        directory: tailnets.clone(),
+        mesh,
+        reporter,
+        front_door: OnceLock::new(),
+    });
+
+    for (index, mailbox) in mailboxes.into_iter().enumerate() {
+        let services = services.clone();
+        let serve = move |ready: threads::Ready| async move {
+            let _ = ready.send(services.udp.all.iter().try_for_each(|service| service.clone().serve(index)));
+            derp::serve_shard(services.derp.clone(), index, mailbox).await;
+        };
+        running.employ_shard(serve).map_err(thread_error)?;
+    }
+    let front_door = FrontDoor {
+        services: services.clone(),
+        shares: shares.clone(),
+        listeners,
+        threads: runtime.cpus.min(MAX_FRONT_DOOR_THREADS),
+        proxies,
+        ktls: ktls.flatten(),
+        pages,
+        admin,
+        #[cfg(feature = "tailnet")]
+        tailnets,
+    };
+    running.spawn("relayd".into(), move |ready| front_door.run(ready)).map_err(thread_error)?;
+
+    tracing::info!(
+        driver = if driver == Driver::Uring { "io_uring" } else { "epoll" },
+        shards,
+        pinned = runtime.pins.iter().any(Option::is_some),
+        memory_mib = budget.memory >> 20,
+        open_files,
+        most_clients = shares.most_clients(services.identity.tls.is_some()),
+        "relay started"
+    );
+    if addresses.derp.is_some() {
+        tracing::info!("{}", services.admission.describe());
+    }
+    Ok((services, running))
+}
+
+fn varz_of(reporter: Arc<Reporter>) -> Box<dyn Fn() -> String + Send + Sync> {
+    Box::new(move || varz::render(&reporter.snapshot(Detail::Sessions)))
+}
+
+/// One sysctl serves every socket, so one warning is enough.
+fn udp_buffers(udp: &UdpServices) -> Option<Condition> {
+    let both = [&udp.peer_relay.port.buffers, &udp.stun.port.buffers].map(Option::as_ref);
+    let problem = both.iter().flatten().find_map(|buffers| buffers.problem.clone());
+    problem.iter().for_each(|advice| tracing::warn!("{advice}"));
+    both.into_iter().flatten().next().map(|buffers| Condition { problem, ..buffers.clone() })
+}
