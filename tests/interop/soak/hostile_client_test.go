@@ -50,14 +50,20 @@ func dialTCP(ctx context.Context, address string) (net.Conn, error) {
 	return conn, err
 }
 
-func (t *target) dialTCP(ctx context.Context) (net.Conn, error) {
-	return dialTCP(ctx, netip.AddrPortFrom(rig.HostV4, t.DERPPort).String())
+// listener is a relay's DERP port.
+type listener struct {
+	Port uint16
+	TLS  bool
+}
+
+func (l listener) dialTCP(ctx context.Context) (net.Conn, error) {
+	return dialTCP(ctx, netip.AddrPortFrom(rig.HostV4, l.Port).String())
 }
 
 // dial takes the TLS handshake too, if the relay has one.
-func (t *target) dial(ctx context.Context) (net.Conn, error) {
-	conn, err := t.dialTCP(ctx)
-	if err != nil || !t.tls {
+func (l listener) dial(ctx context.Context) (net.Conn, error) {
+	conn, err := l.dialTCP(ctx)
+	if err != nil || !l.TLS {
 		return conn, err
 	}
 	secured := tls.Client(conn, &tls.Config{InsecureSkipVerify: true, CurvePreferences: []tls.CurveID{tls.X25519}})
@@ -71,8 +77,8 @@ type link struct {
 	reader       *bufio.Reader
 }
 
-func (t *target) upgrade(ctx context.Context, over transport) (*link, error) {
-	wire, err := t.dial(ctx)
+func (l listener) upgrade(ctx context.Context, over transport) (*link, error) {
+	wire, err := l.dial(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -104,7 +110,7 @@ type client struct {
 	*link
 }
 
-func (t *target) logIn(ctx context.Context, over transport, private key.NodePrivate) (_ *client, err error) {
+func (l listener) logIn(ctx context.Context, over transport, private key.NodePrivate) (_ *client, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	overdue := time.AfterFunc(loginPatience, cancel)
 	defer func() {
@@ -112,7 +118,7 @@ func (t *target) logIn(ctx context.Context, over transport, private key.NodePriv
 			cancel()
 		}
 	}()
-	link, err := t.upgrade(ctx, over)
+	link, err := l.upgrade(ctx, over)
 	if err != nil {
 		return nil, err
 	}

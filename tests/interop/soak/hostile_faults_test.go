@@ -25,7 +25,7 @@ func (t *target) startFaults(ctx context.Context) {
 	const second = time.Second
 	t.keepStalled(ctx, "WebSockets stopped in a message before login", 600, 20*second, t.inMessageBeforeLogin)
 	t.keepStalled(ctx, "HTTP heads stopped part-way", 100, 20*second, t.inHead)
-	if t.tls {
+	if t.TLS {
 		t.keepStalled(ctx, "TLS handshakes stopped part-way", 100, 20*second, t.inHandshake)
 	}
 	t.keepStalled(ctx, "clients stopped in a WebSocket message", 100, 45*second, t.inMessage)

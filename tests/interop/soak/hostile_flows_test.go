@@ -5,12 +5,13 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
+	"log"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"relayd/interop/rig"
 	"tailscale.com/derp"
+	"tailscale.com/types/key"
 )
 
 const (
@@ -33,10 +34,12 @@ type flow struct {
 }
 
 // connectFlows logs in the clients of the checked traffic, before the load.
-func (t *target) connectFlows(ctx context.Context) (flows []*flow) {
+func connectFlows(ctx context.Context, relay listener, keys []key.NodePrivate) (flows []*flow) {
 	member := func(over transport) *client {
-		client, err := t.logIn(ctx, over, t.roll.take())
-		rig.Check(t.b, err)
+		client, err := relay.logIn(ctx, over, keys[0])
+		if keys = keys[1:]; err != nil {
+			log.Fatal(err)
+		}
 		return client
 	}
 	for _, to := range transports {
@@ -59,7 +62,7 @@ func (f *flow) packet(number int64, at time.Time) []byte {
 }
 
 // run sends 50 packets a second until the load ends, and then judges what came.
-func (f *flow) run(load context.Context, t *target) {
+func (f *flow) run(load context.Context) {
 	ended := make(chan error, 1)
 	go func() { ended <- f.receive(load) }()
 	var senders sync.WaitGroup
@@ -99,11 +102,11 @@ func (f *flow) run(load context.Context, t *target) {
 		time.Duration(f.delay.Load()).Round(time.Millisecond))
 	switch {
 	case err != nil:
-		t.errorf("%s; %v", result, err)
+		printFailure("%s; %v", result, err)
 	case f.intact.Load() != sent:
-		t.errorf("%s", result)
+		printFailure("%s", result)
 	default:
-		t.logf("%s", result)
+		fmt.Println(result)
 	}
 }
 

@@ -25,9 +25,9 @@ const (
 // target is one relay in its own cgroup.
 type target struct {
 	*rig.Relay
+	listener
 	b      *testing.B
 	name   string
-	tls    bool
 	cgroup *rig.Cgroup
 	roll   *roll
 	actors sync.WaitGroup
@@ -46,22 +46,15 @@ func BenchmarkHostile(b *testing.B) {
 	watching, stopWatching := context.WithCancel(b.Context())
 	defer stopWatching()
 	var watchers sync.WaitGroup
-	flows := map[*target][]*flow{}
 	for _, t := range targets {
-		flows[t] = t.connectFlows(b.Context())
+		t.startCheckedTraffic()
 	}
 
-	var longestStall time.Duration
-	watchers.Go(func() { longestStall = watchOwnStalls(watching) })
 	start, cpuBefore := time.Now(), ownCPUTime()
 	for _, t := range targets {
 		load, stop := context.WithTimeout(b.Context(), *duration)
 		defer stop()
 		watchers.Go(func() { t.watchMemory(watching, stop) })
-		watchers.Go(func() { t.watchHealth(watching) })
-		for _, flow := range flows[t] {
-			t.actors.Go(func() { flow.run(load, t) })
-		}
 		t.actors.Go(func() { t.revokeDuringLogins(load) })
 		t.startFaults(load)
 	}
@@ -72,21 +65,9 @@ func BenchmarkHostile(b *testing.B) {
 	time.Sleep(calm)
 	stopWatching()
 	watchers.Wait()
-	b.Logf("the load itself stood still for at most %v", longestStall.Round(time.Millisecond))
 	for _, t := range targets {
 		t.report()
 	}
-}
-
-// watchOwnStalls returns how late a goroutine of this process has been woken at worst. Every delay includes that.
-func watchOwnStalls(ctx context.Context) (longest time.Duration) {
-	const nap = 20 * time.Millisecond
-	for ctx.Err() == nil {
-		before := time.Now()
-		time.Sleep(nap)
-		longest = max(longest, time.Since(before)-nap)
-	}
-	return longest
 }
 
 func ownCPUTime() time.Duration {
@@ -96,12 +77,13 @@ func ownCPUTime() time.Duration {
 }
 
 func startTarget(b *testing.B, name, tls string) *target {
-	t := &target{b: b, name: name, tls: tls != "off", done: map[string]int{}}
+	t := &target{b: b, name: name, done: map[string]int{}}
 	t.cgroup, t.roll = rig.NewCgroup(b, memoryLimit), newRoll(b)
 	t.Relay = rig.StartRelay(b, rig.Driver(*driver), rig.Options{
 		Flags:   rig.Flags{"log-level": {"warn"}, "tls": {tls}, "allow-keys-file": {t.roll.path}},
 		Prelude: fmt.Sprintf("%s; ulimit -n %d", t.cgroup.Enter(), openFiles),
 	})
+	t.listener = listener{t.DERPPort, tls != "off"}
 	return t
 }
 

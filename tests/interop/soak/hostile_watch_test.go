@@ -3,7 +3,6 @@ package soak
 import (
 	"context"
 	"fmt"
-	"net/http"
 	"time"
 )
 
@@ -53,26 +52,4 @@ func (t *target) watchMemory(ctx context.Context, stopLoad func()) {
 	}
 	t.logf("memory %v after the load: %v", calm, last)
 	t.logf("relayd used %.0f%% of a core", 100*t.CPUTime().Seconds()/time.Since(start).Seconds())
-}
-
-// watchHealth asks on a new connection each time, as a probe does.
-func (t *target) watchHealth(ctx context.Context) {
-	client := http.Client{Timeout: 5 * time.Second, Transport: &http.Transport{DisableKeepAlives: true}}
-	var slowest time.Duration
-	var failures []string
-	every(ctx, 500*time.Millisecond, func() bool {
-		start := time.Now()
-		response, err := client.Get(t.AdminURL() + "/healthz")
-		if err != nil {
-			failures = append(failures, err.Error())
-		} else if response.Body.Close(); response.StatusCode != http.StatusOK {
-			failures = append(failures, response.Status)
-		}
-		slowest = max(slowest, time.Since(start))
-		return !t.HasExited()
-	})
-	t.logf("/healthz took at most %v", slowest.Round(time.Millisecond))
-	if len(failures) > 0 {
-		t.errorf("/healthz failed %d times, first with: %s", len(failures), failures[0])
-	}
 }

@@ -6,6 +6,7 @@ import (
 	"flag"
 	"math/rand/v2"
 	"net/netip"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -30,6 +31,10 @@ var (
 )
 
 func TestMain(m *testing.M) {
+	if plan := os.Getenv(checkedVariable); plan != "" {
+		runCheckedTraffic(plan)
+		return
+	}
 	rig.Main(m)
 }
 
