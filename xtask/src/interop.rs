@@ -12,6 +12,7 @@ const BINARY_VARIABLE: &str = "INTEROP_RELAYD";
 const DERPER_VARIABLE: &str = "INTEROP_DERPER";
 /// Tailscale's monitor of DERP regions, likewise.
 const DERPPROBE_VARIABLE: &str = "INTEROP_DERPPROBE";
+const TAILSCALED_VARIABLE: &str = "INTEROP_TAILSCALED";
 /// The network namespace that the tests must not find themselves in.
 const OUTER_NAMESPACE_VARIABLE: &str = "INTEROP_OUTER_NETNS";
 
@@ -21,7 +22,7 @@ pub fn test(go_test_args: &[OsString]) -> Result<()> {
 }
 
 pub fn bench_clients(go_test_args: &[OsString]) -> Result<()> {
-    workspace::run(go_test("bench", Profile::Release)?.args(["-bench=.", "-benchtime=1x"]).args(go_test_args))
+    workspace::run(go_test("bench", Profile::Release)?.args(["-bench=Stream", "-benchtime=1x"]).args(go_test_args))
 }
 
 pub fn bench_link(benchmark: &str) -> Result<()> {
@@ -50,6 +51,7 @@ fn go_test(package: &str, profile: Profile) -> Result<Command> {
         .env(BINARY_VARIABLE, relayd)
         .env(DERPER_VARIABLE, derper)
         .env(DERPPROBE_VARIABLE, build_tool("derpprobe")?)
+        .env(TAILSCALED_VARIABLE, build_tool("tailscaled")?)
         .env(OUTER_NAMESPACE_VARIABLE, outer_namespace)
         // `-exec` wraps only the test binary, so the compiler can still download modules.
         .args(["test", "-count=1", "-vet=off", "-exec", &unshare]);

@@ -43,6 +43,9 @@ impl Limit for Rate {
 
 impl Limit for Duration {
     fn show(&self, _: bool) -> String {
+        if !self.subsec_micros().is_multiple_of(1000) {
+            return format!("{} µs", grouped(self.as_micros()));
+        }
         in_units(
             self.as_millis(),
             &[("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1000), ("ms", 1)],

@@ -1,5 +1,6 @@
 //! Development tasks for relayd.
 
+mod bpf;
 mod fuzz;
 mod interop;
 #[cfg(test)]
@@ -47,6 +48,12 @@ enum Task {
         #[arg(long, default_value = "auto", value_parser = ["auto", "uring", "epoll"])]
         io: String,
     },
+    /// Compile the eBPF program
+    Bpf {
+        /// Only check that the committed object is what its source gives
+        #[arg(long)]
+        check: bool,
+    },
     /// Rewrite the tables of docs/limits.md
     Limits,
     /// Test kernel TLS on a Debian kernel, in qemu
@@ -84,6 +91,7 @@ fn main() -> ExitCode {
         Task::Soak { minutes, seconds, hostile, io } => {
             interop::soak(hostile, seconds.unwrap_or(60 * u64::from(minutes)), &io)
         }
+        Task::Bpf { check } => bpf::compile(check),
         Task::Limits => limits::write_page(),
         Task::VmTest { kernel, test_args } => vm::test(&kernel, &test_args),
         Task::Interop { go_test_args } => interop::test(&go_test_args),

@@ -5,7 +5,7 @@ use std::alloc::System;
 use std::collections::HashMap;
 use std::time::Duration;
 
-use relayd::{Io, Ktls, Relay, Tls};
+use relayd::{Io, KernelForwarding, Ktls, Relay, Tls};
 use relayd_benches::{Result, allocate, describe, local_relay};
 use relayd_load::Allocation;
 use serde::{Deserialize, Serialize};
@@ -25,6 +25,7 @@ pub struct Setup {
     pub shards: usize,
     pub mesh_with: Option<String>,
     pub forward_to: Option<std::net::SocketAddr>,
+    pub on_wire: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,6 +55,10 @@ pub fn start(setup: Setup) -> Result<Relay> {
     }
     if let Some(target) = setup.forward_to {
         builder = builder.wireguard_forward(loopback, target.to_string());
+    }
+    if setup.on_wire {
+        let address = (crate::wire::RELAY_HOST, 0).into();
+        builder = builder.derp(address).peer_relay(address).kernel_forwarding(KernelForwarding::On);
     }
     Ok(builder.ktls(if setup.ktls { Ktls::On } else { Ktls::Off }).start()?)
 }

@@ -7,6 +7,7 @@ mod plan;
 mod results;
 mod server;
 mod trial;
+mod wire;
 mod wireguard;
 
 use std::collections::BTreeMap;
@@ -37,6 +38,9 @@ struct Options {
     /// Also measure this socat binary beside the forwarder, likewise in a namespace
     #[arg(long, value_name = "FILE")]
     socat: Option<PathBuf>,
+    /// Also run the section across a veth pair, likewise in a namespace; needs root
+    #[arg(long)]
+    wire: bool,
     /// How often each case is repeated
     #[arg(long, default_value = "3", value_parser = value_parser!(u16).range(1..))]
     rounds: u16,
@@ -68,13 +72,17 @@ fn run(options: Options) -> Result {
     if let Some(setup) = &options.child {
         return child::serve(serde_json::from_str(setup)?);
     }
-    if let Some(rival) = options.derper.as_ref().or(options.socat.as_ref()).filter(|_| !options.isolated) {
+    let rival = options.derper.as_ref().or(options.socat.as_ref());
+    if let Some(rival) = rival {
         fs::metadata(rival).map_err(|cause| format!("{rival:?}: {cause}. Give its full path."))?;
-        return Err(isolate()?.into());
+    }
+    if (rival.is_some() || options.wire) && !options.isolated {
+        return Err(isolate(options.wire)?.into());
     }
     let (rounds, millis, logins) =
         if options.bench && !options.quick { (options.rounds, options.millis, 5000) } else { (1, 100, 100) };
     let mut sections = plan::sections(Duration::from_millis(millis), logins);
+    sections.retain(|section| options.wire || section.name != "wire");
     let names: Vec<_> = sections.iter().map(|section| section.name).collect();
     for unknown in options.sections.iter().filter(|name| !names.contains(&name.as_str())) {
         // Not an error, because `cargo bench FILTER` gives the filter to every benchmark.
@@ -105,7 +113,7 @@ fn run(options: Options) -> Result {
     let mut setting = machine();
     setting.insert(
         "placement",
-        format!("load on CPU {load_cpu}, relay on the first of {relay_cpus:?}, over loopback"),
+        format!("load on CPU {load_cpu}, relay on the first of {relay_cpus:?}"),
     );
     setting.insert("rounds", format!("{rounds}, interleaved, {millis} ms a run"));
     setting.extend(options.derper.map(|derper| ("derper", derper.display().to_string())));
@@ -125,21 +133,23 @@ fn run(options: Options) -> Result {
 }
 
 /// Starts again where only loopback exists, so that derper reaches nothing else. Returns only why it cannot.
-fn isolate() -> Result<String> {
+fn isolate(is_root: bool) -> Result<String> {
     let cause = Command::new("unshare")
-        .args(["--map-root-user", "--net", "sh", "-c", r#"ip link set lo up && exec "$@""#, "sh"])
+        // The kernel loads no eBPF program for the root of a user namespace.
+        .args((!is_root).then_some("--map-root-user"))
+        .args(["--net", "sh", "-c", r#"ip link set lo up && exec "$@""#, "sh"])
         .arg(env::current_exe()?)
         .arg("--isolated")
         .args(env::args_os().skip(1))
         .exec();
-    Ok(format!("--derper needs unshare, from util-linux: {cause}"))
+    Ok(format!("a namespace needs unshare, from util-linux: {cause}"))
 }
 
 fn contenders(derper: Option<PathBuf>, notes: &mut Vec<String>) -> Vec<Contender> {
     let mut contenders = Vec::new();
     for (uring, ktls) in [(true, false), (false, false), (true, true), (false, true)] {
         let contender = Contender::Relayd { uring, ktls };
-        match child::start(Setup { uring, ktls, tls: true, shards: 1, mesh_with: None, forward_to: None }) {
+        match child::start(Setup { uring, ktls, tls: true, shards: 1, mesh_with: None, forward_to: None, on_wire: false }) {
             Ok(_) => contenders.push(contender),
             Err(error) => notes.push(format!("{} is not measured: {error}", contender.name())),
         }

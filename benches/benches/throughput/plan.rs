@@ -17,6 +17,8 @@ pub enum Path {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Trial {
     Traffic,
+    /// Across a veth pair, counting the kernel's share.
+    Wire,
     Shards(usize),
     /// Two shards on one CPU.
     Placed(Receivers),
@@ -41,7 +43,7 @@ pub struct Case {
 impl Case {
     pub fn suits(&self, contender: &Contender) -> bool {
         let any_server =
-            matches!(self.trial, Trial::Traffic | Trial::Mesh | Trial::Storm(_) | Trial::Idle(_));
+            matches!(self.trial, Trial::Traffic | Trial::Wire | Trial::Mesh | Trial::Storm(_) | Trial::Idle(_));
         match contender {
             Contender::Socat(_) => self.trial == Trial::Forwarder,
             Contender::Derper(_) => any_server && !matches!(self.path, Path::Udp(_)),
@@ -76,6 +78,8 @@ pub fn sections(duration: Duration, logins: usize) -> Vec<Section> {
     let trains = Workload { burst: 32, pace: Pace::Window(64), ..bulk };
     let paced = |megabits: u64| Workload { pace: Pace::Rate(megabits * 1_000_000), ..bulk };
     let offered = |megabits| Workload { probe: true, ..paced(megabits) };
+    // 10,000 packets a second, each in a write of its own, as stock clients send them.
+    let one_by_one = Workload { pairs: 2, burst: 1, ..paced(112) };
     let udp_single = Path::Udp(Datagrams::Single);
     let udp_trains = Path::Udp(Datagrams::Trains);
     let tls = |name: &dyn ToString, workload| case(name.to_string(), Trial::Traffic, Path::Tls, workload);
@@ -101,11 +105,23 @@ pub fn sections(duration: Duration, logins: usize) -> Vec<Section> {
                 tls(&"bulk", bulk),
                 tls(&"small", Workload { size: 128, ..bulk }),
                 tls(&"sparse", sparse),
+                tls(&"paced", one_by_one),
                 tls(&"flood", Workload { pace: Pace::Flood, ..bulk }),
                 case("plain", Trial::Traffic, Path::Plain, bulk),
                 case("udp-trains", Trial::Traffic, udp_trains, trains),
                 case("udp-single", Trial::Traffic, udp_single, bulk),
                 case("udp-sparse", Trial::Traffic, udp_single, sparse),
+            ],
+        ),
+        section(
+            "wire",
+            "Across a veth pair. The CPU time includes the kernel's receiving and forwarding for the relay.",
+            SCALING,
+            vec![
+                case("bulk", Trial::Wire, Path::Tls, bulk),
+                case("paced", Trial::Wire, Path::Tls, one_by_one),
+                case("udp-trains", Trial::Wire, udp_trains, Workload { pairs: 6, pace: Pace::Window(32), ..trains }),
+                case("udp-sparse", Trial::Wire, udp_single, sparse),
             ],
         ),
         Section {

@@ -14,6 +14,7 @@ use relayd_dial::{Dialer, Trust};
 use serde::de::DeserializeOwned;
 
 use crate::child::{Query, Setup};
+use crate::wire::{RELAY_HOST, Wire};
 
 const DERPER_START: Duration = Duration::from_secs(10);
 
@@ -38,25 +39,27 @@ impl Contender {
     }
 
     pub fn start(&self, cpus: &[usize], tls: bool, shards: usize, upstream: Upstream<'_>) -> Result<Server> {
-        let mut command = Command::new("taskset");
+        let Upstream { peer, forward_to, wire } = upstream;
+        let mut command = wire.map_or_else(|| Command::new("env"), Wire::enter);
+        command.arg("taskset");
         command.arg("-c").arg(cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(","));
-        let Upstream { peer, forward_to } = upstream;
         match *self {
             Self::Relayd { uring, ktls } => {
                 let mesh_with = peer.map(|peer| peer.mesh_entry.clone());
-                start_relayd(command, Setup { uring, ktls, tls, shards, mesh_with, forward_to })
+                start_relayd(command, Setup { uring, ktls, tls, shards, mesh_with, forward_to, on_wire: wire.is_some() })
             }
-            Self::Derper(ref binary) => start_derper(command, binary, tls, peer),
+            Self::Derper(ref binary) => start_derper(command, binary, tls, upstream),
             Self::Socat(ref binary) => start_socat(command, binary, forward_to.ok_or("socat only forwards")?),
         }
     }
 }
 
-/// Where a server passes traffic on to, if anywhere.
+/// Where a server stands, and where it passes traffic on to.
 #[derive(Clone, Copy, Default)]
 pub struct Upstream<'a> {
     pub peer: Option<&'a Server>,
     pub forward_to: Option<SocketAddr>,
+    pub wire: Option<&'a Wire>,
 }
 
 pub struct Server {
@@ -139,17 +142,20 @@ fn start_relayd(mut command: Command, setup: Setup) -> Result<Server> {
     })
 }
 
-fn start_derper(mut command: Command, binary: &Path, tls: bool, peer: Option<&Server>) -> Result<Server> {
+fn start_derper(mut command: Command, binary: &Path, tls: bool, upstream: Upstream<'_>) -> Result<Server> {
     let state = tempfile::tempdir()?;
-    let address = TcpListener::bind(LOOPBACK)?.local_addr()?;
+    let mut address = TcpListener::bind(LOOPBACK)?.local_addr()?;
+    if upstream.wire.is_some() {
+        address.set_ip(RELAY_HOST.into());
+    }
     command.arg(binary).args(["-a", &address.to_string(), "-http-port", "-1", "-stun=false", "-c"]);
     command.arg(state.path().join("key"));
     if tls {
-        command.args(["-hostname", "127.0.0.1", "-certmode", "manual", "-certdir"]).arg(state.path());
+        command.args(["-hostname", &address.ip().to_string(), "-certmode", "manual", "-certdir"]).arg(state.path());
     }
     std::fs::write(state.path().join("mesh"), crate::child::MESH_KEY)?;
     command.arg("-mesh-psk-file").arg(state.path().join("mesh"));
-    if let Some(Server { mesh_entry, state: Some(theirs), .. }) = peer {
+    if let Some(Server { mesh_entry, state: Some(theirs), .. }) = upstream.peer {
         command.args(["-mesh-with", mesh_entry]).env("SSL_CERT_FILE", theirs.path().join("127.0.0.1.crt"));
     }
     let log = state.path().join("log");

@@ -15,6 +15,7 @@ use crate::child::Query;
 use crate::metric::Metric::{self, *};
 use crate::plan::{Case, Path, Trial};
 use crate::server::{Contender, Server, Upstream};
+use crate::wire::Wire;
 use crate::wireguard::{self, Target};
 
 pub type Sample = BTreeMap<Metric, f64>;
@@ -30,12 +31,20 @@ pub fn run(case: &Case, contender: &Contender, cpus: &[usize]) -> Result<(Sample
         _ => (1, 1),
     };
     let target = (case.trial == Trial::Forwarder).then(|| Target::new(case.workload.pairs)).transpose()?;
-    let upstream = Upstream { forward_to: target.as_ref().map(|target| target.address), peer: None };
+    let load_cpu = relayd_runtime::host::allowed_cpus().first().copied().unwrap_or(0);
+    let wire = (case.trial == Trial::Wire).then(|| Wire::new(cpus[0], load_cpu)).transpose()?;
+    let forward_to = target.as_ref().map(|target| target.address);
+    let upstream = Upstream { forward_to, peer: None, wire: wire.as_ref() };
     let server = &mut contender.start(&cpus[..allowance], case.path != Path::Plain, shards, upstream)?;
     let duration = case.workload.duration;
     let endless = Workload { duration: MAX_DURATION, ..case.workload };
     let (report, mut sample) = match case.trial {
         Trial::Traffic | Trial::Shards(_) => traffic(connect(server, case.path, case.workload)?, &[server])?,
+        Trial::Wire => {
+            let load = connect(server, case.path, case.workload)?;
+            let kernel_seconds = || wire.as_ref().map_or(Ok(0.0), Wire::kernel_seconds);
+            metered(load, || Ok(server.cpu_seconds()? + kernel_seconds()?))?
+        }
         Trial::Placed(order) => traffic(place(server, case.workload, order)?, &[server])?,
         Trial::Mesh => {
             let near = contender.start(
@@ -89,7 +98,10 @@ fn place(server: &mut Server, workload: Workload, order: Receivers) -> Result<Lo
 }
 
 fn traffic(load: Load, servers: &[&Server]) -> Result<(Report, Result<Sample>)> {
-    let cpu_seconds = || servers.iter().map(|server| server.cpu_seconds()).sum::<Result<f64>>();
+    metered(load, || servers.iter().map(|server| server.cpu_seconds()).sum())
+}
+
+fn metered(load: Load, cpu_seconds: impl Fn() -> Result<f64>) -> Result<(Report, Result<Sample>)> {
     let before = cpu_seconds()?;
     let report = load.run()?;
     let sample = cpu_seconds().map(|after| after - before).map(|cpu| {

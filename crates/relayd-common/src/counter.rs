@@ -26,7 +26,7 @@ pub struct Volume {
 impl Volume {
     #[inline]
     pub fn add(&self, packets: u64, bytes: u64) {
-        if packets > 0 {
+        if packets > 0 || bytes > 0 {
             self.packets.add(packets);
             self.bytes.add(bytes);
         }

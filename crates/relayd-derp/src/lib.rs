@@ -3,12 +3,14 @@
 //! A [`Sender`] turns one client's bytes into [`Parcel`]s, and each parcel joins its receiver's
 //! [`SendQueue`].
 
+mod affinity;
 mod decoder;
 #[cfg(test)]
 mod fuzz;
 mod hold;
 pub mod login;
 mod mesh;
+mod moderation;
 mod parcel;
 mod presence;
 mod queue;
@@ -16,8 +18,10 @@ mod reasons;
 mod sender;
 mod websocket;
 
+pub use affinity::{Affinity, Move};
 pub use decoder::Decoder;
 pub use hold::Holds;
+pub use moderation::{Moderation, Wakeup};
 pub use parcel::{Command, Lane, Outbox, PacketCount, Parcel};
 pub use presence::{Marked, Watcher};
 pub use queue::{Backlog, Burst, QueueMemory, SendQueue};

@@ -73,6 +73,8 @@ pub struct Counters {
     /// Packets from, and for, other servers of the region.
     pub forwarded_in: Counter,
     pub forwarded_out: Counter,
+    pub moves: Counter,
+    pub batch_pauses: Counter,
     pub homes_gained: Counter,
     pub homes_lost: Counter,
 }

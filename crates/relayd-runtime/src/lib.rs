@@ -26,6 +26,6 @@ pub use driver::{Driver, Runtime};
 pub use handshake::{Handover, HandshakeStream};
 pub use ktls::KernelTls;
 pub use ktls_card::card_offloads_tls;
-pub use stream::{Buffers, ReadError, Reader, Received, Stream};
+pub use stream::{Buffers, Moving, ReadError, Reader, Received, Stream};
 pub use tcp_buffers::{hold_at_floor, start_at_floor};
 pub use vital::{Vital, spawn_vital, vital};

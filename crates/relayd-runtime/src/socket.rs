@@ -83,6 +83,7 @@ impl Socket {
                 outcome => return outcome,
             }
         }
+        Driver::note_deferred();
         if let Some(first) = buffers.first_mut().filter(|_| is_limited) {
             let length = first.len().min(limit);
             let (outcome, slice) = socket.write(std::mem::take(first).slice(..length)).submit().await;
@@ -118,12 +119,5 @@ impl AsFd for Socket {
             Self::Epoll(socket) => socket.as_fd(),
             Self::Kernel(kernel) => kernel.socket.as_fd(),
         }
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        // The ring does not cancel a dropped operation, which would keep the socket open.
-        self.shutdown(Shutdown::Both);
     }
 }

@@ -65,11 +65,24 @@ pub struct Stream {
     tls: Option<RefCell<Box<Tls>>>,
     /// `None` where the kernel's buffers are left to the kernel.
     tcp_buffers: Option<RefCell<Box<TcpBuffers>>>,
+    /// Set once the connection lives on in another shard's stream.
+    has_moved: bool,
+}
+
+/// A stream between two shards.
+pub struct Moving {
+    socket: socket2::Socket,
+    tls: Option<RefCell<Box<Tls>>>,
+    tcp_buffers: Option<RefCell<Box<TcpBuffers>>>,
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
         self.tcp_buffers.iter().for_each(|buffers| buffers.borrow().release(self.socket.as_fd()));
+        if !self.has_moved {
+            // The ring does not cancel a dropped operation, which would keep the socket open.
+            self.socket.shutdown(Shutdown::Both);
+        }
     }
 }
 
@@ -81,7 +94,24 @@ impl Stream {
             None => Socket::new(handover.socket, buffers.driver)?,
         };
         let tcp_buffers = tcp_memory.filter(|_| handover.at_floor).map(TcpBuffers::new).map(RefCell::new);
-        Ok(Self { socket, tls: handover.tls.map(RefCell::new), tcp_buffers })
+        Ok(Self { socket, tls: handover.tls.map(RefCell::new), tcp_buffers, has_moved: false })
+    }
+
+    /// A second descriptor, for [`Self::depart`]. A connection with kernel TLS stays where it is.
+    pub fn prepare_move(&self) -> Option<socket2::Socket> {
+        let may_move = !matches!(self.socket, Socket::Kernel(_));
+        may_move.then(|| socket2::SockRef::from(&self.socket).try_clone().ok())?
+    }
+
+    /// No write may be under way.
+    pub fn depart(mut self, socket: socket2::Socket) -> Moving {
+        self.has_moved = true;
+        Moving { socket, tls: self.tls.take(), tcp_buffers: self.tcp_buffers.take() }
+    }
+
+    /// Call it on the new shard's thread.
+    pub fn arrive(Moving { socket, tls, tcp_buffers }: Moving, buffers: &Buffers) -> io::Result<Self> {
+        Ok(Self { socket: Socket::new(socket, buffers.driver)?, tls, tcp_buffers, has_moved: false })
     }
 
     /// The heap that a half-read record and unwritten replies take.

@@ -91,11 +91,11 @@ impl Flow {
         Self { id: 0, kind, legs, keys: Vec::new(), expires: None, is_ambiguous: false, activity }
     }
 
-    /// Counts traffic from `side` as if a shard had forwarded it. It charges no rate or quota. A report of no
-    /// packets changes nothing, so polling a counter does not keep a flow alive.
+    /// Counts traffic from `side` as if a shard had forwarded it. It charges no rate or quota. A report of
+    /// nothing changes nothing, so polling a counter does not keep a flow alive.
     #[inline]
     pub fn record(&self, side: usize, packets: u64, bytes: u64, now: Moment) {
-        if packets > 0 {
+        if packets > 0 || bytes > 0 {
             self.activity.record(side, packets, bytes, now);
             self.legs[side].payer.count_relayed(packets, bytes);
         }

@@ -18,13 +18,13 @@ pub enum Message {
 }
 
 impl Message {
-    /// `None` unless the type, the reserved bytes and the length are WireGuard's.
+    /// `None` unless the type and the length are WireGuard's. WARP clients use the three reserved bytes.
     #[inline]
     pub fn parse(datagram: &[u8]) -> Option<Self> {
         let ([kind, first, second], _) = datagram.as_chunks().0.split_first_chunk()?;
         let first = u32::from_le_bytes(*first);
         let second = u32::from_le_bytes(*second);
-        match (u32::from_le_bytes(*kind), datagram.len()) {
+        match (kind[0], datagram.len()) {
             (1, 148) => Some(Self::Initiation { sender: first }),
             (2, 92) => Some(Self::Response { sender: first, receiver: second }),
             (3, 64) => Some(Self::CookieReply { receiver: first }),
@@ -83,11 +83,11 @@ mod tests {
         fn only_the_four_shapes_parse(kind in 0..6u8, reserved in 0..2u8, length in prop_oneof![0..40usize, Just(64), Just(92), Just(148)]) {
             let mut datagram = vec![kind, 0, reserved, 0, 9, 0, 0, 0, 5, 0, 0, 0];
             datagram.resize(length, 0);
-            let expected = match (kind, reserved, length) {
-                (1, 0, 148) => Some(Message::Initiation { sender: 9 }),
-                (2, 0, 92) => Some(Message::Response { sender: 9, receiver: 5 }),
-                (3, 0, 64) => Some(Message::CookieReply { receiver: 9 }),
-                (4, 0, 32..) => Some(Message::Data { receiver: 9 }),
+            let expected = match (kind, length) {
+                (1, 148) => Some(Message::Initiation { sender: 9 }),
+                (2, 92) => Some(Message::Response { sender: 9, receiver: 5 }),
+                (3, 64) => Some(Message::CookieReply { receiver: 9 }),
+                (4, 32..) => Some(Message::Data { receiver: 9 }),
                 _ => None,
             };
             prop_assert_eq!(Message::parse(&datagram), expected);

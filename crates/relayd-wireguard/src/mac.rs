@@ -13,9 +13,10 @@ impl Mac1 {
         Self(Blake2s256::new().chain_update(b"mac1----").chain_update(public_key).finalize().into())
     }
 
-    /// The check of wireguard-go's `CheckMAC1`.
+    /// The check of wireguard-go's `CheckMAC1`. A client that uses the reserved bytes sets them after the MAC.
     pub fn matches(&self, datagram: &[u8]) -> bool {
-        split_mac1(datagram).is_some_and(|(covered, mac)| self.over(covered).verify_slice(mac).is_ok())
+        let Some(([kind, _, _, _, rest @ ..], mac)) = split_mac1(datagram) else { return false };
+        self.over(&[*kind, 0, 0, 0]).chain_update(rest).verify_slice(mac).is_ok()
     }
 
     /// Makes what looks to a relay like a handshake message, for load and tests. `start` is its first words.

@@ -41,9 +41,9 @@ mod start;
 pub use api::Tailnet;
 pub use api::{
     Acme, Addresses, Applicant, ClientSession, DerpMap, DerpMapFormat, DropCount, Endpoint, EndpointRecord,
-    EndpointSession, EndpointSide, Error, ErrorKind, Event, Events, ForwardedPort, Home, HubMember, Io, Ktls,
-    Limits, MeshLink, MonthlyUsage, Pem, PinCpus, ProxyHeader, Sessions, Stats, TailnetSession, TenantLimits,
-    Tls, Traffic, Verdict,
+    EndpointSession, EndpointSide, Error, ErrorKind, Event, Events, ForwardedPort, Home, HubMember, Io,
+    KernelForwarding, Ktls, Limits, MeshLink, MonthlyUsage, Pem, PinCpus, ProxyHeader, Sessions, Stats,
+    TailnetSession, TenantLimits, Tls, Traffic, Verdict,
 };
 pub use builder::Builder;
 pub use relay::Relay;

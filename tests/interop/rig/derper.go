@@ -2,7 +2,6 @@ package rig
 
 import (
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -21,13 +20,19 @@ type Derper struct {
 // StartDerper starts the derper binary.
 func StartDerper(t testing.TB) *Derper {
 	t.Helper()
+	return StartDerperOn(t, nil)
+}
+
+// StartDerperOn starts it on a host that has HostV4.
+func StartDerperOn(t testing.TB, host *Host) *Derper {
+	t.Helper()
 	const regionID = 7
 	address, stunPort, state := netip.AddrPortFrom(HostV4, FreePort()), FreePort(), t.TempDir()
-	command := Command(os.Getenv("INTEROP_DERPER"),
+	command := host.Command(os.Getenv("INTEROP_DERPER"),
 		"-a", address.String(), "-http-port", "-1", "-stun-port", fmt.Sprint(stunPort),
 		"-hostname", HostV4.String(), "-certmode", "manual", "-certdir", state, "-c", filepath.Join(state, "key"))
 	process := StartProcess(t, command, func() bool {
-		connection, err := net.Dial("tcp", address.String())
+		connection, err := host.Dial(address)
 		return err == nil && connection.Close() == nil
 	})
 	process.Log.Await(t, "sha256-raw:")

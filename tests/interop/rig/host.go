@@ -26,6 +26,8 @@ type Host struct {
 	namespace *os.File
 	hostsFile string
 	gateway   netip.Addr
+	parent    *Host
+	link      uint32
 }
 
 const threadNamespace = "/proc/thread-self/ns/net"
@@ -58,10 +60,31 @@ func newHost(t testing.TB) *Host {
 func (h *Host) Attach() *Host {
 	link, child := linksMade.Add(1), newHost(h.t)
 	child.gateway = netip.AddrFrom4([4]byte{172, 16 + byte(link>>8), byte(link), 1})
-	child.Address = child.gateway
+	child.Address, child.parent, child.link = child.gateway, h, link
 	h.ip("link add down%d up type veth peer name uplink netns %s\naddress add %v/24 dev down%[1]d", link, child.path(), child.gateway)
 	child.Move()
 	return child
+}
+
+// Downlink is the name of the interface by which its parent reaches it.
+func (h *Host) Downlink() string {
+	return fmt.Sprint("down", h.link)
+}
+
+// EnableV6 gives an attached host an IPv6 address and route, and its parent HostV6.
+func (h *Host) EnableV6() netip.Addr {
+	gateway := netip.MustParseAddr(fmt.Sprintf("fd00:%x::1", h.link))
+	// A link finds no neighbour until it has a link-local address that has passed, or skipped, its check.
+	h.parent.ip("address replace %v dev lo\naddress add %v/64 dev %s nodad\naddress add fe80::1/64 dev %[3]s nodad",
+		HostV6, gateway, h.Downlink())
+	h.ip("address add %v/64 dev uplink nodad\naddress add fe80::2/64 dev uplink nodad\nroute add default via %v",
+		gateway.Next(), gateway)
+	return gateway.Next()
+}
+
+// Shell runs commands on the host, and ends the test if one fails.
+func (h *Host) Shell(format string, args ...any) {
+	h.run(fmt.Sprintf(format, args...), "sh", "-e")
 }
 
 // AttachNAT returns a router that hides its hosts behind random ports, and lets in only replies.
@@ -134,6 +157,24 @@ func (h *Host) inside(open func() error) error {
 		}
 		return open()
 	})
+}
+
+// Dial opens a TCP connection from the host.
+func (h *Host) Dial(address netip.AddrPort) (conn net.Conn, err error) {
+	err = h.inside(func() error {
+		conn, err = net.DialTimeout("tcp", address.String(), Patience)
+		return err
+	})
+	return conn, err
+}
+
+// Listen opens a TCP port on the host.
+func (h *Host) Listen(address netip.AddrPort) (listener net.Listener, err error) {
+	err = h.inside(func() error {
+		listener, err = net.Listen("tcp", address.String())
+		return err
+	})
+	return listener, err
 }
 
 func (h *Host) httpClient() *http.Client {

@@ -26,6 +26,22 @@ func NewLeg(t testing.TB, allocated endpoint.ServerEndpoint, self key.DiscoPriva
 	return &Leg{Socket: DialUDP(t, relay), endpoint: allocated, self: self}
 }
 
+// NewLegOn is the same on a socket that may carry other endpoints too.
+func NewLegOn(socket *Socket, allocated endpoint.ServerEndpoint, self key.DiscoPrivate) *Leg {
+	return &Leg{Socket: socket, endpoint: allocated, self: self}
+}
+
+// BindPair allocates an endpoint, and binds a side on each socket.
+func (r *Relay) BindPair(first, second *Socket) (a, b *Leg) {
+	r.t.Helper()
+	keyA, keyB := key.NewDisco(), key.NewDisco()
+	allocated := r.Allocate(keyA.Public(), keyB.Public())
+	a, b = NewLegOn(first, allocated, keyA), NewLegOn(second, allocated, keyB)
+	a.Bind()
+	b.Bind()
+	return a, b
+}
+
 // Moved returns the same side on a new socket, which is not bound.
 func (l *Leg) Moved(relay netip.AddrPort) *Leg {
 	l.t.Helper()

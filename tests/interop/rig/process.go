@@ -127,6 +127,18 @@ func (p *Process) Stop() {
 	}
 }
 
+// Kill sends SIGKILL, and waits until the process has ended.
+func (p *Process) Kill() {
+	p.stopped = true
+	p.command.Process.Kill()
+	<-p.exited
+}
+
+// ID is the process ID.
+func (p *Process) ID() int {
+	return p.command.Process.Pid
+}
+
 // CPUTime is the user and system time of all threads so far.
 func (p *Process) CPUTime() time.Duration {
 	p.t.Helper()

@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"cmp"
 	"crypto/tls"
 	"fmt"
 	"log"
@@ -23,6 +24,7 @@ type Tailnet struct {
 	Control *testcontrol.Server
 
 	t       testing.TB
+	host    *Host
 	address netip.AddrPort
 	tls     *tls.Config
 	server  *http.Server
@@ -34,6 +36,14 @@ type Tailnet struct {
 func NewTailnet(t testing.TB, control *testcontrol.Server) *Tailnet {
 	n := &Tailnet{Control: control, t: t, address: netip.AddrPortFrom(Loopback, FreePort())}
 	control.Logf = NewLog(t, "the control server").Logf
+	control.ExplicitBaseURL = "http://" + n.address.String()
+	return n
+}
+
+// NewTailnetOn is the same on the host that NewInternet made, where attached hosts can reach it.
+func NewTailnetOn(internet *Host, control *testcontrol.Server) *Tailnet {
+	n := NewTailnet(internet.t, control)
+	n.host, n.address = internet, netip.AddrPortFrom(HostV4, n.address.Port())
 	control.ExplicitBaseURL = "http://" + n.address.String()
 	return n
 }
@@ -56,7 +66,7 @@ func (n *Tailnet) UseTLS(authority *Authority) {
 // Start serves until Stop, or the end of the test.
 func (n *Tailnet) Start() {
 	n.t.Helper()
-	listener, err := net.Listen("tcp", n.address.String())
+	listener, err := n.host.Listen(n.address)
 	Check(n.t, err)
 	if n.tls != nil {
 		listener = tls.NewListener(listener, n.tls)
@@ -85,7 +95,7 @@ func (n *Tailnet) NewRelay(driver Driver, options Options) *Relay {
 		flags["auth-key-file"] = []string{WriteFile(n.t, authKey+"\n")}
 	}
 	maps.Copy(flags, options.Flags)
-	options.Flags = flags
+	options.Flags, options.Host = flags, cmp.Or(options.Host, n.host)
 	return NewRelay(n.t, driver, options)
 }
 

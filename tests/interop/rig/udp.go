@@ -27,6 +27,28 @@ func DialUDP(t testing.TB, server netip.AddrPort) *Socket {
 	return &Socket{conn, t}
 }
 
+// DialUDP opens a socket on the host.
+func (h *Host) DialUDP(server netip.AddrPort) *Socket {
+	return h.openUDP(func() (*net.UDPConn, error) { return net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(server)) })
+}
+
+// ListenUDP opens a socket on the host that hears anyone.
+func (h *Host) ListenUDP(address netip.AddrPort) *Socket {
+	return h.openUDP(func() (*net.UDPConn, error) { return net.ListenUDP("udp", net.UDPAddrFromAddrPort(address)) })
+}
+
+func (h *Host) openUDP(open func() (*net.UDPConn, error)) *Socket {
+	h.t.Helper()
+	socket := &Socket{t: h.t}
+	Check(h.t, h.inside(func() (err error) {
+		socket.UDPConn, err = open()
+		return err
+	}))
+	h.t.Cleanup(func() { socket.Close() })
+	Check(h.t, socket.SetReadBuffer(4<<20))
+	return socket
+}
+
 // Address is where the server sees the socket.
 func (s *Socket) Address() netip.AddrPort {
 	return s.LocalAddr().(*net.UDPAddr).AddrPort()

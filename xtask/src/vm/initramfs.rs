@@ -15,6 +15,7 @@ pub const PASSED: &str = "vm-test: passed";
 const PROGRAMS: &[(&str, &str)] = &[
     ("/bin/bash", "bash"),
     ("/bin/ip", "iproute2"),
+    ("/sbin/tc", "iproute2"),
     ("/usr/bin/wg", "wireguard-tools"),
     ("/usr/sbin/nft", "nftables"),
 ];

@@ -17,7 +17,7 @@ use crate::workspace::{self, Profile, Result, output};
 /// Loaded in this order, each after what it depends on. The guest cannot load a module on demand.
 const MODULES: &[&[&str]] = &[
     &["ctr", "ghash", "gcm", "chacha20", "poly1305", "chacha20poly1305", "tls"],
-    &["veth", "wireguard"],
+    &["veth", "wireguard", "sch_ingress", "cls_bpf"],
     // For the rules that wg-quick adds to a default route.
     &["crc32c_generic", "nf_tables", "nft_ct", "nft_fib_ipv4"],
 ];

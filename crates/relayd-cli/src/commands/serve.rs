@@ -7,6 +7,7 @@ use relayd_common::shortage;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::process::capabilities::drop_loading_capabilities;
 use crate::process::logging::{self, LogLevel};
 use crate::process::{Failure, print, systemd};
 
@@ -25,6 +26,7 @@ pub fn run(
         let mut interrupt = signal(SignalKind::interrupt()).map_err(no_signals)?;
         let mut hang_up = signal(SignalKind::hangup()).map_err(no_signals)?;
         let relay = inherited.into_iter().fold(builder, Builder::inherit_listener).start()?;
+        drop_loading_capabilities();
         print_in_background(summary(&relay));
         systemd::notify(NotifyState::Ready);
         let reloads = async {

@@ -1,5 +1,7 @@
 //! The options for threads, memory and I/O.
 
+use std::time::Duration;
+
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use relayd::Builder;
@@ -7,6 +9,7 @@ use relayd::Builder;
 use super::set;
 use crate::values::amount::parse_size;
 use crate::values::cpus::parse_cpus;
+use crate::values::duration;
 
 #[derive(Debug, Args)]
 pub struct Tuning {
@@ -36,7 +39,15 @@ pub struct Tuning {
 
     /// Whether the kernel encrypts DERP; auto is only where the network card offloads TLS
     #[arg(long, value_name = "WHEN", ignore_case = true, default_value = "auto")]
-    ktls: Ktls,
+    ktls: When,
+
+    /// Whether an eBPF program forwards proven UDP flows; auto is wherever the system permits
+    #[arg(long, value_name = "WHEN", ignore_case = true, default_value = "auto")]
+    kernel_forwarding: When,
+
+    /// The longest that a busy shard pauses to gather DERP packets, or 0 [default: 1ms]
+    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
+    batch_delay: Option<Duration>,
 }
 
 impl Tuning {
@@ -47,7 +58,8 @@ impl Tuning {
             set(builder, Builder::tcp_congestion, self.tcp_congestion.as_deref().map(str::to_lowercase));
         builder = set(builder, Builder::udp_buffer, self.udp_buffer);
         builder = set(builder, Builder::memory_limit, self.memory_limit);
-        builder.io(self.io.into()).ktls(self.ktls.into())
+        builder = set(builder, Builder::batch_delay, self.batch_delay);
+        builder.io(self.io.into()).ktls(self.ktls.into()).kernel_forwarding(self.kernel_forwarding.into())
     }
 }
 
@@ -59,18 +71,28 @@ enum Driver {
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-enum Ktls {
+enum When {
     Auto,
     On,
     Off,
 }
 
-impl From<Ktls> for relayd::Ktls {
-    fn from(ktls: Ktls) -> Self {
-        match ktls {
-            Ktls::Auto => Self::Auto,
-            Ktls::On => Self::On,
-            Ktls::Off => Self::Off,
+impl From<When> for relayd::Ktls {
+    fn from(when: When) -> Self {
+        match when {
+            When::Auto => Self::Auto,
+            When::On => Self::On,
+            When::Off => Self::Off,
+        }
+    }
+}
+
+impl From<When> for relayd::KernelForwarding {
+    fn from(when: When) -> Self {
+        match when {
+            When::Auto => Self::Auto,
+            When::On => Self::On,
+            When::Off => Self::Off,
         }
     }
 }

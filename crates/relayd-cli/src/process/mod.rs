@@ -1,5 +1,6 @@
 //! What the process says to its surroundings: its failure, standard output, the log, and systemd.
 
+pub mod capabilities;
 mod failure;
 pub mod logging;
 mod stdout;

@@ -44,6 +44,8 @@ impl Home {
         command
             .args(arguments.split_whitespace())
             .env_clear()
+            // These tests have no network namespace of their own.
+            .env("RELAYD_KERNEL_FORWARDING", "off")
             .env("HOME", self.0.path())
             .current_dir(&self.0);
         command.stdout(Stdio::piped()).stderr(Stdio::piped());

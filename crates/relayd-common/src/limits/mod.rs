@@ -8,6 +8,7 @@ pub mod client;
 pub mod derp;
 pub mod dial;
 pub mod front_door;
+pub mod kernel;
 pub mod ktls;
 pub mod load;
 pub mod memory;
@@ -20,6 +21,7 @@ pub mod site;
 pub mod tailnet;
 pub mod tunnel;
 pub mod udp;
+pub mod wakeups;
 pub mod wireguard;
 
 const KIB: usize = 1 << 10;

@@ -181,6 +181,11 @@ impl SendQueue {
         self.drop_while(|_| true, Discard::ReceiverGone, memory, discards);
     }
 
+    /// Takes it off one shard's account. Its next change puts it on that of the shard where it then is.
+    pub fn leave(&mut self, memory: &mut QueueMemory) {
+        memory.used -= std::mem::take(&mut self.charged);
+    }
+
     /// Gives back what a busy queue keeps for its next packets.
     pub fn shrink(&mut self, memory: &mut QueueMemory) {
         self.data.shrink();

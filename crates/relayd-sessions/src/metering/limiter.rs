@@ -79,6 +79,11 @@ impl Limiter {
         })
     }
 
+    /// Charges datagrams that the kernel has forwarded already. Returns how many bytes more it may.
+    pub fn settle(&self, payer: &Arc<Account>, bytes: u64, now: Moment) -> u64 {
+        self.with_buckets(payer, now, |buckets| buckets.settle(bytes))
+    }
+
     #[inline]
     pub fn is_over_quota(&self, payer: &Arc<Account>, now: Moment) -> bool {
         self.with_buckets(payer, now, |buckets| buckets.over_quota)

@@ -94,6 +94,17 @@ impl Buckets {
         true
     }
 
+    /// Charges datagrams that have left, and returns how many bytes the rates and the quota still allow.
+    pub fn settle(&mut self, bytes: u64) -> u64 {
+        self.charge(bytes);
+        self.datagram_reserve.balance = (self.datagram_reserve.balance - bytes as f64).max(0.0);
+        if self.over_quota {
+            self.billed += bytes;
+            return 0;
+        }
+        self.own.balance.min(self.share.balance) as u64
+    }
+
     pub fn take_trickle(&mut self, bytes: u64, now: Moment) -> bool {
         let passes = self.trickle.take(bytes as f64, now);
         self.billed += if passes { bytes } else { 0 };

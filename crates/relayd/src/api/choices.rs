@@ -91,6 +91,20 @@ pub enum Ktls {
     Off,
 }
 
+/// Whether an eBPF program forwards the UDP flows that the relay has proven. That needs `CAP_BPF` and
+/// `CAP_NET_ADMIN`, and such flows no longer pass the host's firewall.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KernelForwarding {
+    /// Where the system permits it.
+    Auto,
+    /// Yes, or fail to start.
+    On,
+    /// No.
+    #[default]
+    Off,
+}
+
 /// What the DERP listener serves at `/`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]

@@ -20,7 +20,7 @@ pub(crate) use self::acme::ExternalAccount;
 pub use self::addresses::Addresses;
 pub(crate) use self::admission::Hook;
 pub use self::admission::{Applicant, Verdict};
-pub use self::choices::{Home, Io, Ktls, Pem, PinCpus, ProxyHeader, Tls};
+pub use self::choices::{Home, Io, KernelForwarding, Ktls, Pem, PinCpus, ProxyHeader, Tls};
 pub use self::derp_map::{DerpMap, DerpMapFormat};
 pub use self::endpoint::{Endpoint, EndpointRecord, EndpointSession, EndpointSide};
 pub use self::error::{Error, ErrorKind};

@@ -12,6 +12,10 @@ pub struct Stats {
     pub derp_home_clients: u64,
     /// DERP logins that succeeded.
     pub derp_logins: u64,
+    /// Times that a DERP connection moved to another shard.
+    pub derp_moves: u64,
+    /// Times that a shard paused to let packets gather.
+    pub derp_batch_pauses: u64,
     /// Packets that DERP clients sent.
     pub derp_received: Traffic,
     /// Packets written to DERP clients.
@@ -32,6 +36,10 @@ pub struct Stats {
     pub wireguard_hub_sessions: u64,
     /// Datagrams that the hub passed on.
     pub wireguard_hub_forwarded: Traffic,
+    /// Of the datagrams that those three passed on, the ones that the kernel did.
+    pub kernel_forwarded: Traffic,
+    /// Flows that the kernel forwards now, in one direction or both.
+    pub kernel_flows: u64,
     /// STUN requests answered.
     pub stun_replies: u64,
     /// Days until the certificate expires: negative once it has, 0 until ACME gives the first, and none

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Builder;
-use crate::{Io, Ktls, PinCpus};
+use crate::{Io, KernelForwarding, Ktls, PinCpus};
 
 impl Builder {
     /// The number of threads that move packets. The default is one for each CPU that the process may use.
@@ -48,6 +48,19 @@ impl Builder {
     /// Chooses whether the kernel encrypts DERP connections.
     pub fn ktls(mut self, ktls: Ktls) -> Self {
         self.0.ktls = ktls;
+        self
+    }
+
+    /// Chooses whether the kernel forwards proven UDP flows. Off by default.
+    pub fn kernel_forwarding(mut self, forwarding: KernelForwarding) -> Self {
+        self.0.kernel_forwarding = forwarding;
+        self
+    }
+
+    /// The longest that a busy shard pauses to let DERP packets gather: at most a millisecond, which is the
+    /// default. Zero turns that off. A quiet relay never pauses.
+    pub fn batch_delay(mut self, most: Duration) -> Self {
+        self.0.batch_delay = Some(most);
         self
     }
 

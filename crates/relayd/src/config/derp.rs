@@ -1,4 +1,7 @@
 use std::net::SocketAddr;
+use std::time::Duration;
+
+use relayd_common::limits::wakeups::BATCH_DELAY;
 
 use super::settings::Settings;
 use super::timeouts::Timeouts;
@@ -10,6 +13,7 @@ pub(crate) struct DerpOptions {
     pub congestion: Option<String>,
     pub timeouts: Timeouts,
     pub ktls: Ktls,
+    pub batch_delay: Duration,
 }
 
 impl DerpOptions {
@@ -19,7 +23,14 @@ impl DerpOptions {
                 "ktls is on, but DERP or its TLS is off: turn those on, or set ktls to auto or off",
             ));
         }
+        let batch_delay = settings.batch_delay.unwrap_or(BATCH_DELAY);
+        if batch_delay > BATCH_DELAY {
+            return Err(invalid(format!(
+                "batch-delay is {batch_delay:?}: give at most {BATCH_DELAY:?}, or 0 for none"
+            )));
+        }
         Ok(Self {
+            batch_delay,
             listen: settings.derp,
             congestion: settings.tcp_congestion.clone(),
             timeouts: Timeouts::parse(settings)?,

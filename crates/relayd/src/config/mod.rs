@@ -35,7 +35,7 @@ pub(crate) use self::settings::{ForwardSetting, Settings, Tenanted};
 pub(crate) use self::site::{BootstrapName, SiteOptions, VarzOptions};
 pub(crate) use self::timeouts::Timeouts;
 pub(crate) use self::wireguard::{ForwardOptions, HubOptions};
-use crate::Error;
+use crate::{Error, KernelForwarding};
 
 pub(crate) struct Config {
     pub runtime: RuntimeOptions,
@@ -50,6 +50,7 @@ pub(crate) struct Config {
     pub peer_relay: Option<PeerRelayOptions>,
     pub forwards: Vec<ForwardOptions>,
     pub hub: Option<HubOptions>,
+    pub kernel_forwarding: KernelForwarding,
     pub mesh: MeshOptions,
     pub metering: MeteringOptions,
     pub admission: AdmissionOptions,
@@ -67,6 +68,7 @@ impl Config {
             peer_relay: PeerRelayOptions::parse(settings)?,
             forwards: ForwardOptions::parse(settings)?,
             hub: HubOptions::parse(settings)?,
+            kernel_forwarding: settings.kernel_forwarding,
             derp: DerpOptions::parse(settings)?,
             http: settings.http,
             stun: settings.stun,

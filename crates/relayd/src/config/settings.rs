@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::api::Hook;
-use crate::{Home, Io, Ktls, Limits, PinCpus, ProxyHeader, Tls};
+use crate::{Home, Io, KernelForwarding, Ktls, Limits, PinCpus, ProxyHeader, Tls};
 
 /// Declares each option as `name: Type = rule`. There is no way to leave the rule out.
 macro_rules! settings {
@@ -46,6 +46,8 @@ settings! {
     shards: Option<usize> = restart("shards"),
     io: Io = restart("io"),
     ktls: Ktls = restart("ktls"),
+    kernel_forwarding: KernelForwarding = restart("kernel_forwarding"),
+    batch_delay: Option<Duration> = restart("batch_delay"),
     pin_cpus: PinCpus = restart("pin_cpus"),
     tcp_congestion: Option<String> = restart("tcp_congestion"),
     udp_buffer: Option<usize> = restart("udp_buffer"),

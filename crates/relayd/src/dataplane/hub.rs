@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use relayd_common::limits::wireguard::SWEEP;
 use relayd_runtime::spawn_vital;
 use relayd_runtime::udp::Train;
-use relayd_sessions::Account;
+use relayd_sessions::{Account, Match};
 use relayd_wire::wireguard::key_text;
 use relayd_wireguard::{Hub, HubDrop, Router};
 
@@ -66,6 +66,10 @@ impl UdpService for HubService {
                 self.hub.expire(self.port.env.core.clock.now());
             }
         })
+    }
+
+    fn forwarding_port(&self) -> Option<(SocketAddr, Match)> {
+        Some((self.port.address?, Match::WireGuardIndex(0)))
     }
 
     fn add_stats(&self, stats: &mut Stats) {

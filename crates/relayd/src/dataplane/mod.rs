@@ -3,6 +3,7 @@
 pub(crate) mod derp;
 mod forward;
 mod hub;
+mod kernel;
 pub(crate) mod peer_relay;
 mod stun;
 pub(crate) mod udp;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 use self::forward::Forward;
 use self::hub::HubService;
+use self::kernel::Kernel;
 use self::peer_relay::PeerRelay;
 pub(crate) use self::stun::Stun;
 use self::udp::{UdpEnv, UdpService};
@@ -24,6 +26,7 @@ pub(crate) struct UdpServices {
     pub stun: Arc<Stun>,
     pub peer_relay: Arc<PeerRelay>,
     pub hub_address: Option<SocketAddr>,
+    pub kernel: Kernel,
 }
 
 impl UdpServices {
@@ -49,6 +52,8 @@ impl UdpServices {
         let hub = config.hub.as_ref().map(|options| HubService::bind(options, env)).transpose()?;
         let hub_address = hub.as_ref().and_then(|hub| hub.address());
         all.extend(hub.map(|hub| hub as Arc<dyn UdpService>));
-        Ok(Self { all, stun, peer_relay, hub_address })
+        let ports: Vec<_> = all.iter().filter_map(|service| service.forwarding_port()).collect();
+        let kernel = Kernel::start(config.kernel_forwarding, &ports, env)?;
+        Ok(Self { all, stun, peer_relay, hub_address, kernel })
     }
 }

@@ -88,6 +88,7 @@ impl Reporter {
             usage_save_failures: self.metering.save_failures.get(),
             pin: self.identity.pin(),
             memory: self.shares.parts().map(part).collect(),
+            kernel: self.udp.kernel.condition(),
             room: self.shares.condition(self.identity.tls.is_some()),
             process: if detail >= Detail::Process { read_process() } else { Process::default() },
         }
@@ -97,6 +98,7 @@ impl Reporter {
         let mut stats = Stats::default();
         self.derp.add_stats(&mut stats);
         self.udp.all.iter().for_each(|service| service.add_stats(&mut stats));
+        self.udp.kernel.add_stats(&mut stats);
         self.directory.add_stats(&mut stats);
         self.allocator.add_stats(&mut stats);
         self.metering.add_stats(&mut stats);
@@ -119,7 +121,9 @@ impl Reporter {
             let on_peer_relay = relaying.flat_map(|endpoint| table.endpoints.parties(endpoint.vni)).collect();
             let connections = table.connections().into_iter();
             sessions.clients = connections
-                .map(|(connection, active)| describe(&connection, active, &on_peer_relay, now))
+                .map(|(connection, active)| {
+                    describe(&connection, self.derp.shard_of(&connection), active, &on_peer_relay, now)
+                })
                 .collect();
             sessions.clients.sort_by_key(|client| (client.key, client.age));
         }
@@ -144,6 +148,7 @@ impl Reporter {
 
 fn describe(
     connection: &Connection,
+    shard: usize,
     active: bool,
     on_peer_relay: &HashSet<NodeKey>,
     now: Moment,
@@ -153,7 +158,7 @@ fn describe(
         address: connection.address,
         tenant: connection.account.tenant().as_deref().map(str::to_owned),
         admission: connection.account.pass().map(|pass| pass.admitted_by.label()),
-        shard: connection.route.shard(),
+        shard,
         tls: connection.flags.tls.label(),
         age: now.since(connection.since),
         home: connection.is_home(),

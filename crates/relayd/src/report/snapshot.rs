@@ -49,6 +49,7 @@ pub(crate) struct Snapshot {
     pub pin: Option<String>,
     pub memory: Vec<MemoryPart>,
     pub room: Condition,
+    pub kernel: Condition,
     /// Empty if only the counts were asked for.
     pub process: Process,
 }

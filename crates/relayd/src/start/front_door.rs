@@ -36,6 +36,8 @@ pub(super) struct FrontDoor {
 
 impl FrontDoor {
     pub fn run(self, ready: &Ready) -> io::Result<()> {
+        // Before the runtime makes its threads, which inherit them.
+        self.services.udp.kernel.drop_capabilities();
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(self.threads).thread_name("relayd-door").enable_all().build()?;
         let services = self.services.clone();
@@ -51,6 +53,7 @@ impl FrontDoor {
             Ok(())
         });
         runtime.shutdown_timeout(DRAIN);
+        services.udp.kernel.finish();
         services.metering.finish();
         #[cfg(feature = "tailnet")]
         tailnets.finish();
@@ -67,6 +70,8 @@ impl FrontDoor {
         for service in &udp.all {
             tokio::spawn(vital(service.clone().maintain()));
         }
+        let udp_services = udp.clone();
+        tokio::spawn(vital(async move { udp_services.kernel.maintain().await }));
         self.pages.bootstrap.keep_fresh();
         self.services.metering.spawn();
         #[cfg(feature = "tailnet")]

@@ -93,7 +93,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
     };
     let udp = Arc::new(UdpServices::bind(&config, &env)?);
     conditions.splice(..0, udp_buffers(&udp));
-    let (derp, mailboxes) = Derp::new(config.derp.timeouts, core.clone(), shares.clone(), metering.clone());
+    let (derp, mailboxes) = Derp::new(&config.derp, core.clone(), shares.clone(), metering.clone());
     let bound = |listener: &Option<TcpListener>| listener.as_ref()?.local_addr().ok();
     let addresses = Addresses {
         derp: bound(&listeners.derp),
@@ -160,6 +160,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
     for (index, mailbox) in mailboxes.into_iter().enumerate() {
         let services = services.clone();
         let serve = move |ready: threads::Ready| async move {
+            services.udp.kernel.drop_capabilities();
             let _ = ready.send(services.udp.all.iter().try_for_each(|service| service.clone().serve(index)));
             derp::serve_shard(services.derp.clone(), index, mailbox).await;
         };

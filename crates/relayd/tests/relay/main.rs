@@ -11,6 +11,7 @@ mod embedding;
 mod identity;
 mod ktls;
 mod mesh;
+mod moves;
 mod proxy;
 mod rates;
 mod reload;

@@ -19,7 +19,7 @@ pub const RELAY_V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0,
 pub const FILE_BYTES: u64 = 256 << 10;
 
 pub struct Host {
-    name: String,
+    pub name: String,
     /// Where the relay reaches it.
     pub address: String,
     key: SecretKey,

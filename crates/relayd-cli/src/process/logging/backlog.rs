@@ -9,6 +9,8 @@ use std::time::Instant;
 
 use relayd_common::limits::operator::{LOG_BACKLOG, LOG_FLUSH, LOG_REPORT};
 
+use crate::process::capabilities::drop_loading_capabilities;
+
 /// Lines that were left out and are not yet reported.
 pub(super) static OVER_RATE: AtomicU64 = AtomicU64::new(0);
 static OVER_BACKLOG: AtomicU64 = AtomicU64::new(0);
@@ -53,6 +55,7 @@ pub fn flush() {
 }
 
 fn write_all(entries: &Receiver<Entry>) {
+    drop_loading_capabilities();
     // A line is only ever lost soon after another, so a quiet log needs no timer.
     while let Ok(first) = entries.recv() {
         let due = Instant::now() + LOG_REPORT;

@@ -75,6 +75,11 @@ impl Metering {
         self.connections.lock().as_mut().is_none_or(|tokens| tokens.take(1.0, now))
     }
 
+    #[cfg(feature = "kernel-forwarding")]
+    pub fn watch_policies(&self) -> watch::Receiver<()> {
+        self.replaced.subscribe()
+    }
+
     pub fn watch_quotas(&self) -> watch::Receiver<Arc<Terms>> {
         self.quotas.subscribe()
     }

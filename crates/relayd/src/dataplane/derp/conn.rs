@@ -8,13 +8,16 @@ use std::time::Duration;
 use relayd_common::Moment;
 use relayd_common::limits::derp::{IDLE_SWEEPS, LIGHT_FLOW_BYTES};
 use relayd_derp::{
-    Backlog, Close, Discard, Holds, Lane, PacketCount, Parcel, SendQueue, Sender, Watcher, WebSocket,
+    Affinity, Backlog, Close, Discard, Holds, Lane, PacketCount, Parcel, SendQueue, Sender, Watcher,
+    WebSocket,
 };
 use relayd_runtime::Stream;
 use relayd_sessions::{Connection, Route};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::local::Local;
-use super::mailbox::Signal;
+use super::mailbox::{Migrant, Signal};
+use super::places::Claim;
 use crate::base::budget::{Priority, Seat};
 
 pub(super) struct Conn {
@@ -39,6 +42,12 @@ pub(super) struct Conn {
     /// Set once a mesh peer has asked who is connected.
     pub watcher: OnceCell<Arc<Watcher>>,
     pub waker: RefCell<Waker>,
+    pub affinity: RefCell<Affinity>,
+    pub last_peer: Cell<Option<Route>>,
+    /// Whether it has been sent a packet since its last read.
+    pub is_answered: Cell<bool>,
+    /// From its first move on.
+    pub claim: OnceCell<Claim>,
     seat: Option<Seat>,
 }
 
@@ -82,8 +91,34 @@ impl Conn {
             idle: Cell::default(),
             watcher: OnceCell::new(),
             waker: RefCell::new(Waker::noop().clone()),
+            affinity: RefCell::default(),
+            last_peer: Cell::default(),
+            is_answered: Cell::default(),
+            claim: OnceCell::new(),
             seat,
         }
+    }
+
+    /// Takes it off this shard's accounts. Senders that it held go on at their deadline.
+    pub fn depart(self, socket: socket2::Socket, shard: &Local, turn: OwnedSemaphorePermit) -> Migrant {
+        self.set_woken(None, shard);
+        shard.pressure.replace_pinned(self.pinned.take(), 0);
+        self.queue().leave(&mut shard.memory.borrow_mut());
+        Migrant {
+            connection: self.connection,
+            stream: self.stream.depart(socket),
+            websocket: self.websocket.map(|websocket| websocket.into_inner()),
+            sender: self.sender.into_inner(),
+            queue: self.queue.into_inner(),
+            affinity: self.affinity.into_inner(),
+            seat: self.seat,
+            claim: self.claim.into_inner(),
+            _turn: turn,
+        }
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.connection.close_request::<Close>().is_some()
     }
 
     #[inline]
@@ -113,6 +148,7 @@ impl Conn {
     #[inline]
     pub fn enqueue(&self, parcel: Parcel, shard: &Local, now: Moment) -> Option<Signal> {
         let Parcel { from, lane, .. } = parcel;
+        self.is_answered.set(true);
         let mut queue = self.queue.borrow_mut();
         let is_first = queue.is_empty() && self.writing.get().is_none();
         let Backlog { its_bytes, overflowed } =

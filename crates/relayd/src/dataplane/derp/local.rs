@@ -2,9 +2,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
+use std::task::Waker;
 
 use relayd_common::{Charge, Pool};
-use relayd_derp::{Counters, Outbox, QueueMemory};
+use relayd_derp::{Counters, Outbox, QueueMemory, Wakeup};
 use relayd_runtime::Buffers;
 
 use super::mailbox::ShardHandle;
@@ -22,6 +23,10 @@ pub(super) struct Local {
     pub pressure: Pressure,
     /// What the queues and the rest held at the last sweep.
     published: RefCell<Charge>,
+    /// What has come since the moderator's last turn, and whether any of it came from or went to another shard.
+    pub wakeup: Cell<Wakeup>,
+    pub has_crossed: Cell<bool>,
+    pub moderator: RefCell<Waker>,
     /// Set at shutdown: each connection writes what it has and then ends.
     pub draining: Cell<bool>,
 }
@@ -37,6 +42,9 @@ impl Local {
             buffers: Buffers::new(derp.core.driver, derp.shares.budget.pool_bytes),
             pressure: Pressure::new(half, half),
             published: RefCell::new(derp.shares.queues.force(0)),
+            wakeup: Cell::default(),
+            has_crossed: Cell::default(),
+            moderator: RefCell::new(Waker::noop().clone()),
             draining: Cell::new(false),
             derp,
             index,
@@ -51,6 +59,16 @@ impl Local {
     #[inline]
     pub fn counters(&self) -> &Counters {
         &self.handle().counters
+    }
+
+    #[inline]
+    pub fn note_packets(&self, packets: u32, is_streamed: bool) {
+        let before = self.wakeup.get();
+        let streamed = before.streamed.wrapping_add(if is_streamed { packets } else { 0 });
+        self.wakeup.set(Wakeup { packets: before.packets.wrapping_add(packets), streamed });
+        if before.packets == 0 && packets > 0 {
+            self.moderator.borrow().wake_by_ref();
+        }
     }
 
     /// Frees what is only kept for reuse.

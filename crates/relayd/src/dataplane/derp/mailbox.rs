@@ -2,16 +2,17 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crossbeam_utils::CachePadded;
 use relayd_common::Moment;
 use relayd_common::limits::shard::{INBOX_LARGE_PARCELS, INBOX_MESSAGES, SIGNALS};
-use relayd_derp::{Close, Counters, Parcel, WebSocket};
-use relayd_runtime::Handover;
+use relayd_derp::{Affinity, Close, Counters, Parcel, SendQueue, Sender, WebSocket};
+use relayd_runtime::{Handover, Moving};
 use relayd_sessions::{Account, Connection, ConnectionFlags, Route, Ticket};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
+use super::places::Claim;
 use crate::base::budget::Seat;
 
 /// A client that has logged in, on its way to a shard.
@@ -49,6 +50,20 @@ impl Arrival {
     }
 }
 
+/// A connection on its way from one shard to another.
+pub(super) struct Migrant {
+    pub connection: Arc<Connection>,
+    pub stream: Moving,
+    pub websocket: Option<WebSocket>,
+    pub sender: Sender,
+    pub queue: SendQueue,
+    pub affinity: Affinity,
+    pub seat: Option<Seat>,
+    pub claim: Option<Claim>,
+    /// No other connection moves until this one has arrived.
+    pub _turn: OwnedSemaphorePermit,
+}
+
 /// How the owner of an uplink hears of it.
 pub(crate) struct UplinkOwner {
     pub adopted: oneshot::Sender<Arc<Connection>>,
@@ -61,6 +76,7 @@ pub(super) enum Message {
     /// Many small parcels, or a large one with its place among the few that an inbox takes.
     Batch(Vec<Parcel>, Option<OwnedSemaphorePermit>),
     Arrival(Box<Arrival>),
+    Migrant(Box<Migrant>),
     Ping(oneshot::Sender<()>),
 }
 
@@ -88,6 +104,8 @@ pub(super) struct ShardHandle {
     pub large_parcels: Arc<Semaphore>,
     /// Connections there or on their way.
     pub assigned: AtomicUsize,
+    /// Packets a second, in and out.
+    pub load: AtomicU64,
     pub counters: CachePadded<Counters>,
 }
 
@@ -101,8 +119,16 @@ impl ShardHandle {
             signals,
             large_parcels,
             assigned: AtomicUsize::new(0),
+            load: AtomicU64::new(0),
             counters: CachePadded::default(),
         };
         (handle, Mailbox { inbox: messages, signals: received_signals })
+    }
+
+    /// Ends once the shard has handled all that was in its inbox, or has stopped.
+    pub async fn ping(&self) {
+        let (ping, pong) = oneshot::channel();
+        let _ = self.inbox.send(Message::Ping(ping)).await;
+        let _ = pong.await;
     }
 }

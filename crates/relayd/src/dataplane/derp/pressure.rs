@@ -7,6 +7,8 @@ use std::task::{Context, Poll, Waker};
 use relayd_common::limits::shard::{BUFFER_SIZES, TRANSIT_BYTES, UNWRITTEN_BYTES};
 use relayd_derp::Parcel;
 
+use super::places::Places;
+
 /// What one place in an inbox may hold.
 const BATCH_BYTES: usize = BUFFER_SIZES[1];
 
@@ -165,18 +167,18 @@ impl Transit {
         self.0.push_back(parcel);
     }
 
-    /// Takes the first parcel, and with it further ones for the same shard, up to one full parcel's worth.
-    pub fn pop_batch(&mut self, pressure: &Pressure) -> Vec<Parcel> {
-        let mut batch = Vec::from_iter(self.0.pop_front());
-        let Some(first) = batch.first() else { return batch };
-        let shard = first.to.shard();
-        let mut bytes = first.bytes();
-        let mut is_full = false;
+    /// Takes parcels whose receivers are on `shard` now, up to one full parcel's worth.
+    pub fn pop_batch(&mut self, shard: usize, places: &Places, pressure: &Pressure) -> Vec<Parcel> {
+        let mut batch = Vec::new();
+        let mut bytes = 0;
+        let mut is_closed = false;
         for _ in 0..self.0.len() {
             let Some(parcel) = self.0.pop_front() else { break };
-            // Once one has not fitted, a later one must not overtake it.
-            is_full |= parcel.to.shard() == shard && bytes + parcel.bytes() > BATCH_BYTES;
-            if is_full || parcel.to.shard() != shard {
+            let its_shard = places.shard_of(parcel.to);
+            let is_too_much = !batch.is_empty() && bytes + parcel.bytes() > BATCH_BYTES;
+            // Once one has to stay, a later one for the same receiver must not overtake it.
+            is_closed |= its_shard.is_none_or(|its_shard| its_shard == shard && is_too_much);
+            if is_closed || its_shard != Some(shard) {
                 self.0.push_back(parcel);
             } else {
                 bytes += parcel.bytes();

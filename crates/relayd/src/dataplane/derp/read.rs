@@ -1,6 +1,5 @@
 //! The half of a connection's task that reads and routes.
 
-use std::convert::Infallible;
 use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::pin::pin;
@@ -14,18 +13,21 @@ use relayd_runtime::{ReadError, Received};
 
 use super::conn::{Conn, HalfRead};
 use super::metered;
+use super::migrate::Departure;
 use super::pressure::{Parking, Transit};
 use super::shard::Shard;
 
 impl Conn {
+    /// Goes on until the connection ends, or should move.
     pub(super) async fn read(
         &self,
         shard: &Shard,
         early_data: Vec<u8>,
         transit: &mut Transit,
-    ) -> Result<Infallible, Close> {
+    ) -> Result<Departure, Close> {
         let mut reader = self.stream.reader();
-        let mut pause = self.take_turn(shard, transit, move |feed| {
+        let mut read_at = shard.derp.core.clock.now();
+        let mut pause = self.take_turn(shard, transit, read_at, move |feed| {
             feed(&early_data);
             Ok(())
         })?;
@@ -44,6 +46,11 @@ impl Conn {
                 // Boxed, because an idle connection should not pay for the timer.
                 Box::pin(self.wait_for_release(shard, until)).await;
             }
+            if self.affinity.borrow().is_due(read_at)
+                && let Some(departure) = self.consider_moving(shard, read_at)
+            {
+                return Ok(departure);
+            }
             let mut read = pin!(reader.read(&shard.buffers));
             // Asked at every poll, since a read may have waited long before its bytes come.
             let read = poll_fn(|cx| match shard.pressure.poll_may_read(&mut parking, cx) {
@@ -51,7 +58,8 @@ impl Conn {
                 Poll::Pending => Poll::Pending,
             });
             let received = read.await.map_err(close_reason)?;
-            pause = self.take_turn(shard, transit, |feed| self.unwrap(received, feed))?;
+            read_at = shard.derp.core.clock.now();
+            pause = self.take_turn(shard, transit, read_at, |feed| self.unwrap(received, feed))?;
             parking.is_light = shard.last_parcels.get() <= LIGHT_READ_PARCELS;
         }
     }
@@ -84,10 +92,10 @@ impl Conn {
         &self,
         shard: &Shard,
         transit: &mut Transit,
+        now: Moment,
         deliver: impl FnOnce(&mut dyn FnMut(&[u8])) -> Result<(), Close>,
     ) -> Result<Option<Duration>, Close> {
         let counters = shard.counters();
-        let now = shard.derp.core.clock.now();
         let mut sender = self.sender.borrow_mut();
         let outcome = {
             let mut outbox = shard.outbox.borrow_mut();
@@ -111,6 +119,10 @@ impl Conn {
         drop(sender);
         self.count_pinned(shard);
 
+        if packets > 0 {
+            shard.note_packets(packets, !self.is_answered.take() || packets > 1);
+            self.vote(shard);
+        }
         shard.last_parcels.set(shard.outbox.borrow().parcels.len());
         shard.dispatch(transit, now);
         shard.relieve(now);
@@ -118,6 +130,17 @@ impl Conn {
             self.obey(command, shard);
         }
         outcome
+    }
+
+    #[inline]
+    fn vote(&self, shard: &Shard) {
+        let mut affinity = self.affinity.borrow_mut();
+        for parcel in shard.outbox.borrow().parcels.iter().filter(|parcel| parcel.load.packets > 0) {
+            let its_shard = shard.derp.places.of(parcel.to).shard;
+            shard.has_crossed.update(|any| any || its_shard != shard.index);
+            affinity.vote(its_shard, parcel.load.packets);
+            self.last_peer.set(Some(parcel.to));
+        }
     }
 
     #[cold]

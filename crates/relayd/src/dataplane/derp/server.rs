@@ -2,7 +2,8 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use parking_lot::RwLock;
 use relayd_common::{Counter, Reason, Reserve, Tally};
@@ -10,13 +11,14 @@ use relayd_derp::{Close, Watcher};
 use relayd_runtime::Handover;
 use relayd_sessions::{Connection, ConnectionFlags, Route};
 use tokio::net::UnixStream;
-use tokio::sync::oneshot;
+use tokio::sync::Semaphore;
 
 use super::mailbox::{Arrival, Mailbox, Message, ShardHandle, Signal};
+use super::places::Places;
 use crate::base::budget::Shares;
 use crate::base::core::Core;
 use crate::base::metering::Metering;
-use crate::config::Timeouts;
+use crate::config::{DerpOptions, Timeouts};
 use crate::{Event, NodeKey, Stats, Traffic};
 
 pub(crate) struct Derp {
@@ -25,6 +27,11 @@ pub(crate) struct Derp {
     pub(super) metering: Arc<Metering>,
     pub(super) timeouts: Timeouts,
     pub(super) shards: Vec<ShardHandle>,
+    pub(super) batch_delay: Duration,
+    pub(super) places: Arc<Places>,
+    /// Held by the one connection that is moving.
+    pub(super) moving: Arc<Semaphore>,
+    pub(super) last_move_micros: AtomicU64,
     pub(super) reserve: Reserve,
     pub(super) next_generation: AtomicU32,
     /// The mesh peers that follow which keys are connected here.
@@ -46,7 +53,7 @@ pub(crate) struct DerpCounts {
 
 impl Derp {
     pub fn new(
-        timeouts: Timeouts,
+        options: &DerpOptions,
         core: Arc<Core>,
         shares: Arc<Shares>,
         metering: Arc<Metering>,
@@ -57,7 +64,11 @@ impl Derp {
             core,
             shares,
             metering,
-            timeouts,
+            timeouts: options.timeouts,
+            batch_delay: options.batch_delay,
+            places: Places::new(),
+            moving: Arc::new(Semaphore::new(1)),
+            last_move_micros: AtomicU64::new(0),
             shards,
             next_generation: AtomicU32::default(),
             watchers: RwLock::default(),
@@ -95,9 +106,7 @@ impl Derp {
     /// Ends once every shard has taken a turn, or has stopped.
     pub async fn ping(&self) {
         for shard in &self.shards {
-            let (ping, pong) = oneshot::channel();
-            let _ = shard.inbox.send(Message::Ping(ping)).await;
-            let _ = pong.await;
+            shard.ping().await;
         }
     }
 
@@ -137,7 +146,11 @@ impl Derp {
 
     pub(super) fn signal(&self, route: Route, signal: Signal) {
         // If it is lost, a hold ends by its deadline and the sweep finds a close request.
-        let _ = self.shards[route.shard()].signals.try_send((route, signal));
+        let _ = self.shards[self.places.of(route).shard].signals.try_send((route, signal));
+    }
+
+    pub fn shard_of(&self, connection: &Connection) -> usize {
+        self.places.of(connection.route).shard
     }
 
     pub fn close(&self, connection: &Connection, reason: Close) {
@@ -168,15 +181,18 @@ impl Derp {
         let logouts = self.logouts.get();
         stats.derp_logins = self.logins.get();
         stats.derp_clients = stats.derp_logins.saturating_sub(logouts);
+        let homes_lost: u64 = self.shards.iter().map(|shard| shard.counters.homes_lost.get()).sum();
+        let homes_gained: u64 = self.shards.iter().map(|shard| shard.counters.homes_gained.get()).sum();
+        stats.derp_home_clients = homes_gained.saturating_sub(homes_lost);
         for ShardHandle { counters, .. } in &self.shards {
-            let homes_lost = counters.homes_lost.get();
-            stats.derp_home_clients += counters.homes_gained.get().saturating_sub(homes_lost);
             stats.derp_received.add(&counters.received);
             stats.derp_received.add(&counters.received_in_mesh);
             stats.derp_sent.add(&counters.sent);
             stats.derp_sent.add(&counters.sent_in_mesh);
             stats.mesh_packets_received += counters.forwarded_in.get();
             stats.mesh_packets_sent += counters.forwarded_out.get();
+            stats.derp_moves += counters.moves.get();
+            stats.derp_batch_pauses += counters.batch_pauses.get();
             stats.add_drops("derp", &counters.discards);
         }
         stats.closes = Close::ALL.iter().map(|&reason| (reason.label(), self.closes.get(reason))).collect();

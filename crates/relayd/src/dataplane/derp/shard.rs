@@ -41,25 +41,33 @@ impl Shard {
 
     #[inline]
     fn conn(&self, route: Route) -> Option<Rc<Conn>> {
-        self.conns.borrow().get(route.slot()).filter(|conn| conn.connection.route == route).cloned()
+        let slot = self.derp.places.of(route).slot;
+        self.conns.borrow().get(slot).filter(|conn| conn.connection.route == route).cloned()
     }
 
     pub fn signal(&self, route: Route, signal: Signal) {
-        if route.shard() != self.index {
+        if self.derp.places.of(route).shard != self.index {
             self.derp.signal(route, signal);
         } else if let Some(conn) = self.conn(route) {
             conn.signal(signal);
         }
     }
 
-    /// Delivers the outbox. Parcels for a shard that is behind join `transit`, to be [forwarded](Self::forward).
+    /// Delivers the outbox. Parcels for a shard that is behind, or for a connection that is moving, join
+    /// `transit`, to be [forwarded](Self::forward).
     #[inline]
     pub fn dispatch(&self, transit: &mut Transit, now: Moment) {
         let mut outbox = self.outbox.borrow_mut();
         // One read for many receivers would fill an inbox with single parcels, so those go in batches.
         let is_batched = outbox.parcels.len() > INBOX_MESSAGES / 4;
+        // Once one waits for a move, a later one must not find the move over and overtake it.
+        let mut must_wait = !transit.is_empty();
         for parcel in outbox.parcels.drain(..) {
-            let shard = parcel.to.shard();
+            let Some(shard) = self.derp.places.shard_of(parcel.to).filter(|_| !must_wait) else {
+                must_wait = true;
+                transit.push(parcel.compacted(&mut self.memory.borrow_mut().pool), &self.pressure);
+                continue;
+            };
             if shard == self.index {
                 self.enqueue(parcel, now);
             } else if is_batched || !transit.is_empty() || parcel.is_large() {
@@ -75,14 +83,27 @@ impl Shard {
 
     /// If this is cancelled, `transit` still holds every parcel that has not gone.
     pub async fn forward(&self, transit: &mut Transit) {
+        let places = &self.derp.places;
         while let Some(next) = transit.front() {
-            let other = &self.derp.shards[next.to.shard()];
+            let Some(shard) = places.shard_of(next.to) else {
+                places.settled(next.to).await;
+                continue;
+            };
+            if shard == self.index {
+                let now = self.derp.core.clock.now();
+                transit
+                    .pop_batch(shard, places, &self.pressure)
+                    .into_iter()
+                    .for_each(|parcel| self.enqueue(parcel, now));
+                continue;
+            }
+            let other = &self.derp.shards[shard];
             let large = match next.is_large() {
                 true => other.large_parcels.clone().acquire_owned().await.ok(),
                 false => None,
             };
             let permit = other.inbox.reserve().await;
-            let batch = transit.pop_batch(&self.pressure);
+            let batch = transit.pop_batch(shard, places, &self.pressure);
             match permit {
                 Ok(permit) => permit.send(Message::Batch(batch, large)),
                 Err(_) => batch.into_iter().for_each(|parcel| self.lose(parcel)),

@@ -1,4 +1,4 @@
-//! A shard's tasks: one for each of its mailboxes, one for its timer, and one for each connection.
+//! A shard's tasks: one for each of its mailboxes, its timer, its moderator, and one for each connection.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -13,15 +13,16 @@ use relayd_derp::login::health;
 use relayd_derp::{Close, Parcel};
 use relayd_runtime::{Stream, spawn_vital};
 use relayd_sessions::{Connection, ConnectionFlags, Route};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use super::conn::Conn;
 use super::local::Local;
-use super::mailbox::{Arrival, Mailbox, Message, Signal, UplinkOwner};
+use super::mailbox::{Arrival, Mailbox, Message, Migrant, Signal, UplinkOwner};
+use super::migrate::Departure;
 use super::pressure::Transit;
 use super::server::Derp;
 use super::shard::Shard;
-use super::sweep;
+use super::{moderate, sweep};
 
 /// Serves this shard's connections until the relay has stopped and they are closed.
 pub(crate) async fn serve_shard(derp: Arc<Derp>, index: usize, mailbox: Mailbox) {
@@ -30,6 +31,10 @@ pub(crate) async fn serve_shard(derp: Arc<Derp>, index: usize, mailbox: Mailbox)
     spawn_vital(|| receiver.receive_messages(mailbox.inbox));
     spawn_vital(|| listener.receive_signals(mailbox.signals));
     spawn_vital(|| sweep::run(sweeper));
+    if !shard.derp.batch_delay.is_zero() {
+        let moderator = shard.clone();
+        spawn_vital(|| moderate::run(moderator));
+    }
 
     shard.derp.core.stopping.cancelled().await;
     shard.draining.set(true);
@@ -53,7 +58,11 @@ impl Shard {
             let mut now = self.derp.core.clock.now();
             for message in messages.drain(..) {
                 match message {
-                    Message::Parcel(parcel) => self.enqueue(parcel, now),
+                    Message::Parcel(parcel) => {
+                        self.has_crossed.set(true);
+                        self.note_packets(parcel.load.packets, false);
+                        self.enqueue(parcel, now);
+                    }
                     Message::Batch(parcels, _place) => {
                         parcels.into_iter().for_each(|parcel| self.enqueue(parcel, now));
                         if self.pressure.are_writers_due() {
@@ -62,10 +71,13 @@ impl Shard {
                         }
                     }
                     Message::Arrival(arrival) => self.adopt(*arrival, now),
+                    Message::Migrant(migrant) => self.take_in(*migrant, now),
                     Message::Ping(pong) => drop(pong.send(())),
                 }
             }
-            self.derp.core.driver.end_turn().await;
+            if !inbox.is_empty() || self.derp.core.driver.is_ring_due() {
+                self.derp.core.driver.end_turn().await;
+            }
         }
     }
 
@@ -116,10 +128,56 @@ impl Shard {
             self.enqueue(Parcel::control(route, health(text)), now);
         }
 
+        self.serve(conn, early_data, ended);
+    }
+
+    fn take_in(self: &Rc<Self>, migrant: Migrant, now: Moment) {
+        let Migrant { connection, stream, websocket, mut sender, mut queue, affinity, seat, claim, _turn } =
+            migrant;
+        let slot = self.conns.borrow().vacant_key();
+        let Some(stream) = Stream::arrive(stream, &self.buffers).ok().filter(|_| slot + 1 < Route::SLOTS)
+        else {
+            queue.abandon(&mut self.memory.borrow_mut(), &self.counters().discards);
+            sender.leave(&self.derp.core.table, &mut self.outbox.borrow_mut());
+            self.counters().homes_lost.add(connection.is_home().into());
+            self.count_close(connection.flags, Close::OutOfResources);
+            self.derp.log_out(&connection, Close::OutOfResources);
+            let mut transit = Transit::default();
+            self.dispatch(&mut transit, now);
+            let shard = self.clone();
+            return spawn_vital(move || async move { shard.forward(&mut transit).await });
+        };
+        queue.shrink(&mut self.memory.borrow_mut());
+        let conn = Rc::new(Conn::new(connection, stream, websocket, seat));
+        conn.sender.replace(sender);
+        conn.queue.replace(queue);
+        conn.affinity.replace(affinity);
+        self.conns.borrow_mut().insert(conn.clone());
+        self.conns_changed.notify_waiters();
+        if let Some(claim) = claim {
+            conn.claim.get_or_init(|| claim).settle(self.index, slot);
+        }
+        self.serve(conn, Vec::new(), None);
+    }
+
+    /// Starts a connection's task. `ended` is an uplink's owner.
+    fn serve(
+        self: &Rc<Self>,
+        mut conn: Rc<Conn>,
+        mut early_data: Vec<u8>,
+        ended: Option<oneshot::Sender<Close>>,
+    ) {
         let shard = self.clone();
         spawn_vital(move || async move {
             let mut transit = Transit::default();
-            let reason = conn.run(&shard, early_data, &mut transit).await;
+            let reason = loop {
+                let departure = match conn.run(&shard, std::mem::take(&mut early_data), &mut transit).await {
+                    Ok(departure) => departure,
+                    Err(reason) => break reason,
+                };
+                let Some(stays) = Box::pin(shard.send_away(conn, departure)).await else { return };
+                conn = stays;
+            };
             conn.leave(&shard);
             shard.dispatch(&mut transit, shard.derp.core.clock.now());
             shard.retire(&conn, reason);
@@ -135,7 +193,7 @@ impl Shard {
     }
 
     fn retire(&self, conn: &Conn, reason: Close) {
-        self.conns.borrow_mut().try_remove(conn.connection.route.slot());
+        self.conns.borrow_mut().try_remove(self.derp.places.of(conn.connection.route).slot);
         conn.abandon(self);
         self.release_senders(conn);
         self.counters().homes_lost.add(conn.connection.is_home().into());
@@ -153,21 +211,26 @@ impl Shard {
 }
 
 impl Conn {
-    /// Serves the connection to its end. `transit` holds its parcels for shards that are behind.
-    async fn run(&self, shard: &Shard, early_data: Vec<u8>, transit: &mut Transit) -> Close {
+    /// Serves the connection until it ends, or should move. `transit` holds its parcels for shards that are behind.
+    async fn run(
+        &self,
+        shard: &Shard,
+        early_data: Vec<u8>,
+        transit: &mut Transit,
+    ) -> Result<Departure, Close> {
         poll_fn(|cx| Poll::Ready(self.waker.replace(cx.waker().clone()))).await;
         let mut writing = pin!(self.write(shard));
         let mut reading = pin!(self.read(shard, early_data, transit));
-        let reason = poll_fn(|cx| {
+        let outcome = poll_fn(|cx| {
             if let Some(reason) = self.connection.close_request() {
-                return Poll::Ready(reason);
+                return Poll::Ready(Err(reason));
             }
             match writing.as_mut().poll(cx) {
-                Poll::Pending => reading.as_mut().poll(cx).map(|Err(reason)| reason),
-                Poll::Ready(Err(reason)) => Poll::Ready(reason),
+                Poll::Pending => reading.as_mut().poll(cx),
+                Poll::Ready(Err(reason)) => Poll::Ready(Err(reason)),
             }
         })
         .await;
-        if shard.draining.get() { Close::Shutdown } else { reason }
+        if shard.draining.get() { Err(Close::Shutdown) } else { outcome }
     }
 }

@@ -1,8 +1,10 @@
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::BoxFuture;
+use relayd_sessions::Match;
 
 use super::shard::{self, Shared};
 use super::target::Target;
@@ -39,6 +41,10 @@ impl UdpService for Forward {
 
     fn maintain(self: Arc<Self>) -> BoxFuture<'static, ()> {
         Box::pin(async move { self.0.target.follow(self.0.port.env.core.clock).await })
+    }
+
+    fn forwarding_port(&self) -> Option<(SocketAddr, Match)> {
+        Some((self.0.listen, self.0.matches()))
     }
 
     fn add_stats(&self, stats: &mut Stats) {

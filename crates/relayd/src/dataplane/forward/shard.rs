@@ -36,6 +36,13 @@ pub(super) struct Shared {
     pub clients: Box<[AtomicUsize]>,
 }
 
+impl Shared {
+    /// Handshakes stay outside a flow, since they show whether the target lives.
+    pub fn matches(&self) -> Match {
+        if self.any_udp { Match::Any } else { Match::WireGuardData }
+    }
+}
+
 struct Forwarder {
     shared: Arc<Shared>,
     listener: ShardSocket,
@@ -154,6 +161,7 @@ impl Forwarder {
         loop {
             if let Some((guard, is_overdue)) = clients.hear(&train.from.remote, expects_answer, now) {
                 if is_overdue {
+                    self.shared.target.note_answer(guard.0.activity.last_seen(TARGET));
                     self.shared.target.doubt();
                 }
                 return Ok(guard.0.clone());
@@ -234,8 +242,7 @@ impl Forwarder {
 
     #[cold]
     fn open_flow(&self, session: &Session, target: UdpPath) {
-        // Handshakes stay outside the flow, since they show whether the target lives.
-        let matches = if self.shared.any_udp { Match::Any } else { Match::WireGuardData };
+        let matches = self.shared.matches();
         let leg = |path, port| Leg { path, port, matches, payer: session.payer.clone() };
         let legs = [leg(session.client, self.shared.listen.port()), leg(target, session.upstream_port)];
         let flow = Flow::new(FlowKind::Forward, legs, session.activity.clone());
@@ -261,6 +268,9 @@ impl Forwarder {
             }
             tokio::time::sleep(SWEEP).await;
             let mut clients = self.clients.borrow_mut();
+            // Answers that the kernel forwarded show only in the sessions' counts.
+            let answers = clients.sessions().map(|guard| guard.0.activity.last_seen(TARGET));
+            answers.max().into_iter().for_each(|latest| self.shared.target.note_answer(latest));
             let last_seen = |guard: &SessionGuard| {
                 guard.0.activity.last_seen(CLIENT).max(guard.0.activity.last_seen(TARGET))
             };

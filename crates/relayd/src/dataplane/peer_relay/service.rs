@@ -1,6 +1,7 @@
 //! How endpoints begin and end.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
@@ -8,7 +9,7 @@ use relayd_common::limits::udp::{BIND_LIFETIME, STEADY_STATE_LIFETIME};
 use relayd_common::{Moment, Reason, Tally};
 use relayd_peer::{Binder, Forwarder, PeerDrop};
 use relayd_runtime::spawn_vital;
-use relayd_sessions::{Account, AllocateError, Allocation, EndpointEnd};
+use relayd_sessions::{Account, AllocateError, Allocation, EndpointEnd, Match};
 use tokio::sync::Notify;
 
 use super::advertise::{Advertiser, NO_ADDRESS, ProbeDrop};
@@ -152,6 +153,10 @@ impl UdpService for PeerRelay {
         Box::pin(async move {
             tokio::join!(self.expire_endpoints(), self.advertiser.keep_current());
         })
+    }
+
+    fn forwarding_port(&self) -> Option<(SocketAddr, Match)> {
+        Some((self.port.address?, Match::Geneve(0)))
     }
 
     fn add_stats(&self, stats: &mut Stats) {

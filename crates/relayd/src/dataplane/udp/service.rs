@@ -1,7 +1,9 @@
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use relayd_sessions::Match;
 
 use crate::{NodeKey, Sessions, Stats};
 
@@ -13,6 +15,11 @@ pub(crate) trait UdpService: Send + Sync {
     /// Its timers and name lookups, which run on the front door.
     fn maintain(self: Arc<Self>) -> BoxFuture<'static, ()> {
         Box::pin(async {})
+    }
+
+    /// If it has flows: its address, and the kind of data that they match.
+    fn forwarding_port(&self) -> Option<(SocketAddr, Match)> {
+        None
     }
 
     fn add_stats(&self, stats: &mut Stats);

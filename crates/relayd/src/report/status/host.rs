@@ -11,6 +11,7 @@ use crate::report::snapshot::Snapshot;
 
 pub(super) fn conditions(snapshot: &Snapshot, clients: &[Client]) -> Vec<Condition> {
     let mut conditions = snapshot.facts.conditions.clone();
+    conditions.push(snapshot.kernel.clone());
     conditions.push(udp_drops(&snapshot.stats));
     conditions.push(open_files(snapshot.process.open_files, snapshot.process.file_limit));
     conditions.push(snapshot.room.clone());

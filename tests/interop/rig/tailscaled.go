@@ -1,0 +1,107 @@
+package rig
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"tailscale.com/client/local"
+	"tailscale.com/ipn"
+	"tailscale.com/ipn/ipnstate"
+	"tailscale.com/tailcfg"
+)
+
+// Daemon is a real tailscaled with a TUN device, on a host of its own.
+type Daemon struct {
+	*Process
+	Host   *Host
+	Client *local.Client
+	IP     netip.Addr
+}
+
+// JoinDaemon starts tailscaled on the host, and waits until it is logged in and has a home region.
+func (n *Tailnet) JoinDaemon(host *Host, name string) *Daemon {
+	n.t.Helper()
+	// A test's own directory can be too long for a socket's name.
+	state, err := os.MkdirTemp("", "tailscaled")
+	Check(n.t, err)
+	n.t.Cleanup(func() { os.RemoveAll(state) })
+	socket := filepath.Join(state, "socket")
+	command := host.Command(os.Getenv("INTEROP_TAILSCALED"), "--statedir", state, "--socket", socket, "--no-logs-no-support")
+	command.Env = append(command.Env, "TS_DISABLE_PORTMAPPER=1", "TS_LOGS_DIR="+state)
+	d := &Daemon{Host: host, Client: &local.Client{Socket: socket, UseSocketOnly: true}}
+	d.Process = StartProcess(n.t, command, func() bool {
+		_, err := d.Client.StatusWithoutPeers(n.t.Context())
+		return err == nil
+	})
+	prefs := &ipn.Prefs{ControlURL: n.Control.BaseURL(), Hostname: name, WantRunning: true}
+	Check(n.t, d.Client.Start(Context(n.t), ipn.Options{UpdatePrefs: prefs, AuthKey: n.Control.RequireAuthKey}))
+	Check(n.t, d.Client.StartLoginInteractive(Context(n.t)))
+	Eventually(n.t, name+" to log in", func() bool {
+		status, err := d.Client.StatusWithoutPeers(n.t.Context())
+		if err != nil || status.BackendState != ipn.Running.String() {
+			return false
+		}
+		d.IP = status.TailscaleIPs[0]
+		return true
+	})
+	return d
+}
+
+// AwaitPath pings until the pong comes via a peer relay, or via DERP.
+func (d *Daemon) AwaitPath(peer *Daemon, viaPeerRelay bool) (pong *ipnstate.PingResult) {
+	d.t.Helper()
+	// A node that calls before it knows its peer's home looks for a relay again only after 30 s.
+	Eventually(d.t, "the peer's home", func() bool {
+		status, err := d.Client.Status(d.t.Context())
+		Check(d.t, err)
+		for _, known := range status.Peer {
+			if known.TailscaleIPs[0] == peer.IP && known.Relay != "" {
+				return true
+			}
+		}
+		return false
+	})
+	what := fmt.Sprint("a pong with peer-relay ", viaPeerRelay)
+	poll(d.t, what, Patience+pathDiscoveryInterval, 100*time.Millisecond, func() bool {
+		ctx, cancel := context.WithTimeout(d.t.Context(), time.Second)
+		defer cancel()
+		var err error
+		pong, err = d.Client.Ping(ctx, peer.IP, tailcfg.PingDisco)
+		return err == nil && pong.Err == "" && pong.Endpoint == "" && (pong.PeerRelay != "") == viaPeerRelay
+	})
+	return pong
+}
+
+// Stream returns the receiving end of a TCP connection that this node keeps full with a repeated chunk.
+func (d *Daemon) Stream(t testing.TB, to *Daemon, chunk []byte) (receiving net.Conn) {
+	sending, receiving := d.Connect(t, to)
+	go func() {
+		for {
+			if _, err := sending.Write(chunk); err != nil {
+				return
+			}
+		}
+	}()
+	return receiving
+}
+
+// Connect returns both ends of a TCP connection over the tailnet.
+func (d *Daemon) Connect(t testing.TB, to *Daemon) (near, far net.Conn) {
+	t.Helper()
+	address := netip.AddrPortFrom(to.IP, FreePort())
+	listener, err := to.Host.Listen(address)
+	Check(t, err)
+	defer listener.Close()
+	near, err = d.Host.Dial(address)
+	Check(t, err)
+	far, err = listener.Accept()
+	Check(t, err)
+	t.Cleanup(func() { near.Close(); far.Close() })
+	return near, far
+}
