@@ -22,7 +22,13 @@ pub fn test(go_test_args: &[OsString]) -> Result<()> {
 }
 
 pub fn bench_clients(go_test_args: &[OsString]) -> Result<()> {
-    workspace::run(go_test("bench", Profile::Release)?.args(["-bench=Stream", "-benchtime=1x"]).args(go_test_args))
+    workspace::run(
+        go_test("bench", Profile::Release)?.args(["-bench=Stream", "-benchtime=1x"]).args(go_test_args),
+    )
+}
+
+pub fn bench_restarts() -> Result<()> {
+    workspace::run(go_test(".", Profile::Release)?.args(["-run=^$", "-bench=Interruptions", "-benchtime=1x"]))
 }
 
 pub fn bench_link(benchmark: &str) -> Result<()> {

@@ -73,6 +73,8 @@ enum Task {
     },
     /// Measure BBR and CUBIC through relayd over a lossy link, and one flow over a long one
     BenchCongestion,
+    /// Measure how long traffic stops over a restart, a kill, a reload and a change of address
+    BenchRestarts,
     /// Measure the loss of UDP bursts with default and with tuned buffers
     BenchUdpBuffers,
     /// Measure one TCP stream between stock clients over derper, Tailscale's peer relay and relayd
@@ -96,6 +98,7 @@ fn main() -> ExitCode {
         Task::VmTest { kernel, test_args } => vm::test(&kernel, &test_args),
         Task::Interop { go_test_args } => interop::test(&go_test_args),
         Task::BenchCongestion => interop::bench_link("Congestion"),
+        Task::BenchRestarts => interop::bench_restarts(),
         Task::BenchUdpBuffers => interop::bench_link("UDPBuffers"),
         Task::BenchClients { go_test_args } => interop::bench_clients(&go_test_args),
     };

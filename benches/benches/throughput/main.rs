@@ -111,10 +111,7 @@ fn run(options: Options) -> Result {
     let mut contenders = contenders(options.derper.clone(), &mut notes);
     contenders.extend(options.socat.map(Contender::Socat));
     let mut setting = machine();
-    setting.insert(
-        "placement",
-        format!("load on CPU {load_cpu}, relay on the first of {relay_cpus:?}"),
-    );
+    setting.insert("placement", format!("load on CPU {load_cpu}, relay on the first of {relay_cpus:?}"));
     setting.insert("rounds", format!("{rounds}, interleaved, {millis} ms a run"));
     setting.extend(options.derper.map(|derper| ("derper", derper.display().to_string())));
     host::pin_to_cpu(load_cpu)?;
@@ -149,7 +146,15 @@ fn contenders(derper: Option<PathBuf>, notes: &mut Vec<String>) -> Vec<Contender
     let mut contenders = Vec::new();
     for (uring, ktls) in [(true, false), (false, false), (true, true), (false, true)] {
         let contender = Contender::Relayd { uring, ktls };
-        match child::start(Setup { uring, ktls, tls: true, shards: 1, mesh_with: None, forward_to: None, on_wire: false }) {
+        match child::start(Setup {
+            uring,
+            ktls,
+            tls: true,
+            shards: 1,
+            mesh_with: None,
+            forward_to: None,
+            on_wire: false,
+        }) {
             Ok(_) => contenders.push(contender),
             Err(error) => notes.push(format!("{} is not measured: {error}", contender.name())),
         }

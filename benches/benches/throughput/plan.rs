@@ -42,8 +42,10 @@ pub struct Case {
 
 impl Case {
     pub fn suits(&self, contender: &Contender) -> bool {
-        let any_server =
-            matches!(self.trial, Trial::Traffic | Trial::Wire | Trial::Mesh | Trial::Storm(_) | Trial::Idle(_));
+        let any_server = matches!(
+            self.trial,
+            Trial::Traffic | Trial::Wire | Trial::Mesh | Trial::Storm(_) | Trial::Idle(_)
+        );
         match contender {
             Contender::Socat(_) => self.trial == Trial::Forwarder,
             Contender::Derper(_) => any_server && !matches!(self.path, Path::Udp(_)),
@@ -120,7 +122,12 @@ pub fn sections(duration: Duration, logins: usize) -> Vec<Section> {
             vec![
                 case("bulk", Trial::Wire, Path::Tls, bulk),
                 case("paced", Trial::Wire, Path::Tls, one_by_one),
-                case("udp-trains", Trial::Wire, udp_trains, Workload { pairs: 6, pace: Pace::Window(32), ..trains }),
+                case(
+                    "udp-trains",
+                    Trial::Wire,
+                    udp_trains,
+                    Workload { pairs: 6, pace: Pace::Window(32), ..trains },
+                ),
                 case("udp-sparse", Trial::Wire, udp_single, sparse),
             ],
         ),

@@ -46,7 +46,10 @@ impl Contender {
         match *self {
             Self::Relayd { uring, ktls } => {
                 let mesh_with = peer.map(|peer| peer.mesh_entry.clone());
-                start_relayd(command, Setup { uring, ktls, tls, shards, mesh_with, forward_to, on_wire: wire.is_some() })
+                start_relayd(
+                    command,
+                    Setup { uring, ktls, tls, shards, mesh_with, forward_to, on_wire: wire.is_some() },
+                )
             }
             Self::Derper(ref binary) => start_derper(command, binary, tls, upstream),
             Self::Socat(ref binary) => start_socat(command, binary, forward_to.ok_or("socat only forwards")?),
@@ -151,7 +154,9 @@ fn start_derper(mut command: Command, binary: &Path, tls: bool, upstream: Upstre
     command.arg(binary).args(["-a", &address.to_string(), "-http-port", "-1", "-stun=false", "-c"]);
     command.arg(state.path().join("key"));
     if tls {
-        command.args(["-hostname", &address.ip().to_string(), "-certmode", "manual", "-certdir"]).arg(state.path());
+        command
+            .args(["-hostname", &address.ip().to_string(), "-certmode", "manual", "-certdir"])
+            .arg(state.path());
     }
     std::fs::write(state.path().join("mesh"), crate::child::MESH_KEY)?;
     command.arg("-mesh-psk-file").arg(state.path().join("mesh"));

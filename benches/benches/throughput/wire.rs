@@ -24,9 +24,13 @@ impl Wire {
         let mut command = Command::new("unshare");
         command.args(["--net", "sh", "-c", "echo; exec cat"]).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut wire = Self { holder: command.spawn()?, threads: Vec::new() };
-        BufReader::new(wire.holder.stdout.take().ok_or("unshare has no output")?).read_line(&mut String::new())?;
+        BufReader::new(wire.holder.stdout.take().ok_or("unshare has no output")?)
+            .read_line(&mut String::new())?;
         let holder = wire.holder.id();
-        shell(Command::new("unshare"), &format!("ip link add load0 type veth peer name wire0 netns {holder}"))?;
+        shell(
+            Command::new("unshare"),
+            &format!("ip link add load0 type veth peer name wire0 netns {holder}"),
+        )?;
         // Without segmentation offload, packets cross one MTU at a time.
         let load = "ethtool -K load0 tso off tx-udp-segmentation off";
         shell(Command::new("unshare"), &format!("{}; {load}", end("load0", "198.18.0.2", load_cpu)))?;
@@ -76,7 +80,11 @@ fn shell(mut unshare: Command, script: &str) -> Result<String> {
     let output = unshare.args(["--mount", "sh", "-ec", script]).output()?;
     if !output.status.success() {
         let cause = String::from_utf8_lossy(&output.stderr);
-        return Err(format!("cannot make the wire, which needs root, iproute2 and ethtool: {}", cause.trim()).into());
+        return Err(format!(
+            "cannot make the wire, which needs root, iproute2 and ethtool: {}",
+            cause.trim()
+        )
+        .into());
     }
     Ok(String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or_default().to_owned())
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Arg, Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::commands::{bench, derp_map, doctor, keygen, tunnel};
+use crate::commands::{bench, derp_map, doctor, keygen, reload, tunnel};
 use crate::config::{Layer, file, read_variables, variable_name, with_defaults};
 use crate::options::{Options, TABLES, Table};
 use crate::values::variables::{ADMIN_TOKEN_VARIABLE, variable};
@@ -53,6 +53,8 @@ pub enum Action {
     Doctor(doctor::Doctor),
     /// Make a private key for `relayd tunnel`, and print its public key
     Keygen(keygen::Keygen),
+    /// Make the running relay read its options and files again, and say what changed
+    Reload(reload::Reload),
     /// Show the traffic, the clients and the problems of the relay at --admin
     Status {
         /// Print the admin listener's JSON

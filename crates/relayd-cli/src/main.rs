@@ -60,6 +60,7 @@ fn run() -> Result<(), Failure> {
         Some(Action::DerpMap { format }) => derp_map::run(&options, format),
         Some(Action::Doctor(doctor)) => block_on(doctor.run(&options)),
         Some(Action::Keygen(keygen)) => keygen.run(),
+        Some(Action::Reload(reload)) => block_on(reload.run()),
         Some(Action::Status { json }) => block_on(status::run(&options, json)),
         Some(Action::Tunnel(tunnel)) => block_on(tunnel.run()),
     }

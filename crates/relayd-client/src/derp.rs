@@ -7,10 +7,11 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use relayd_common::limits::client::{
-    BACKLOG_AGE, RECEIVE_WAIT, REDIAL, SEND_QUEUE, SERVER_PING, SERVER_SILENCE, WRITE_BYTES,
+    BACKLOG_AGE, RECEIVE_WAIT, REDIAL, RESTART, RESTART_REDIAL, SEND_QUEUE, SERVER_PING, SERVER_SILENCE,
+    WRITE_BYTES,
 };
 use relayd_common::limits::derp::HEALTH_TEXT_BYTES;
-use relayd_dial::{Backoff, Dialer, FrameReader, Transport, Welcome};
+use relayd_dial::{Backoff, Dialer, FrameReader, Step, Transport, Welcome};
 use relayd_wire::derp::{PING_LEN, kind, put_frame, split_key};
 use relayd_wire::key::SecretKey;
 use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
@@ -37,6 +38,7 @@ impl Connection {
         let mut backlog = Backlog::new();
         let mut backoff = Backoff::new(REDIAL);
         let mut logged = None;
+        let mut lost_at = None;
         loop {
             let Some(dialled) = self.offline(&mut backlog, dialer.dial(&key)).await else { return };
             if let Ok((_, Welcome { server_key, info, .. })) = &dialled {
@@ -46,6 +48,8 @@ impl Connection {
             if let Some(report) = first_login.take() {
                 let _ = report.send(dialled.as_ref().map(drop).map_err(Error::of_dial));
             }
+            let is_closed = matches!(dialled, Err(relayd_dial::Error::Failed { step: Step::Connect, .. }));
+            let is_restarting = is_closed && lost_at.is_some_and(|lost: Instant| lost.elapsed() < RESTART);
             match dialled {
                 Ok((stream, welcome)) => {
                     let since = Instant::now();
@@ -56,6 +60,7 @@ impl Connection {
                     }
                     tracing::warn!("lost the relay, and will connect again: {error}");
                     logged = None;
+                    lost_at = Some(Instant::now());
                     backoff.note_connection(since.elapsed());
                 }
                 Err(error) => {
@@ -65,7 +70,8 @@ impl Connection {
                     }
                 }
             }
-            if self.offline(&mut backlog, sleep(backoff.pause())).await.is_none() {
+            let pause = if is_restarting { RESTART_REDIAL } else { backoff.pause() };
+            if self.offline(&mut backlog, sleep(pause)).await.is_none() {
                 return;
             }
         }

@@ -1,12 +1,14 @@
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
-/// A point in time, as microseconds since the relay started. It fits an atomic, and tests can make one up.
+/// A point in time, as microseconds since an hour before the relay started. It fits an atomic, and tests can make one up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Moment(u64);
 
 impl Moment {
     pub const START: Self = Self(0);
+    /// When the relay started. What an earlier process saw lies before it.
+    pub const BOOT: Self = Self(3_600_000_000);
 
     #[inline]
     pub const fn from_micros(micros: u64) -> Self {

@@ -95,15 +95,15 @@ struct packet {
 	__u32 datagrams;
 };
 
-static __always_inline __u16 fold(__u32 sum)
-{
-	sum = (sum & 0xffff) + (sum >> 16);
-	return ~(sum + (sum >> 16));
-}
-
 static __always_inline __u16 ip_checksum(struct iphdr *ip)
 {
-	return fold(bpf_csum_diff(0, 0, (__be32 *)ip, sizeof(*ip), 0));
+	__u32 words[5];
+
+	__builtin_memcpy(words, ip, sizeof(words));
+	__u64 sum = (__u64)words[0] + words[1] + words[2] + words[3] + words[4];
+	sum = (sum & 0xffff) + (sum >> 16);
+	sum = (sum & 0xffff) + (sum >> 16);
+	return ~(sum + (sum >> 16));
 }
 
 // Reads the tag of a packet whose every datagram is data with the same header.

@@ -73,6 +73,10 @@ impl Forwarding {
         self.mirror.lock().hold_port(address.port(), bound, *matches);
     }
 
+    pub fn remove_port(&self, port: u16) {
+        self.mirror.lock().release_port(port);
+    }
+
     /// Attaches to the interfaces that the host has now.
     pub fn attach(&self) -> Result<(), Error> {
         let listed = Netlink::new().and_then(|netlink| netlink.interfaces()).map_err(Error::Interfaces);

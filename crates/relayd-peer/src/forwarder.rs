@@ -123,6 +123,9 @@ impl<'a> Forwarder<'a> {
         let is_source = |path: &Option<UdpPath>| path.as_ref().is_some_and(|path| path.remote == from.remote);
         let side = paths.iter().position(is_source).ok_or(PeerDrop::UnboundSource)?;
         let to = paths[1 - side].ok_or(PeerDrop::PeerUnbound)?;
+        if paths[side] != Some(*from) {
+            route.endpoint.set_local(side, from.local);
+        }
         if let Some(limiter) = self.limiter {
             route.pay(limiter, first, bytes, now)?;
         }

@@ -18,12 +18,13 @@ pub struct Binder {
 }
 
 impl Binder {
-    /// The key is never stored: a client that sees a key it knows skips the handshake.
+    /// Each process has a new key: a client that sees one that it knows skips the handshake, and would hang on an
+    /// endpoint that a crash has lost. The secrets are new too, so no earlier answer verifies.
     pub fn generate() -> Self {
         Self { key: SecretKey::generate(), secrets: Mutex::new(Secrets::new()) }
     }
 
-    /// The `ServerDisco` of every endpoint.
+    /// The `ServerDisco` of every new endpoint.
     pub fn key(&self) -> &SecretKey {
         &self.key
     }
@@ -43,7 +44,7 @@ impl Binder {
         }
         let (sender, sealed) = disco::split(packet).ok_or(PeerDrop::Malformed)?;
         let side = endpoint.keys.iter().position(|key| *key == sender).ok_or(PeerDrop::Unauthenticated)?;
-        let opened = endpoint.shared[side].open(sealed).ok_or(PeerDrop::Unauthenticated)?;
+        let opened = endpoint.shared(side).open(sealed).ok_or(PeerDrop::Unauthenticated)?;
         let message = Handshake::parse(&opened).ok_or(PeerDrop::Malformed)?;
         let Handshake { step, vni, generation, remote, challenge } = message;
         if vni != endpoint.vni || remote != endpoint.keys[1 - side] || generation == 0 {
@@ -55,7 +56,7 @@ impl Binder {
             Step::Bind => {
                 let challenge = secrets.challenge(&claim(endpoint.begin_handshake(side, generation)));
                 let reply = Handshake { step: Step::Challenge, challenge, ..message };
-                Ok(Verdict::Reply(reply.to_datagram(&self.key.disco_key(), &endpoint.shared[side])))
+                Ok(Verdict::Reply(reply.to_datagram(&endpoint.server.disco_key(), endpoint.shared(side))))
             }
             Step::Answer => endpoint
                 .finish_handshake(side, generation, *from, now, |binds| {

@@ -52,7 +52,7 @@ impl World<'_> {
     }
 
     fn seal(&self, side: usize, message: Handshake) -> Vec<u8> {
-        message.to_datagram(&self.endpoint.keys[side], &self.endpoint.shared[side])
+        message.to_datagram(&self.endpoint.keys[side], self.endpoint.shared(side))
     }
 
     fn bind_message(&self, side: usize, generation: u32) -> Handshake {
@@ -66,7 +66,7 @@ impl World<'_> {
         let bind = self.seal(side, self.bind_message(side, generation));
         let Verdict::Reply(reply) = self.deliver(port, &bind) else { panic!("no challenge") };
         assert_eq!(reply.len(), bind.len(), "a challenge must not amplify");
-        let challenge = Handshake::from_datagram(&reply, &self.endpoint.shared[side]).unwrap();
+        let challenge = Handshake::from_datagram(&reply, self.endpoint.shared(side)).unwrap();
         self.seal(side, Handshake { step: Step::Answer, ..challenge })
     }
 

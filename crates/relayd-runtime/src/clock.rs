@@ -14,10 +14,11 @@ impl Clock {
     #[inline]
     pub fn now(self) -> Moment {
         let elapsed = self.0.elapsed();
-        Moment::from_micros(elapsed.as_secs() * 1_000_000 + u64::from(elapsed.subsec_micros()))
+        let micros = elapsed.as_secs() * 1_000_000 + u64::from(elapsed.subsec_micros());
+        Moment::from_micros(Moment::BOOT.as_micros() + micros)
     }
 
     pub fn instant(self, moment: Moment) -> tokio::time::Instant {
-        (self.0 + moment.since(Moment::START)).into()
+        (self.0 + moment.since(Moment::BOOT)).into()
     }
 }

@@ -1,4 +1,5 @@
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
@@ -114,6 +115,11 @@ impl Account {
     /// How its latest login got in. None if admission never saw it, as with a mesh peer, or has revoked it.
     pub fn pass(&self) -> Option<Pass> {
         self.state.lock().logins.pass().cloned()
+    }
+
+    /// The address from which it got that pass.
+    pub fn admitted_at(&self) -> Option<SocketAddr> {
+        self.state.lock().logins.unchecked(&[]).map(|(address, _)| address)
     }
 
     pub(crate) fn with_logins<T>(&self, act: impl FnOnce(&mut Logins<Self>) -> T) -> T {

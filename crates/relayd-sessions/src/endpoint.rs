@@ -1,12 +1,13 @@
 //! One peer-relay endpoint: two keys, and the paths that they have bound.
 
-use std::sync::Arc;
+use std::net::IpAddr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
 
 use relayd_common::limits::udp::{BIND_LIFETIME, STEADY_STATE_LIFETIME};
 use relayd_common::sync::{AtomicU64, Mutex};
 use relayd_common::{Moment, UdpPath, Volume};
-use relayd_wire::key::{DiscoKey, NodeKey, SharedKey};
+use relayd_wire::key::{DiscoKey, NodeKey, SecretKey, SharedKey};
 
 use crate::{Account, Activity, Flow, FlowKind, Flows, Leg, Match, OpenFlow};
 
@@ -32,8 +33,9 @@ pub struct Endpoint {
     pub vni: u32,
     pub lamport_id: u64,
     pub keys: [DiscoKey; 2],
-    /// Between each side and the server's disco key.
-    pub shared: [SharedKey; 2],
+    /// Its `ServerDisco`, which is that of the process that made it.
+    pub server: Arc<SecretKey>,
+    shared: [OnceLock<SharedKey>; 2],
     /// Who asked for it.
     pub owner: Option<Arc<Account>>,
     /// Charged for its traffic: the owner, or else a keyless account.
@@ -52,6 +54,7 @@ struct State {
     offered: Moment,
     sides: [Side; 2],
     parties: Vec<NodeKey>,
+    accounts: Vec<Arc<Account>>,
     flow: Option<OpenFlow>,
     ended: bool,
 }
@@ -73,30 +76,90 @@ pub struct Bindings {
     pub ended: bool,
 }
 
+/// All that another process needs to carry an endpoint on.
+#[derive(Clone)]
+pub struct EndpointImage {
+    pub vni: u32,
+    pub lamport_id: u64,
+    pub keys: [DiscoKey; 2],
+    pub server: Arc<SecretKey>,
+    pub owner: Option<Arc<Account>>,
+    pub parties: Vec<NodeKey>,
+    pub since: Moment,
+    pub offered: Moment,
+    pub sides: [SideImage; 2],
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct SideImage {
+    pub path: Option<UdpPath>,
+    pub binds: u64,
+    pub last_seen: Moment,
+    /// Packets and bytes.
+    pub received: (u64, u64),
+}
+
 impl Endpoint {
-    pub(crate) fn new(
-        vni: u32,
-        lamport_id: u64,
-        keys: [DiscoKey; 2],
-        shared: [SharedKey; 2],
-        owner: Option<Arc<Account>>,
-        service: Service,
-        now: Moment,
-    ) -> Self {
-        let parties = owner.iter().map(|owner| owner.key).collect();
-        Self {
+    /// If both sides have a path, its flow opens.
+    pub(crate) fn new(image: EndpointImage, shared: [Option<SharedKey>; 2], service: Service) -> Self {
+        let EndpointImage { vni, lamport_id, keys, server, owner, parties, since, offered, sides } = image;
+        let activity = Arc::new(Activity::default());
+        for (number, SideImage { last_seen, received: (packets, bytes), .. }) in sides.into_iter().enumerate()
+        {
+            activity.record(number, packets, bytes, last_seen);
+        }
+        let sides = sides.map(|SideImage { path, binds, .. }| Side { path, binds, handshake: None });
+        let endpoint = Self {
             vni,
             lamport_id,
             keys,
-            shared,
+            server,
+            shared: shared.map(|shared| shared.map_or_else(OnceLock::new, OnceLock::from)),
             payer: owner.clone().unwrap_or_else(Account::keyless),
             owner,
-            since: now,
+            since,
             service,
             generation: AtomicU64::new(0),
-            state: Mutex::new(State { offered: now, parties, ..State::default() }),
-            activity: Arc::default(),
+            state: Mutex::new(State { offered, parties, sides, ..State::default() }),
+            activity,
+        };
+        endpoint.publish(&mut endpoint.state.lock());
+        endpoint
+    }
+
+    pub fn image(&self) -> EndpointImage {
+        let state = self.state.lock();
+        let side = |side: usize| SideImage {
+            path: state.sides[side].path,
+            binds: state.sides[side].binds,
+            last_seen: self.last_seen(side),
+            received: (self.received(side).packets.get(), self.received(side).bytes.get()),
+        };
+        EndpointImage {
+            vni: self.vni,
+            lamport_id: self.lamport_id,
+            keys: self.keys,
+            server: self.server.clone(),
+            owner: self.owner.clone(),
+            parties: state.parties.clone(),
+            since: self.since,
+            offered: state.offered,
+            sides: [side(0), side(1)],
         }
+    }
+
+    /// The key between a side and the server. A restored endpoint leaves that arithmetic to its next handshake.
+    pub fn shared(&self, side: usize) -> &SharedKey {
+        self.shared[side].get_or_init(|| self.server.shared_with(self.keys[side].as_bytes()))
+    }
+
+    /// Notes that a bound side now sends to another address of the relay's, from which it must be answered.
+    #[cold]
+    pub fn set_local(&self, side: usize, local: Option<IpAddr>) {
+        let mut state = self.state.lock();
+        state.sides[side].path.iter_mut().for_each(|path| path.local = local);
+        self.generation.fetch_add(1, Release);
+        self.publish(&mut state);
     }
 
     pub fn snapshot(&self) -> Bindings {
@@ -177,6 +240,11 @@ impl Endpoint {
         self.activity.received(side)
     }
 
+    /// Keeps its parties' accounts, and so their passes, for as long as it lasts. Only a key with a pass is checked again.
+    pub fn keep_alive(&self, accounts: Vec<Arc<Account>>) {
+        let _earlier = std::mem::replace(&mut self.state.lock().accounts, accounts);
+    }
+
     pub(crate) fn parties(&self) -> Vec<NodeKey> {
         self.state.lock().parties.clone()
     }
@@ -200,14 +268,9 @@ impl Endpoint {
         self.state.lock().offered = now;
     }
 
-    /// When it ends if nothing more happens, and why. Follows udprelay's `isExpiredLocked`.
     pub(crate) fn deadline(&self) -> (Moment, EndpointEnd) {
         let state = self.state.lock();
-        if state.sides.iter().all(|side| side.path.is_some()) {
-            (self.last_seen(0).min(self.last_seen(1)) + STEADY_STATE_LIFETIME, EndpointEnd::Idle)
-        } else {
-            (state.offered + BIND_LIFETIME, EndpointEnd::NeverBound)
-        }
+        deadline([0, 1].map(|side| state.sides[side].path.map(|_| self.last_seen(side))), state.offered)
     }
 
     pub(crate) fn end(&self) {
@@ -215,5 +278,14 @@ impl Endpoint {
         state.ended = true;
         self.generation.fetch_add(1, Release);
         state.flow = None;
+    }
+}
+
+/// When an endpoint ends if nothing more happens, and why. `seen` is when each side was, if it is bound. Follows
+/// udprelay's `isExpiredLocked`.
+pub(crate) fn deadline(seen: [Option<Moment>; 2], offered: Moment) -> (Moment, EndpointEnd) {
+    match seen {
+        [Some(first), Some(second)] => (first.min(second) + STEADY_STATE_LIFETIME, EndpointEnd::Idle),
+        _ => (offered + BIND_LIFETIME, EndpointEnd::NeverBound),
     }
 }

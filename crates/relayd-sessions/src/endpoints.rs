@@ -9,8 +9,8 @@ use relayd_common::sync::RwLock;
 use relayd_wire::geneve::MAX_VNI;
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey};
 
-use crate::endpoint::Service;
-use crate::{Account, Endpoint, EndpointEnd, Flows};
+use crate::endpoint::{Service, deadline};
+use crate::{Account, Endpoint, EndpointEnd, EndpointImage, Flows};
 
 /// Why no endpoint was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -89,24 +89,55 @@ impl Endpoints {
             return Ok(existing);
         }
         // The curve arithmetic happens outside the lock, which shards take for handshakes.
-        let shared = keys.map(|key| server.shared_with(key.as_bytes()));
+        let shared = keys.map(|key| Some(server.shared_with(key.as_bytes())));
         let mut index = self.0.write();
         if let Some(existing) = index.existing_or_room(&keys, owner.as_deref(), now)? {
             return Ok(existing);
         }
         let vni = index.next_vni();
         index.last_lamport_id += 1;
-        let service = index.service.clone();
-        let endpoint = Arc::new(Endpoint::new(vni, index.last_lamport_id, keys, shared, owner, service, now));
-        index.by_pair.insert(keys, endpoint.clone());
-        if let Some(owner) = &endpoint.owner {
-            index.by_owner.insert((owner.key, vni));
-            index.by_party.insert((owner.key, vni));
+        let image = EndpointImage {
+            vni,
+            lamport_id: index.last_lamport_id,
+            keys,
+            server: Arc::new(server.clone()),
+            parties: owner.iter().map(|owner| owner.key).collect(),
+            owner,
+            since: now,
+            offered: now,
+            sides: Default::default(),
+        };
+        let endpoint = Endpoint::new(image, shared, index.service.clone());
+        Ok(Allocation { endpoint: index.insert(endpoint, false), is_new: true })
+    }
+
+    /// The last VNI and the last Lamport ID that were given out.
+    pub fn last_ids(&self) -> (u32, u64) {
+        let index = self.0.read();
+        (index.last_vni, index.last_lamport_id)
+    }
+
+    /// Call it before the first allocation.
+    pub fn continue_after(&self, vni: u32, lamport_id: u64) {
+        let mut index = self.0.write();
+        index.last_vni = vni;
+        index.last_lamport_id = lamport_id;
+    }
+
+    /// Carries on an earlier process's endpoint, unless it has expired, its pair has another, or there is no room.
+    pub fn restore(&self, image: EndpointImage, now: Moment) -> bool {
+        let mut index = self.0.write();
+        let is_free = !index.by_vni.contains_key(&image.vni) && !index.by_pair.contains_key(&image.keys);
+        let is_sound = (1..=MAX_VNI).contains(&image.vni) && image.keys[0] < image.keys[1];
+        let seen = image.sides.map(|side| side.path.map(|_| side.last_seen));
+        if !(is_free && is_sound && index.by_vni.len() < index.limit && now < deadline(seen, image.offered).0)
+        {
+            return false;
         }
-        let (check_at, _) = endpoint.deadline();
-        index.by_check.insert((check_at, vni));
-        index.by_vni.insert(vni, Entry { endpoint: endpoint.clone(), check_at, is_named: false });
-        Ok(Allocation { endpoint, is_new: true })
+        let is_named = image.parties.len() > 1;
+        let endpoint = Endpoint::new(image, [None, None], index.service.clone());
+        index.insert(endpoint, is_named);
+        true
     }
 
     pub fn get(&self, vni: u32) -> Option<Arc<Endpoint>> {
@@ -198,6 +229,18 @@ impl Index {
         } else {
             Ok(None)
         }
+    }
+
+    fn insert(&mut self, endpoint: Endpoint, is_named: bool) -> Arc<Endpoint> {
+        let endpoint = Arc::new(endpoint);
+        let vni = endpoint.vni;
+        self.by_pair.insert(endpoint.keys, endpoint.clone());
+        self.by_owner.extend(endpoint.owner.iter().map(|owner| (owner.key, vni)));
+        self.by_party.extend(endpoint.parties().into_iter().map(|key| (key, vni)));
+        let (check_at, _) = endpoint.deadline();
+        self.by_check.insert((check_at, vni));
+        self.by_vni.insert(vni, Entry { endpoint: endpoint.clone(), check_at, is_named });
+        endpoint
     }
 
     fn add_parties(&mut self, vni: u32, keys: &[NodeKey], most: usize) -> bool {

@@ -19,7 +19,7 @@ mod ticket;
 pub use account::{Account, Connection};
 pub use connection::{ConnectionFlags, ConnectionOf};
 pub use destinations::Destinations;
-pub use endpoint::{Bindings, Endpoint, EndpointEnd};
+pub use endpoint::{Bindings, Endpoint, EndpointEnd, EndpointImage, SideImage};
 pub use endpoints::{AllocateError, Allocation, Endpoints};
 pub use flow::{Activity, Flow, FlowKind, Leg, Match};
 pub use flows::{FlowEvent, FlowListener, Flows, OpenFlow};

@@ -117,6 +117,28 @@ impl<S> Clients<S> {
         Ok(())
     }
 
+    /// Adds a client that the target has answered before, if there is room.
+    pub fn adopt(
+        &mut self,
+        address: SocketAddr,
+        last_seen: Moment,
+        open: impl FnOnce() -> Option<S>,
+    ) -> bool {
+        let Some(session) = (self.all.len() < self.room).then(open).flatten() else { return false };
+        self.all.insert(address, Client { session, last_seen, answered: true, waiting_since: None });
+        *self.answered.entry(network(&address)).or_default() += 1;
+        true
+    }
+
+    /// Its place in the counts goes at the next sweep.
+    pub fn remove(&mut self, address: &SocketAddr) {
+        self.all.remove(address);
+    }
+
+    pub fn clear(&mut self) {
+        *self = Self::new(self.room);
+    }
+
     /// Drops idle clients. `last_seen` tells of traffic that did not pass through here, and the later time counts.
     pub fn expire(&mut self, now: Moment, last_seen: impl Fn(&S) -> Moment) {
         self.all.retain(|_, client| {

@@ -5,5 +5,5 @@ mod hub;
 mod mac;
 
 pub use clients::{Clients, ForwardDrop};
-pub use hub::{Delivery, Hub, HubDrop, Router};
+pub use hub::{Delivery, Hub, HubDrop, Member, Router};
 pub use mac::Mac1;

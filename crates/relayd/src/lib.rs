@@ -32,6 +32,7 @@ mod edge;
 mod report;
 
 mod builder;
+mod flow_store;
 mod relay;
 mod reload;
 mod services;
@@ -42,8 +43,8 @@ pub use api::Tailnet;
 pub use api::{
     Acme, Addresses, Applicant, ClientSession, DerpMap, DerpMapFormat, DropCount, Endpoint, EndpointRecord,
     EndpointSession, EndpointSide, Error, ErrorKind, Event, Events, ForwardedPort, Home, HubMember, Io,
-    KernelForwarding, Ktls, Limits, MeshLink, MonthlyUsage, Pem, PinCpus, ProxyHeader, Sessions, Stats,
-    TailnetSession, TenantLimits, Tls, Traffic, Verdict,
+    KernelForwarding, Ktls, Limits, MeshLink, MonthlyUsage, Pem, PinCpus, ProxyHeader, Reloaded, Sessions,
+    Stats, TailnetSession, TenantLimits, Tls, Traffic, Verdict,
 };
 pub use builder::Builder;
 pub use relay::Relay;

@@ -95,11 +95,7 @@ impl Relay {
         let account = self.services.core.table.find(&key);
         let connections = account.map(|account| account.expel(Close::Disconnected)).unwrap_or_default();
         connections.iter().for_each(|connection| self.services.derp.close(connection, Close::Disconnected));
-        self.services
-            .udp
-            .all
-            .iter()
-            .fold(!connections.is_empty(), |any, service| service.disconnect(&key) | any)
+        self.services.udp.all().fold(!connections.is_empty(), |any, service| service.disconnect(&key) | any)
     }
 
     /// Ends once each of the relay's runtimes has taken a turn, so a watchdog can put a time limit on it. Works on
@@ -116,13 +112,23 @@ impl Relay {
         Events(self.services.core.events.subscribe())
     }
 
-    /// Stops accepting, gives queued packets two seconds to leave, closes every socket and ends every
+    /// Stores the UDP flows, stops accepting, gives queued packets two seconds to leave, closes every socket and ends every
     /// thread. It blocks until then.
     pub fn shutdown(self) {}
 
     /// The same without blocking the caller's thread. Works on any async runtime.
     pub async fn shutdown_async(mut self) {
+        let store = self.services.flow_store.clone();
+        if let Some(front_door) = self.services.front_door.get() {
+            let _ = front_door.spawn_blocking(move || store.save(true)).await;
+        }
         self.running.stop().await;
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.services.flow_store.save(true);
     }
 }
 

@@ -1,43 +1,86 @@
 //! Changes a running relay's settings, wholly or not at all.
 
+use relayd_runtime::vital;
+
 use crate::base::metering::Policy;
-use crate::config::{Config, MeshOptions, ProxyOptions, SiteOptions};
+use crate::config::{Config, HubOptions, MeshOptions, Settings, SiteOptions};
 use crate::control::admission::Sources;
-use crate::{Builder, Error, Relay};
+use crate::start::check_ports;
+use crate::{Builder, Error, Relay, Reloaded};
 
 impl Relay {
-    /// Applies the admission, limits and mesh peers of `builder`, and reads the certificate files again. It
-    /// blocks while it reads files. On an error nothing has changed, and so no key is revoked: call it again.
-    ///
-    /// Every other setting keeps its value until a restart. Those that `builder` would change are returned, by
-    /// the names of their [`Builder`] methods, and as `wireguard` for any of the forwarder's or the hub's.
+    /// As [`Self::reconfigure`], but returns only the settings that need a restart.
     pub fn reload(&self, builder: Builder) -> Result<Vec<&'static str>, Error> {
+        self.reconfigure(builder).map(|reloaded| reloaded.needs_restart)
+    }
+
+    /// Applies what `builder` says of admission, limits, mesh peers, tailnets, the hub's members, forwarded ports,
+    /// advertised addresses, trusted proxies, certificate files and the admin token, and reads every file again.
+    /// What stays the same is not disturbed, and what is removed ends at once. Every other setting keeps its value
+    /// until a restart; the hub's address goes by the name `wireguard`.
+    ///
+    /// It blocks while it reads files and looks names up. On an error nothing has changed, and so no key is revoked:
+    /// call it again.
+    pub fn reconfigure(&self, builder: Builder) -> Result<Reloaded, Error> {
         let services = &self.services;
         let Builder(mut settings) = builder;
-        // These wait for a restart, and a fault in them should not.
-        ProxyOptions::parse(&settings)?;
-        SiteOptions::parse(&settings)?;
-        MeshOptions::parse(&settings)?;
-
-        let mut waiting = settings.keep_fixed(&services.settings);
-        // New peers would refuse the key that is in use.
-        let keeps_mesh = waiting.contains(&"mesh_key");
-        if keeps_mesh && std::mem::take(&mut settings.mesh_with) != services.settings.mesh_with {
-            waiting.push("mesh_with");
-        }
+        let mut applied = services.applied.lock();
+        let reloaded = hold_back(&mut settings, &applied)?;
         let config = Config::parse(&settings)?;
-        let sources = Sources::load(&config.admission, !services.directory.is_empty())?;
+        check_ports(&config)?;
+        let sources = Sources::load(&config.admission, config.has_tailnets())?;
         services.admission.check_stays_private(&sources)?;
         let policy = Policy::load(&config.metering, &config.state)?;
+        #[cfg(feature = "tailnet")]
+        let nodes = services.tailnet.tailnets.prepare(&config.tailnets, &config.state)?;
+        let forwards = services.udp.forwards.bind(&config.forwards)?;
         // It checks and applies in one step, so nothing that can fail may follow it.
         services.identity.reload_certificate(&config.identity.tls)?;
 
+        let _on_front_door = services.front_door.get().map(|runtime| runtime.enter());
+        #[cfg(feature = "tailnet")]
+        crate::control::tailnet::replace(&services.tailnet, nodes);
         services.admission.replace(sources);
         services.allocator.set_for_anyone(config.allocate_for_anyone);
         services.metering.replace(policy);
-        if !keeps_mesh {
-            services.mesh.set_peers(config.mesh.peers);
+        services.mesh.set_peers(config.mesh.peers);
+        services.reporter.proxies.replace(config.proxies);
+        *services.admin_token.write() = config.admin.and_then(|admin| admin.token);
+        services.udp.hub.iter().zip(&config.hub).for_each(|(hub, options)| hub.set_members(options));
+        if let Some(options) = config.peer_relay.filter(|_| settings.advertise != applied.advertise) {
+            services.udp.peer_relay.advertise(&options, config.identity.host.as_ref());
         }
-        Ok(waiting)
+        for service in services.udp.forwards.replace(forwards, &services.udp.kernel) {
+            services.added_services.iter().for_each(|shard| drop(shard.try_send(service.clone())));
+            tokio::spawn(vital(service.maintain()));
+        }
+        services.reporter.needs_restart.lock().clone_from(&reloaded.needs_restart);
+        *applied = settings;
+        Ok(reloaded)
     }
+}
+
+/// Puts back what only a restart can change, and what depends on that.
+fn hold_back(settings: &mut Settings, applied: &Settings) -> Result<Reloaded, Error> {
+    // These may wait for a restart, and a fault in them should not.
+    SiteOptions::parse(settings)?;
+    MeshOptions::parse(settings)?;
+    HubOptions::parse(settings)?;
+
+    let mut held_back = Vec::new();
+    // New peers would refuse the key that is in use.
+    if settings.mesh_key != applied.mesh_key && settings.mesh_with != applied.mesh_with {
+        settings.mesh_with.clone_from(&applied.mesh_with);
+        held_back.push("mesh_with");
+    }
+    if settings.hub.is_some() != applied.hub.is_some() {
+        settings.hub_members.clone_from(&applied.hub_members);
+    }
+    // A listener that is about to go, or to move to loopback, must not lose its token first.
+    if settings.admin != applied.admin && settings.admin_token.is_none() {
+        settings.admin_token.clone_from(&applied.admin_token);
+    }
+    let mut reloaded = settings.keep_fixed(applied);
+    reloaded.needs_restart.extend(held_back);
+    Ok(reloaded)
 }

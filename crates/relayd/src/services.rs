@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
+use tokio::sync::mpsc;
 
 use crate::base::core::Core;
 use crate::base::identity::Identity;
@@ -10,11 +12,13 @@ use crate::base::metering::Metering;
 use crate::config::Settings;
 use crate::control::admission::Admission;
 use crate::control::allocator::Allocator;
-use crate::control::directory::Directory;
 use crate::control::mesh::Mesh;
 use crate::dataplane::UdpServices;
 use crate::dataplane::derp::Derp;
+use crate::dataplane::udp::UdpService;
+use crate::flow_store::FlowStore;
 use crate::report::Reporter;
+use crate::report::admin::Token;
 use crate::{Addresses, DerpMap, Error, Tls};
 
 pub(crate) struct Services {
@@ -28,9 +32,16 @@ pub(crate) struct Services {
     pub udp: Arc<UdpServices>,
     pub admission: Arc<Admission>,
     pub allocator: Arc<Allocator>,
-    pub directory: Arc<dyn Directory>,
     pub mesh: Arc<Mesh>,
     pub reporter: Arc<Reporter>,
+    pub flow_store: Arc<FlowStore>,
+    pub admin_token: Token,
+    #[cfg(feature = "tailnet")]
+    pub tailnet: Arc<crate::control::tailnet::Handles>,
+    /// The settings in force. A reload holds the lock throughout.
+    pub applied: Mutex<Settings>,
+    /// For each shard, the UDP services that a reload has added.
+    pub added_services: Vec<mpsc::Sender<Arc<dyn UdpService>>>,
     pub front_door: OnceLock<Handle>,
 }
 

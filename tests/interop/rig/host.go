@@ -103,6 +103,12 @@ func (h *Host) Move() {
 	h.ip("link set uplink up\naddress flush dev uplink\naddress add %v/24 dev uplink\nroute add default via %v", h.Address, h.gateway)
 }
 
+// Remap makes a NAT router give every flow another port, as after a timeout.
+func (h *Host) Remap() {
+	// Masquerading forgets the flows of an address that goes away.
+	h.ip("address flush dev uplink\naddress add %v/24 dev uplink\nroute add default via %v", h.Address, h.gateway)
+}
+
 // BlockUDP makes a router drop UDP in silence, until the result is called.
 func (h *Host) BlockUDP() (unblock func()) {
 	h.nft(`add table ip firewall

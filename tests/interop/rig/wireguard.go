@@ -110,6 +110,15 @@ func (w *WireGuard) Endpoint(peer *WireGuard) netip.AddrPort {
 	return netip.MustParseAddrPort(pattern.FindStringSubmatch(state)[1])
 }
 
+// Handshakes is when the device last completed one with each peer.
+func (w *WireGuard) Handshakes() string {
+	state, err := w.device.IpcGet()
+	Check(w.t, err)
+	times := regexp.MustCompile(`last_handshake_time_nsec=\d+`).FindAllString(state, -1)
+	slices.Sort(times)
+	return fmt.Sprint(times)
+}
+
 func (w *WireGuard) echo() {
 	for {
 		select {
@@ -169,6 +178,11 @@ func (w *WireGuard) deliver(peer *WireGuard, body []byte) bool {
 		case <-time.After(250 * time.Millisecond):
 		}
 	}
+}
+
+// Done counts the chunks that have gone there and back.
+func (tr *Transfer) Done() int64 {
+	return tr.done.Load()
 }
 
 // Advance waits until StepChunks more have gone there and back.

@@ -7,6 +7,7 @@ pub mod derper;
 pub mod doctor;
 mod format;
 pub mod keygen;
+pub mod reload;
 pub mod serve;
 pub mod status;
 pub mod summary;

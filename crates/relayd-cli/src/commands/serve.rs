@@ -7,11 +7,12 @@ use relayd_common::shortage;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::reload::{Changes, Outcome, Requests, reply};
 use crate::process::capabilities::drop_loading_capabilities;
 use crate::process::logging::{self, LogLevel};
 use crate::process::{Failure, print, systemd};
 
-/// Runs the relay until SIGTERM or SIGINT. On SIGHUP it applies what `read_again` gives.
+/// Runs the relay until SIGTERM or SIGINT. On SIGHUP or `relayd reload` it applies what `read_again` gives.
 pub fn run(
     builder: Builder,
     inherited: Vec<TcpListener>,
@@ -25,16 +26,24 @@ pub fn run(
         let mut terminate = signal(SignalKind::terminate()).map_err(no_signals)?;
         let mut interrupt = signal(SignalKind::interrupt()).map_err(no_signals)?;
         let mut hang_up = signal(SignalKind::hangup()).map_err(no_signals)?;
+        let requests = Requests::listen();
         let relay = inherited.into_iter().fold(builder, Builder::inherit_listener).start()?;
         drop_loading_capabilities();
         print_in_background(summary(&relay));
         systemd::notify(NotifyState::Ready);
         let reloads = async {
-            while hang_up.recv().await.is_some() {
-                retry_while_short(|| {
-                    read_again().and_then(|(builder, level)| reload(&relay, builder, level))
-                })
-                .await;
+            loop {
+                let caller = tokio::select! {
+                    Some(()) = hang_up.recv() => None,
+                    caller = requests.next() => Some(caller),
+                };
+                let cause = if caller.is_some() { "request" } else { "SIGHUP" };
+                let attempt =
+                    || read_again().and_then(|(builder, level)| reload(&relay, builder, level, cause));
+                let outcome = retry_while_short(attempt).await;
+                if let Some(caller) = caller {
+                    reply(caller, &outcome).await;
+                }
             }
         };
         let name = tokio::select! {
@@ -58,12 +67,17 @@ fn print_in_background(summary: String) {
 }
 
 /// A reload may carry a revocation, so one that fails for a shortage on this host is tried until that is over.
-async fn retry_while_short(reload: impl Fn() -> Result<(), String>) {
+async fn retry_while_short(reload: impl Fn() -> Outcome) -> Outcome {
     let mut has_warned = false;
-    while let Err((cause, is_shortage)) = shortage::watch(&reload) {
+    loop {
+        let (cause, is_shortage) = match shortage::watch(&reload) {
+            Ok(changes) => return Ok(changes),
+            Err(failure) => failure,
+        };
         if !is_shortage {
             tracing::error!("reload failed, and nothing changed: {cause}");
-            return tracing::error!("no key is revoked until that is corrected and SIGHUP is sent again");
+            tracing::error!("no key is revoked until that is corrected and SIGHUP is sent again");
+            return Err(cause);
         }
         if !std::mem::replace(&mut has_warned, true) {
             tracing::error!(
@@ -74,21 +88,23 @@ async fn retry_while_short(reload: impl Fn() -> Result<(), String>) {
     }
 }
 
-fn reload(relay: &Relay, builder: Builder, level: LogLevel) -> Result<(), String> {
-    let waiting = relay.reload(builder).map_err(|error| error.to_string())?;
+fn reload(relay: &Relay, builder: Builder, level: LogLevel, cause: &str) -> Outcome {
+    let reloaded = relay.reconfigure(builder).map_err(|error| error.to_string())?;
     logging::set_level(level);
-    if !waiting.is_empty() {
-        let options: Vec<_> = waiting.into_iter().map(option_name).collect();
-        tracing::warn!("these changes need a restart: {}", options.join(", "));
+    let names = |methods: Vec<&str>| methods.into_iter().map(option_name).collect::<Vec<_>>();
+    let changes = Changes { changed: names(reloaded.changed), needs_restart: names(reloaded.needs_restart) };
+    if !changes.needs_restart.is_empty() {
+        tracing::warn!("these changes need a restart: {}", changes.needs_restart.join(", "));
     }
-    tracing::info!("reloaded on SIGHUP");
-    Ok(())
+    tracing::info!(changed = ?changes.changed, "reloaded on {cause}");
+    Ok(changes)
 }
 
 /// The library names a setting by its builder method.
 fn option_name(method: &str) -> String {
     match method {
         "derp" => "listen".to_owned(),
+        "wireguard" => "wireguard-hub".to_owned(),
         "admin_token" | "mesh_key" => format!("the {}", method.replace('_', " ")),
         _ => method.replace('_', "-"),
     }

@@ -1,13 +1,12 @@
 //! The relay while the host runs out of something, or kills it.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::net::TcpStream;
 
 use inotify::{Inotify, WatchMask};
 
-use crate::rig::{
-    Home, LOCAL, Process, assert_carried, eventually, fails, field, metric, pair, start, status_of,
-};
+use crate::rig::{Home, LOCAL, Process, assert_carried, eventually, field, metric, pair, start, status_of};
 
 #[test]
 fn strangers_that_want_every_descriptor_stop_neither_traffic_nor_the_relays_own_work() {
@@ -39,11 +38,13 @@ fn auto_takes_epoll_when_the_rings_do_not_fit_the_limit_on_locked_memory() {
     let (relay, summary) = start(&mut home.relayd_after(limit, &options));
     assert_carried(pair(&summary));
     drop(relay);
-    // Some kernels count rings against the cgroup instead. There both start, on io_uring.
-    let mut insisting = home.relayd_after(limit, &format!("{options} --io uring"));
-    match field(&summary, "driver") {
-        "epoll" => drop(fails(&mut insisting, 1, &["locked memory"])),
-        _ => assert_eq!(field(&start(&mut insisting).1, "driver"), "io_uring"),
+    assert_eq!(field(&summary, "driver"), "epoll");
+    // Some kernels count rings against the cgroup instead, and there it starts.
+    let mut insisting = Process(home.relayd_after(limit, &format!("{options} --io uring")).spawn().unwrap());
+    let mut printed = BufReader::new(insisting.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    match printed.find(|line| line.starts_with("  driver")) {
+        Some(line) => assert_eq!(field(&line, "driver"), "io_uring"),
+        None => assert!(matches!(insisting.finish(), (Some(1), _, log) if log.contains("locked memory"))),
     }
 }
 

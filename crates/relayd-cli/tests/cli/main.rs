@@ -10,6 +10,7 @@ mod doctor;
 mod exhaustion;
 mod logs;
 mod rates;
+mod reload;
 mod rig;
 mod serve;
 mod shortage;

@@ -22,6 +22,10 @@ pub const CLOSE_WAIT: Duration = Duration::from_secs(5);
 
 /// The first and the longest pause before the server is dialled again.
 pub const REDIAL: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(15)];
+/// How long after losing the relay a client expects it back, as from a restart.
+pub const RESTART: Duration = Duration::from_secs(10);
+/// The pause between dials meanwhile, while the port is closed.
+pub const RESTART_REDIAL: Duration = Duration::from_millis(100);
 /// Between pings to the server.
 pub const SERVER_PING: Duration = Duration::from_secs(10);
 /// How long the server may send nothing, or take over one write.

@@ -35,8 +35,10 @@ pub const RESOLVE_SOONEST: Duration = Duration::from_secs(2);
 pub const RESOLVE_TIME: Duration = Duration::from_secs(10);
 /// How long a handshake waits before it counts as unanswered. WireGuard retries after 5 s.
 pub const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(4);
-/// How long a target must have answered nobody before another of its addresses is tried.
-pub const TARGET_SILENCE: Duration = Duration::from_secs(15);
+/// Addresses of a target's name that are tried side by side.
+pub const TARGET_ADDRESSES: usize = 4;
+/// How long another address must answer, while one that has worked does not, to take its place.
+pub const RIVAL_LEAD: Duration = Duration::from_secs(1);
 
 /// Members of the hub. Each initiation is checked against every one.
 pub const MEMBERS: usize = 4096;
@@ -60,6 +62,12 @@ pub const CALLER_LIFETIME: Duration = Duration::from_secs(30);
 pub const FAN_OUT: Rate = Rate::new(2000, 20_000);
 /// An initiation from the same address for the same member within this time is a retry.
 pub const RETRY_WINDOW: Duration = Duration::from_secs(20);
+/// Retries that are all copied to the group.
+pub const EAGER_RETRIES: u32 = 6;
+/// The first and the longest pause between copies after those.
+pub const FAN_OUT_PAUSE: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(60)];
+/// Addresses that a member may have moved to, because its data came from there.
+pub const ROAM_CANDIDATES: usize = 4;
 /// Initiations that wait for a response.
 pub const OFFERS: usize = 32_768;
 /// How long they and unconfirmed links last.

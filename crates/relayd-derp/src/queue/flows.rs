@@ -137,14 +137,23 @@ impl Flows {
         (self.flows[heaviest].bytes > spared).then(|| self.pop(heaviest, memory))?
     }
 
-    /// Takes chunks off the front of every flow for as long as `doomed` says so.
+    /// Half of what each waiting sender would hold if all held the same.
+    pub fn half_share(&self) -> usize {
+        self.bytes / self.backlogged.max(1) / 2
+    }
+
+    /// Takes chunks off the front of every flow that holds `spared` or more, for as long as `doomed` says so.
     pub fn drop_while(
         &mut self,
+        spared: usize,
         doomed: impl Fn(&Chunk) -> bool,
         memory: &mut QueueMemory,
         mut discard: impl FnMut(Chunk, &mut QueueMemory),
     ) {
         for place in 0..self.flows.len() {
+            if self.flows.get(place).is_some_and(|flow| flow.bytes < spared) {
+                continue;
+            }
             while self.flows.get(place).and_then(|flow| flow.chunks.front()).is_some_and(&doomed)
                 && let Some(chunk) = self.pop(place, memory)
             {

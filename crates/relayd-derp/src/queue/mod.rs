@@ -171,14 +171,21 @@ impl SendQueue {
     #[inline]
     pub fn drop_stale(&mut self, memory: &mut QueueMemory, discards: &Tally<Discard>, now: Moment) {
         if now.since(self.waiting_since) > QUEUE_AGE {
-            self.drop_while(|chunk| chunk.is_stale(now), Discard::Stale, memory, discards);
+            // A light sender's packets are late only for the others' sake. They go once those have gone.
+            self.drop_while(
+                self.data.half_share(),
+                |chunk| chunk.is_stale(now),
+                Discard::Stale,
+                memory,
+                discards,
+            );
         }
     }
 
     /// Empties the queue of a receiver that has left.
     pub fn abandon(&mut self, memory: &mut QueueMemory, discards: &Tally<Discard>) {
         memory.pool.give(std::mem::take(&mut self.control).frames);
-        self.drop_while(|_| true, Discard::ReceiverGone, memory, discards);
+        self.drop_while(0, |_| true, Discard::ReceiverGone, memory, discards);
     }
 
     /// Takes it off one shard's account. Its next change puts it on that of the shard where it then is.
@@ -194,6 +201,7 @@ impl SendQueue {
 
     fn drop_while(
         &mut self,
+        spared: usize,
         doomed: impl Fn(&Chunk) -> bool,
         reason: Discard,
         memory: &mut QueueMemory,
@@ -202,8 +210,9 @@ impl SendQueue {
         if doomed(&self.disco) {
             std::mem::take(&mut self.disco).discard(reason, &mut memory.pool, discards);
         }
-        self.data
-            .drop_while(doomed, memory, |chunk, memory| chunk.discard(reason, &mut memory.pool, discards));
+        self.data.drop_while(spared, doomed, memory, |chunk, memory| {
+            chunk.discard(reason, &mut memory.pool, discards)
+        });
         self.settle(memory);
     }
 }

@@ -102,6 +102,15 @@ fn stale_packets_are_dropped_and_control_frames_are_not() {
 }
 
 #[test]
+fn a_light_sender_loses_nothing_to_a_stall_that_makes_the_others_stale() {
+    let mut rig = Rig::new(usize::MAX);
+    (0..100).for_each(|_| rig.push(2, Lane::Data, 160));
+    (0..300).for_each(|_| rig.push(1, Lane::Data, 1400));
+    rig.now = rig.now + QUEUE_AGE * 2;
+    assert_eq!((rig.take().len(), rig.discards.get(Discard::Stale)), (100, 300));
+}
+
+#[test]
 fn a_spent_budget_costs_the_bulk_sender_of_the_receiver_that_is_behind() {
     const BUDGET: usize = 400_000;
     let mut rig = Rig::new(BUDGET);

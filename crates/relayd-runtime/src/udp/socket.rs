@@ -1,6 +1,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
 
 use libc::c_int;
 use socket2::{Socket, Type};
@@ -71,13 +72,18 @@ pub(super) fn set_option(socket: &impl AsRawFd, level: c_int, name: c_int, value
 
 /// A nonblocking UDP socket that belongs to the current thread's runtime.
 pub struct BatchSocket {
-    pub(super) io: AsyncFd<Socket>,
+    pub(super) io: AsyncFd<Arc<Socket>>,
     pub(super) is_ipv6: bool,
     pub(super) can_segment: bool,
 }
 
 impl BatchSocket {
     pub fn new(socket: Socket) -> io::Result<Self> {
+        Self::shared(Arc::new(socket))
+    }
+
+    /// Two shards may hold one socket for a moment, while a session changes hands.
+    pub fn shared(socket: Arc<Socket>) -> io::Result<Self> {
         let is_ipv6 = local_address(&socket)?.is_ipv6();
         // A kernel without GSO would ignore the control message and send one huge datagram.
         let can_segment = set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();

@@ -31,14 +31,10 @@ impl Callers {
         self.recent.iter().any(|(known, _)| known.remote == address)
     }
 
-    /// Appends the callers to `to`, within the fan-out rate, except for `from` and the address already there.
+    /// Appends the callers to `to`, within the fan-out rate, except for `from` and the addresses already there.
     pub fn fan_out(&mut self, from: SocketAddr, now: Moment, to: &mut Vec<UdpPath>) {
-        let home = to.first().map(|path| path.remote);
-        let others = self
-            .recent
-            .iter()
-            .map(|(path, _)| *path)
-            .filter(|path| path.remote != from && Some(path.remote) != home);
+        let taken: Vec<_> = to.iter().map(|path| path.remote).chain([from]).collect();
+        let others = self.recent.iter().map(|(path, _)| *path).filter(|path| !taken.contains(&path.remote));
         to.extend(others.take_while(|_| self.copies.take(FAN_OUT, now)));
     }
 }

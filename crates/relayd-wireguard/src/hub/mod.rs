@@ -4,6 +4,7 @@
 //! initiator's first data message shows that it accepted that response. From then on data goes by address and
 //! receiver index. The hub can verify none of this, so an accepted claim must never block a competing one.
 
+mod attempt;
 mod callers;
 mod reasons;
 mod router;
@@ -15,4 +16,4 @@ mod tests;
 
 pub use self::reasons::HubDrop;
 pub use self::router::{Delivery, Router};
-pub use self::shared::Hub;
+pub use self::shared::{Hub, Member};

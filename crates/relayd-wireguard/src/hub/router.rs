@@ -88,7 +88,9 @@ impl<'a> Router<'a> {
             self.sweep_at = now + SWEEP;
         }
         let route = match self.routes.entry((from.remote, index)) {
-            Entry::Occupied(cached) if now < cached.get().expires => cached.into_mut(),
+            Entry::Occupied(cached) if now < cached.get().expires && cached.get().local == from.local => {
+                cached.into_mut()
+            }
             entry => {
                 let route = self.hub.change(|state| state.route_data(*from, index, now));
                 entry.insert_entry(route.ok_or(HubDrop::UnknownIndex)?).into_mut()

@@ -1,7 +1,7 @@
 //! The sessions that handshakes have linked, and their flows.
 
-use std::collections::{BTreeMap, HashMap};
-use std::net::SocketAddr;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use relayd_common::limits::wireguard::{COLLISIONS, LINK_LIFETIME, LINKS};
@@ -43,6 +43,8 @@ impl HalfSession {
 #[derive(Debug)]
 pub(super) struct DataRoute {
     pub to: Vec<UdpPath>,
+    /// The relay's address that the sender used.
+    pub local: Option<IpAddr>,
     pub sender: usize,
     pub payer: Arc<Account>,
     /// Each session's counters, and the sender's side in it.
@@ -57,13 +59,15 @@ struct Published {
 }
 
 pub(super) struct Sessions {
-    /// Set when a half joins or replaces another under the same key.
+    /// Set when a half changes, or joins or replaces another under the same key.
     pub collided: bool,
     /// Sessions that the memory budget allows.
     pub room: usize,
     /// Strangers choose the keys, so this keeps the standard library's secretly seeded hash.
     halves: HashMap<RouteKey, Vec<HalfSession>>,
     published: BTreeMap<u64, Published>,
+    /// Each published session under both of its indices. The sweep removes those that have ended.
+    by_index: BTreeSet<(u32, u64)>,
     last_session: u64,
     /// Each member's public key and payer.
     members: Vec<(NodeKey, Arc<Account>)>,
@@ -72,14 +76,15 @@ pub(super) struct Sessions {
 }
 
 impl Sessions {
-    pub fn new(members: Vec<NodeKey>) -> Self {
+    pub fn new() -> Self {
         Self {
             collided: false,
             room: usize::MAX,
             halves: HashMap::new(),
             published: BTreeMap::new(),
+            by_index: BTreeSet::new(),
             last_session: 0,
-            members: members.into_iter().map(|key| (key, Account::keyless())).collect(),
+            members: Vec::new(),
             flows: Flows::default(),
             port: 0,
         }
@@ -90,6 +95,60 @@ impl Sessions {
         self.port = port;
         for ((_, payer), account) in self.members.iter_mut().zip(accounts) {
             *payer = account;
+        }
+    }
+
+    /// `number` is that of a member that has gone, or the next.
+    pub fn set_member(&mut self, number: usize, key: NodeKey, payer: Arc<Account>) {
+        match self.members.get_mut(number) {
+            Some(member) => *member = (key, payer),
+            None => self.members.push((key, payer)),
+        }
+    }
+
+    /// The members that send to `index` in a running session.
+    pub fn senders_to(&self, index: u32, now: Moment) -> impl Iterator<Item = usize> {
+        let sessions = self.by_index.range((index, 0)..=(index, u64::MAX)).take(COLLISIONS);
+        sessions.filter_map(move |&(_, session)| {
+            let key = self.published.get(&session)?.keys.into_iter().find(|key| key.1 == index)?;
+            let half = self.halves.get(&key)?.iter().find(|half| half.session() == Some(session))?;
+            (now < half.expires).then_some(half.sender)
+        })
+    }
+
+    /// Links a session that an earlier process had confirmed. Each side is a member, its path, and the index that it
+    /// sends to.
+    pub fn restore(&mut self, sides: [(usize, UdpPath, u32); 2], expires: Moment, now: Moment) -> bool {
+        self.last_session += 1;
+        let session = self.last_session;
+        let activity = Arc::new(Activity::default());
+        let keys = sides.map(|(_, path, index)| (path.remote, index));
+        for side in 0..2 {
+            let (receiver, to, _) = sides[1 - side];
+            let stage = Stage::Confirmed { session, side, activity: activity.clone() };
+            let half = HalfSession { to, sender: sides[side].0, receiver, expires, stage };
+            activity.record(side, 0, 0, now);
+            if self.insert(keys[side], half, now).is_err() {
+                return false;
+            }
+        }
+        self.publish(session, keys);
+        true
+    }
+
+    /// Answers the sender under `key` from the address of the relay's that it has just used.
+    fn follow_local(&mut self, key: RouteKey, from: UdpPath) {
+        let sessions: Vec<_> =
+            self.halves.get(&key).into_iter().flatten().filter_map(HalfSession::session).collect();
+        for session in sessions {
+            let Some(Published { keys, flow }) = self.published.get_mut(&session) else { continue };
+            let side = usize::from(keys[1] == key);
+            if flow.flow().legs[side].path != from {
+                flow.change(|flow| flow.legs[side].path = from);
+                let ways_back = self.halves.get_mut(&keys[1 - side]).into_iter().flatten();
+                ways_back.filter(|half| half.session() == Some(session)).for_each(|half| half.to = from);
+                self.collided = true;
+            }
         }
     }
 
@@ -153,7 +212,8 @@ impl Sessions {
             };
             ways_back.push((session, (half.to.remote, initiator_index), back));
         }
-        let route = self.copy_of(key);
+        self.follow_local(key, from);
+        let route = self.copy_of(key, from.local);
         for (session, back_key, back) in ways_back {
             // Without room the session carries nothing back, and the peers make a new one.
             if self.insert(back_key, back, now).is_ok() {
@@ -164,7 +224,7 @@ impl Sessions {
         route
     }
 
-    fn copy_of(&self, key: RouteKey) -> Option<DataRoute> {
+    fn copy_of(&self, key: RouteKey, local: Option<IpAddr>) -> Option<DataRoute> {
         let halves = self.halves.get(&key)?;
         let sender = halves.first()?.sender;
         let activities = halves.iter().filter_map(|half| match &half.stage {
@@ -173,6 +233,7 @@ impl Sessions {
         });
         Some(DataRoute {
             to: halves.iter().map(|half| half.to).collect(),
+            local,
             sender,
             payer: self.members[sender].1.clone(),
             activities: activities.collect(),
@@ -198,6 +259,7 @@ impl Sessions {
             is_ambiguous: is_shared(&self.halves, keys),
             ..Flow::new(FlowKind::Hub, legs, activity.clone())
         });
+        self.by_index.extend(keys.map(|(_, index)| (index, session)));
         self.published.insert(session, Published { keys, flow });
     }
 
@@ -220,6 +282,7 @@ impl Sessions {
     pub fn expire(&mut self, now: Moment) {
         self.remove_everywhere(|half| half.expires <= now);
         self.halves.retain(|_, halves| !halves.is_empty());
+        self.by_index.retain(|(_, session)| self.published.contains_key(session));
         // A burst of handshakes should not cost memory for good.
         self.halves.shrink_to(2 * self.halves.len());
     }

@@ -1,9 +1,10 @@
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use relayd_common::limits::wireguard::{STRANGER_INITIATIONS, STRANGER_MACS};
-use relayd_common::sync::{AtomicU64, Mutex};
+use relayd_common::limits::wireguard::{LINK_LIFETIME, STRANGER_INITIATIONS, STRANGER_MACS};
+use relayd_common::sync::{AtomicU64, Mutex, RwLock};
 use relayd_common::{Moment, Rate, UdpPath};
 use relayd_sessions::{Account, Flows};
 use relayd_wire::key::{KEY_LEN, NodeKey};
@@ -12,15 +13,24 @@ use super::HubDrop;
 use super::state::State;
 use crate::Mac1;
 
-struct Member {
+/// A public key, the number of its group, and who pays for what it sends.
+#[derive(Clone)]
+pub struct Member {
+    pub key: [u8; KEY_LEN],
+    pub group: usize,
+    pub payer: Arc<Account>,
+}
+
+struct Listed {
+    key: [u8; KEY_LEN],
     mac: Mac1,
     group: usize,
 }
 
-/// What all shards share. Members and groups are known by their numbers.
+/// What all shards share. A member keeps its number for as long as it is one.
 pub struct Hub {
-    members: Vec<Member>,
-    stranger_rate: Rate,
+    /// Locked before `state`, and for all of a handshake, so that no number changes hands meanwhile.
+    members: RwLock<Vec<Option<Listed>>>,
     /// Changes when a route that a shard may have cached does.
     pub(super) epoch: AtomicU64,
     pub(super) state: Mutex<State>,
@@ -29,13 +39,71 @@ pub struct Hub {
 impl Hub {
     /// Takes each member's public key and group.
     pub fn new(members: impl Iterator<Item = ([u8; KEY_LEN], usize)>) -> Self {
-        let (keys, members): (Vec<_>, Vec<_>) = members
-            .map(|(key, group)| (NodeKey::from_bytes(key), Member { mac: Mac1::of(&key), group }))
-            .unzip();
-        let groups = members.iter().map(|member| member.group + 1).max().unwrap_or(0);
-        let per_second = (STRANGER_MACS / members.len().max(1) as u64).clamp(1, STRANGER_INITIATIONS);
-        let state = Mutex::new(State::new(keys, groups));
-        Self { members, stranger_rate: Rate::new(per_second, per_second), epoch: AtomicU64::new(0), state }
+        let hub = Self {
+            members: RwLock::new(Vec::new()),
+            epoch: AtomicU64::new(0),
+            state: Mutex::new(State::new()),
+        };
+        hub.set_members(
+            members.map(|(key, group)| Member { key, group, payer: Account::keyless() }).collect(),
+        );
+        hub
+    }
+
+    /// Those that stay in their group are not disturbed. The sessions of the others end.
+    pub fn set_members(&self, wanted: Vec<Member>) {
+        let mut members = self.members.write();
+        let mut state = self.state.lock();
+        let groups: BTreeMap<_, _> = wanted.iter().map(|member| (member.key, member.group)).collect();
+        let mut left_groups = BTreeSet::new();
+        for (number, place) in members.iter_mut().enumerate() {
+            if let Some(gone) = place.take_if(|listed| groups.get(&listed.key) != Some(&listed.group)) {
+                state.disconnect(number);
+                left_groups.insert(gone.group);
+            }
+        }
+        let staying: BTreeMap<_, _> =
+            members.iter().flatten().map(|listed| (listed.key, listed.group)).collect();
+        staying.values().for_each(|group| _ = left_groups.remove(group));
+        left_groups.into_iter().for_each(|group| state.clear_group(group));
+
+        let mut number = 0;
+        for Member { key, group, payer } in
+            wanted.into_iter().filter(|member| !staying.contains_key(&member.key))
+        {
+            number += members[number..].iter().take_while(|place| place.is_some()).count();
+            if number == members.len() {
+                members.push(None);
+            }
+            members[number] = Some(Listed { key, mac: Mac1::of(&key), group });
+            state.grow(number, group);
+            state.sessions.set_member(number, NodeKey::from_bytes(key), payer);
+        }
+        self.epoch.fetch_add(1, Ordering::Release);
+    }
+
+    /// Each member's number.
+    pub fn numbers(&self) -> BTreeMap<[u8; KEY_LEN], usize> {
+        let members = self.members.read();
+        members
+            .iter()
+            .enumerate()
+            .filter_map(|(number, listed)| Some((listed.as_ref()?.key, number)))
+            .collect()
+    }
+
+    /// Carries on a session that an earlier process had confirmed, if its members still share a group. Each side is a
+    /// member, its path, and the index that it sends to.
+    pub fn restore(&self, sides: [(usize, UdpPath, u32); 2], expires: Moment, now: Moment) -> bool {
+        let members = self.members.read();
+        let [first, second] = sides.map(|(number, ..)| Some(members.get(number)?.as_ref()?.group));
+        if first.is_none() || first != second || expires <= now {
+            return false;
+        }
+        self.change(|state| {
+            sides.into_iter().for_each(|(member, path, _)| state.homes[member] = Some(path));
+            state.sessions.restore(sides, expires.min(now + LINK_LIFETIME), now)
+        })
     }
 
     /// Bounds its tables to what this many sessions need.
@@ -71,13 +139,6 @@ impl Hub {
         had_any
     }
 
-    /// The MACs are computed outside the lock.
-    fn addressee(&self, datagram: &[u8]) -> Result<(usize, usize), HubDrop> {
-        let member =
-            self.members.iter().position(|member| member.mac.matches(datagram)).ok_or(HubDrop::BadMac)?;
-        Ok((member, self.members[member].group))
-    }
-
     pub(super) fn initiate(
         &self,
         from: UdpPath,
@@ -86,9 +147,11 @@ impl Hub {
         now: Moment,
         to: &mut Vec<UdpPath>,
     ) -> Result<(), HubDrop> {
-        self.state.lock().pay_for_initiation(from.remote, self.stranger_rate, now)?;
+        let members = self.members.read();
+        let per_second = (STRANGER_MACS / members.len().max(1) as u64).clamp(1, STRANGER_INITIATIONS);
+        self.state.lock().pay_for_initiation(from.remote, Rate::new(per_second, per_second), now)?;
         let (member, group) =
-            self.addressee(datagram).inspect_err(|_| self.state.lock().penalize(from.remote, now))?;
+            addressee(&members, datagram).inspect_err(|_| self.state.lock().penalize(from.remote, now))?;
         self.state.lock().initiate(from, index, member, group, now, to)
     }
 
@@ -101,7 +164,8 @@ impl Hub {
         to: &mut Vec<UdpPath>,
     ) -> Result<(), HubDrop> {
         self.state.lock().pay_for_response(from.remote, indices[0], now)?;
-        let (initiator, group) = self.addressee(datagram)?;
+        let members = self.members.read();
+        let (initiator, group) = addressee(&members, datagram)?;
         self.change(|state| state.respond(from, indices, initiator, group, now, to))
     }
 
@@ -114,4 +178,12 @@ impl Hub {
         }
         outcome
     }
+}
+
+/// The member that a handshake message is for, and its group. The MACs are computed outside the state's lock.
+fn addressee(members: &[Option<Listed>], datagram: &[u8]) -> Result<(usize, usize), HubDrop> {
+    let mut listed =
+        members.iter().enumerate().filter_map(|(number, listed)| Some((number, listed.as_ref()?)));
+    let (number, member) = listed.find(|(_, member)| member.mac.matches(datagram)).ok_or(HubDrop::BadMac)?;
+    Ok((number, member.group))
 }

@@ -6,13 +6,13 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 
 use relayd_common::limits::wireguard::{
-    BAD_MAC_COST, COLLISIONS, HANDSHAKES_PER_SOURCE, OFFER_LIFETIME, OFFERS, RETRY_WINDOW, SOURCE_BUCKETS,
+    BAD_MAC_COST, COLLISIONS, HANDSHAKES_PER_SOURCE, OFFER_LIFETIME, OFFERS, ROAM_CANDIDATES, SOURCE_BUCKETS,
     SWEEP,
 };
 use relayd_common::{Bucket, Moment, Rate, UdpPath};
-use relayd_wire::key::NodeKey;
 
 use super::HubDrop;
+use super::attempt::Attempt;
 use super::callers::Callers;
 use super::sessions::{DataRoute, HalfSession, Sessions, Stage};
 
@@ -21,7 +21,8 @@ struct Offer {
     initiator: UdpPath,
     responder: usize,
     group: usize,
-    sent_home: Option<SocketAddr>,
+    /// The member's home, and the addresses that it may have moved to.
+    sent_to: Vec<SocketAddr>,
     fanned_out: bool,
     /// The sources of its responses. The limit is per source, so that none can use up another's.
     answered_by: Vec<SocketAddr>,
@@ -32,9 +33,12 @@ struct Offer {
 pub(super) struct State {
     /// Each member's last confirmed address.
     pub homes: Vec<Option<UdpPath>>,
+    /// For each member, the newest first: other addresses from which data with one of its indices has come. Anyone
+    /// on its path can send that, so they only get a copy of its next initiations.
+    candidates: Vec<Vec<UdpPath>>,
     pub sessions: Sessions,
     callers: Vec<Callers>,
-    attempts: HashMap<(SocketAddr, usize), Moment>,
+    attempts: HashMap<(SocketAddr, usize), Attempt>,
     offers: HashMap<u32, Vec<Offer>>,
     sources: Vec<Bucket>,
     source_hash: RandomState,
@@ -45,16 +49,17 @@ pub(super) struct State {
 impl Offer {
     fn reached(&self, address: SocketAddr, callers: &[Callers], now: Moment) -> bool {
         now < self.expires
-            && (self.sent_home == Some(address) || (self.fanned_out && callers[self.group].contains(address)))
+            && (self.sent_to.contains(&address) || (self.fanned_out && callers[self.group].contains(address)))
     }
 }
 
 impl State {
-    pub fn new(members: Vec<NodeKey>, groups: usize) -> Self {
+    pub fn new() -> Self {
         Self {
-            homes: vec![None; members.len()],
-            sessions: Sessions::new(members),
-            callers: (0..groups).map(|_| Callers::default()).collect(),
+            homes: Vec::new(),
+            candidates: Vec::new(),
+            sessions: Sessions::new(),
+            callers: Vec::new(),
             attempts: HashMap::new(),
             offers: HashMap::new(),
             sources: vec![Bucket::default(); SOURCE_BUCKETS],
@@ -62,6 +67,18 @@ impl State {
             strangers: Bucket::default(),
             sweep_at: Moment::START,
         }
+    }
+
+    /// Makes room for these numbers.
+    pub fn grow(&mut self, member: usize, group: usize) {
+        self.homes.resize(self.homes.len().max(member + 1), None);
+        self.candidates.resize(self.homes.len(), Vec::new());
+        self.callers.resize_with(self.callers.len().max(group + 1), Callers::default);
+    }
+
+    /// Forgets who has called in a group that is gone.
+    pub fn clear_group(&mut self, group: usize) {
+        self.callers[group] = Callers::default();
     }
 
     fn pay(&mut self, source: SocketAddr, now: Moment) -> Result<(), HubDrop> {
@@ -113,13 +130,13 @@ impl State {
             return Err(HubDrop::Full);
         }
         self.callers[group].note(from, now);
-        let is_retry = self
-            .attempts
-            .insert((from.remote, responder), now)
-            .is_some_and(|last| now.since(last) < RETRY_WINDOW);
+        let attempt = self.attempts.entry((from.remote, responder)).or_default();
+        let is_retry = attempt.note(now);
         let home = self.homes[responder].filter(|home| home.remote != from.remote);
-        let fanned_out = home.is_none() || is_retry;
+        let fanned_out = (home.is_none() || is_retry) && attempt.may_fan_out(now);
         to.extend(home);
+        to.extend(self.candidates[responder].iter().filter(|path| path.remote != from.remote));
+        let sent_to = to.iter().map(|path| path.remote).collect();
         if fanned_out {
             self.callers[group].fan_out(from.remote, now, to);
         }
@@ -134,14 +151,13 @@ impl State {
         if offers.len() >= COLLISIONS {
             return Err(HubDrop::Full);
         }
-        let sent_home = home.map(|home| home.remote);
         let expires = now + OFFER_LIFETIME;
         offers.reserve_exact(1);
         offers.push(Offer {
             initiator: from,
             responder,
             group,
-            sent_home,
+            sent_to,
             fanned_out,
             answered_by: Vec::new(),
             expires,
@@ -196,7 +212,9 @@ impl State {
 
     /// Routes a data message, which confirms the sessions that it belongs to.
     pub fn route_data(&mut self, from: UdpPath, index: u32, now: Moment) -> Option<DataRoute> {
-        self.sessions.route(from, index, now, |half, initiator_index| {
+        let route = self.sessions.route(from, index, now, |half, initiator_index| {
+            [half.sender, half.receiver].into_iter().for_each(|member| self.candidates[member].clear());
+            self.attempts.entry((from.remote, half.receiver)).and_modify(Attempt::succeed);
             self.homes[half.sender] = Some(from);
             self.homes[half.receiver] = Some(half.to);
             // The initiator has accepted a response, so it wants no other.
@@ -206,17 +224,39 @@ impl State {
                     offers.remove();
                 }
             }
-        })
+        });
+        match &route {
+            Some(route) => {
+                let home = self.homes[route.sender].as_mut().filter(|home| home.remote == from.remote);
+                home.into_iter().for_each(|home| *home = from);
+            }
+            None => self.note_candidate(from, index, now),
+        }
+        route
+    }
+
+    /// An idle member that has moved sends only keep-alives, and so never calls.
+    fn note_candidate(&mut self, from: UdpPath, index: u32, now: Moment) {
+        for member in self.sessions.senders_to(index, now) {
+            let candidates = &mut self.candidates[member];
+            if self.homes[member].is_none_or(|home| home.remote != from.remote) {
+                candidates.retain(|known| known.remote != from.remote);
+                candidates.insert(0, from);
+                candidates.truncate(ROAM_CANDIDATES);
+            }
+        }
     }
 
     pub fn disconnect(&mut self, member: usize) -> bool {
         self.homes[member] = None;
+        self.candidates[member].clear();
+        self.offers.values_mut().for_each(|offers| offers.retain(|offer| offer.responder != member));
         self.sessions.disconnect(member)
     }
 
     pub fn sweep(&mut self, now: Moment) {
         self.sweep_at = now + SWEEP;
-        self.attempts.retain(|_, last| now.since(*last) < RETRY_WINDOW);
+        self.attempts.retain(|_, attempt| attempt.is_current(now));
         self.offers.retain(|_, offers| offers.iter().any(|offer| now < offer.expires));
         self.sessions.expire(now);
         // A burst of handshakes should not cost memory for good.

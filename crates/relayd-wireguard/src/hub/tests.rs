@@ -72,6 +72,39 @@ impl<'a> Rig<'a> {
 }
 
 #[test]
+fn an_idle_member_that_moves_gets_the_next_call_and_an_impostor_moves_nothing() {
+    let hub = hub();
+    let mut rig = Rig::new(&hub);
+    rig.connect((A, 1), (B, 2), [100, 200]);
+    rig.wait(40);
+    // A's keep-alive from its new port, and a stranger's copy of it.
+    assert_eq!(
+        [3, 4].map(|port| rig.data(port, 200)),
+        [Err(HubDrop::UnknownIndex), Err(HubDrop::UnknownIndex)]
+    );
+    assert_eq!(rig.data(2, 100), Ok(vec![1]));
+
+    assert_eq!(rig.initiate(2, A, 201), Ok(vec![1, 3, 4]));
+    assert_eq!(rig.respond(4, B, [201, 666]), Ok(vec![2]));
+    assert_eq!(rig.respond(3, B, [201, 101]), Ok(vec![2]));
+    assert_eq!(rig.data(2, 101), Ok(vec![3]));
+    rig.wait(40);
+    assert_eq!(rig.initiate(2, A, 202), Ok(vec![3]));
+}
+
+#[test]
+fn reserved_bytes_pass_with_a_mac_that_leaves_them_out() {
+    let hub = hub();
+    let mut rig = Rig::new(&hub);
+    rig.connect((A, 1), (B, 2), [100, 200]);
+    for (words, length) in [([1, 7], 148), ([4, 200], 80)] {
+        let mut datagram = Mac1::of(&[B; 32]).imitate(&words, length);
+        datagram[1..4].copy_from_slice(&[0x11, 0x22, 0x33]);
+        assert_eq!(rig.send(1, &datagram), Ok(vec![2]));
+    }
+}
+
+#[test]
 fn strangers_meet_and_data_then_goes_only_between_the_linked_addresses_until_the_session_is_old() {
     let hub = hub();
     let mut rig = Rig::new(&hub);

@@ -56,7 +56,7 @@ impl std::fmt::Debug for Pem {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Io {
-    /// io_uring where the system permits it, and epoll elsewhere.
+    /// Whichever measures faster, which is epoll.
     #[default]
     Auto,
     /// io_uring, or fail to start.

@@ -10,6 +10,7 @@ mod error;
 mod event;
 mod host;
 mod limits;
+mod reloaded;
 mod sessions;
 mod stats;
 #[cfg(feature = "tailnet")]
@@ -28,6 +29,7 @@ pub(crate) use self::error::{invalid, storage};
 pub use self::event::{Event, Events};
 pub(crate) use self::host::Host;
 pub use self::limits::{Limits, TenantLimits};
+pub use self::reloaded::Reloaded;
 pub use self::sessions::{ClientSession, ForwardedPort, HubMember, MeshLink, Sessions, TailnetSession};
 pub use self::stats::{DropCount, MonthlyUsage, Stats, Traffic};
 #[cfg(feature = "tailnet")]

@@ -17,7 +17,7 @@ pub(crate) struct Shares {
     pub tcp: Option<Share>,
     pub admin: Share,
     /// Those of logged-in clients.
-    descriptors: Share,
+    pub descriptors: Share,
     headroom: usize,
 }
 

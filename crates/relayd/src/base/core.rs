@@ -1,6 +1,8 @@
+use std::sync::Arc;
+
 use relayd_runtime::{Clock, Driver};
-use relayd_sessions::Table;
-use tokio::sync::broadcast;
+use relayd_sessions::{FlowEvent, FlowListener, Table};
+use tokio::sync::{Notify, broadcast};
 use tokio_util::sync::CancellationToken;
 
 use crate::Event;
@@ -12,6 +14,7 @@ pub(crate) struct Core {
     pub driver: Driver,
     pub shards: usize,
     pub events: broadcast::Sender<Event>,
+    pub flows_changed: Arc<FlowsChanged>,
     /// Cancelled when the relay begins to shut down.
     pub stopping: CancellationToken,
 }
@@ -20,5 +23,15 @@ impl Core {
     pub fn announce(&self, event: Event) {
         // An error means that nobody is subscribed.
         let _ = self.events.send(event);
+    }
+}
+
+/// Wakes the task that stores the flows.
+#[derive(Default)]
+pub(crate) struct FlowsChanged(pub Notify);
+
+impl FlowListener for FlowsChanged {
+    fn on_flow(&self, _: FlowEvent<'_>) {
+        self.0.notify_one();
     }
 }

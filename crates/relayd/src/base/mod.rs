@@ -2,6 +2,7 @@
 
 pub(crate) mod budget;
 pub(crate) mod core;
+pub(crate) mod flow_file;
 pub(crate) mod identity;
 pub(crate) mod ktls;
 pub(crate) mod listen;

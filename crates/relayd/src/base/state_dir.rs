@@ -17,6 +17,7 @@ const FORMAT: u32 = 1;
 /// A private directory of small text files, each either whole or absent whenever the process dies.
 ///
 /// Nothing is written until a file is missing, so a complete directory may be read-only.
+#[derive(Clone)]
 pub(crate) struct StateDir {
     path: PathBuf,
     /// Whether it is relayd's own, and so has a format file.
@@ -128,6 +129,27 @@ impl StateDir {
             return Ok(());
         }
         self.write(&self.lock_for(name)?, name, text).map_err(|cause| self.unwritable(name, cause))
+    }
+
+    pub fn remove(&self, name: &str) {
+        let _ = fs::remove_file(self.path.join(name));
+    }
+
+    /// Locks an empty file until the result is dropped. Fails if another process holds it.
+    pub fn hold(&self, name: &str) -> Result<File, Error> {
+        let path = self.path.join(name);
+        let file = File::open(&path).or_else(|_| {
+            let _directory = self.lock()?;
+            File::options().append(true).create(true).mode(0o600).open(&path)
+        });
+        let file = file.map_err(|cause| self.unwritable(name, cause))?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => Err(storage(format!(
+                "another relay holds {}; give each relay its own hostname or state directory",
+                path.display()
+            ))),
+            _ => Ok(file),
+        }
     }
 
     /// Locks the directory and sees that it has its format file.

@@ -60,6 +60,13 @@ pub(crate) struct Config {
 }
 
 impl Config {
+    pub fn has_tailnets(&self) -> bool {
+        #[cfg(feature = "tailnet")]
+        return !self.tailnets.is_empty();
+        #[cfg(not(feature = "tailnet"))]
+        false
+    }
+
     pub fn parse(settings: &Settings) -> Result<Self, Error> {
         Ok(Self {
             runtime: RuntimeOptions::parse(settings)?,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::api::Hook;
-use crate::{Home, Io, KernelForwarding, Ktls, Limits, PinCpus, ProxyHeader, Tls};
+use crate::{Home, Io, KernelForwarding, Ktls, Limits, PinCpus, ProxyHeader, Reloaded, Tls};
 
 /// Declares each option as `name: Type = rule`. There is no way to leave the rule out.
 macro_rules! settings {
@@ -17,12 +17,13 @@ macro_rules! settings {
         }
 
         impl Settings {
-            /// Puts back what only a restart can change, and names each such option that differed.
-            pub fn keep_fixed(&mut self, running: &Self) -> Vec<&'static str> {
-                let mut waiting = Vec::new();
-                $($(#[cfg($cfg)])? waiting.extend($rule(&mut self.$field, &running.$field));)+
-                waiting.dedup();
-                waiting
+            /// Puts back what only a restart can change, and names each option that differs.
+            pub fn keep_fixed(&mut self, running: &Self) -> Reloaded {
+                let mut reloaded = Reloaded::default();
+                $($(#[cfg($cfg)])? $rule(&mut self.$field, &running.$field, &mut reloaded);)+
+                reloaded.changed.dedup();
+                reloaded.needs_restart.dedup();
+                reloaded
             }
         }
     };
@@ -31,16 +32,16 @@ macro_rules! settings {
 settings! {
     hostname: Option<String> = restart("hostname"),
     derp: Option<SocketAddr> = restart("derp"),
-    tls: Tls = live_between_pems,
+    tls: Tls = live_within_its_kind,
     stun: Option<SocketAddr> = restart("stun"),
     peer_relay: Option<SocketAddr> = restart("peer_relay"),
-    advertise: Vec<String> = restart("advertise"),
+    advertise: Vec<String> = live("advertise"),
     admin: Option<SocketAddr> = restart("admin"),
-    admin_token: Option<String> = restart("admin_token"),
+    admin_token: Option<String> = live("admin_token"),
     state_dir: Option<PathBuf> = restart("state_dir"),
     mesh_key: Option<String> = restart("mesh_key"),
     /// A reload holds it back while the key waits for a restart.
-    mesh_with: Vec<String> = live,
+    mesh_with: Vec<String> = live("mesh_with"),
     key_file: Option<PathBuf> = restart("derper_key_file"),
     http: Option<SocketAddr> = restart("http"),
     shards: Option<usize> = restart("shards"),
@@ -53,7 +54,7 @@ settings! {
     udp_buffer: Option<usize> = restart("udp_buffer"),
     memory_limit: Option<usize> = restart("memory_limit"),
     keep_file_limit: bool = restart("raise_file_limit"),
-    proxy_header: Option<ProxyHeader> = restart("proxy_header"),
+    proxy_header: Option<ProxyHeader> = live("proxy_header"),
     home: Home = restart("home"),
     retired: bool = restart("retired"),
     bootstrap_dns: Vec<String> = restart("bootstrap_dns"),
@@ -64,22 +65,22 @@ settings! {
     tcp_keepalive: Duration = restart("tcp_keepalive"),
     tcp_user_timeout: Duration = restart("tcp_user_timeout"),
     tcp_write_timeout: Option<Duration> = restart("tcp_write_timeout"),
-    forwards: Vec<ForwardSetting> = restart("wireguard"),
+    forwards: Vec<ForwardSetting> = live("wireguard_forward"),
     hub: Option<SocketAddr> = restart("wireguard"),
     /// Each member's group and public key.
-    hub_members: Vec<(String, String)> = restart("wireguard"),
-    trusted_proxies: Vec<String> = restart("trusted_proxy"),
+    hub_members: Vec<(String, String)> = live("wireguard_peer"),
+    trusted_proxies: Vec<String> = live("trusted_proxy"),
     #[cfg(feature = "tailnet")]
-    tailnets: Vec<crate::Tailnet> = restart("tailnet"),
-    limits: Limits = live,
-    keys_files: Vec<Tenanted<PathBuf>> = live,
-    verify_urls: Vec<Tenanted<String>> = live,
-    tailscaled_sockets: Vec<Tenanted<PathBuf>> = live,
-    hook: Option<Hook> = live,
-    fail_open: bool = live,
-    require_all_checks: bool = live,
-    admit_anyone: bool = live,
-    allocate_for_anyone: bool = live,
+    tailnets: Vec<crate::Tailnet> = live("tailnet"),
+    limits: Limits = live("limits"),
+    keys_files: Vec<Tenanted<PathBuf>> = live("allow_keys_file"),
+    verify_urls: Vec<Tenanted<String>> = live("verify_url"),
+    tailscaled_sockets: Vec<Tenanted<PathBuf>> = live("tailscaled_socket"),
+    hook: Option<Hook> = live_unnoticed,
+    fail_open: bool = live("fail_open"),
+    require_all_checks: bool = live("require_all_checks"),
+    admit_anyone: bool = live("admit_anyone"),
+    allocate_for_anyone: bool = live("allocate_for_anyone"),
     inherited: Vec<Arc<TcpListener>> = only_at_start,
     /// Set while they are only being checked: files that are missing are made in memory only.
     dry_run: bool = only_at_start,
@@ -93,32 +94,38 @@ pub(crate) struct ForwardSetting {
 }
 
 /// A source of admission, and the tenant of the keys that it admits.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Tenanted<T> {
     pub tenant: Option<String>,
     pub value: T,
 }
 
-/// The reload must then apply it, from the parsed [`Config`](super::Config).
-fn live<T>(_wanted: &mut T, _running: &T) -> Option<&'static str> {
-    None
+/// The reload must then apply it, from the parsed [`Config`](super::Config). `name` is that of the builder's method.
+fn live<T: PartialEq>(name: &'static str) -> impl Fn(&mut T, &T, &mut Reloaded) {
+    move |wanted, running, reloaded| reloaded.changed.extend((wanted != running).then_some(name))
 }
+
+/// The same for what cannot be compared.
+fn live_unnoticed<T>(_wanted: &mut T, _running: &T, _: &mut Reloaded) {}
 
 /// It describes one start and not the relay, so a difference means nothing.
-fn only_at_start<T: Clone>(wanted: &mut T, running: &T) -> Option<&'static str> {
+fn only_at_start<T: Clone>(wanted: &mut T, running: &T, _: &mut Reloaded) {
     wanted.clone_from(running);
-    None
 }
 
-/// `name` is that of the builder's method.
-fn restart<T: Clone + PartialEq>(name: &'static str) -> impl Fn(&mut T, &T) -> Option<&'static str> {
-    move |wanted, running| (std::mem::replace(wanted, running.clone()) != *running).then_some(name)
+fn restart<T: Clone + PartialEq>(name: &'static str) -> impl Fn(&mut T, &T, &mut Reloaded) {
+    move |wanted, running, reloaded| {
+        reloaded
+            .needs_restart
+            .extend((std::mem::replace(wanted, running.clone()) != *running).then_some(name));
+    }
 }
 
-fn live_between_pems(wanted: &mut Tls, running: &Tls) -> Option<&'static str> {
-    if matches!((&*wanted, running), (Tls::Pem(_), Tls::Pem(_))) {
-        None
-    } else {
-        restart("tls")(wanted, running)
+fn live_within_its_kind(wanted: &mut Tls, running: &Tls, reloaded: &mut Reloaded) {
+    match (&*wanted, running) {
+        (Tls::Pem(_), Tls::Pem(_)) | (Tls::Files { .. }, Tls::Files { .. }) => {
+            live("tls")(wanted, running, reloaded)
+        }
+        _ => restart("tls")(wanted, running, reloaded),
     }
 }

@@ -10,6 +10,7 @@ use super::settings::{ForwardSetting, Settings};
 use crate::Error;
 use crate::api::invalid;
 
+#[derive(Clone, PartialEq)]
 pub(crate) struct ForwardOptions {
     pub listen: SocketAddr,
     /// A valid `host:port`.
@@ -41,11 +42,10 @@ pub(crate) struct HubOptions {
 pub(crate) struct Member {
     pub key: [u8; KEY_LEN],
     pub group: String,
-    pub group_number: usize,
 }
 
 impl HubOptions {
-    pub(super) fn parse(settings: &Settings) -> Result<Option<Self>, Error> {
+    pub fn parse(settings: &Settings) -> Result<Option<Self>, Error> {
         if settings.hub.is_some() == settings.hub_members.is_empty() {
             return Err(invalid(
                 "a WireGuard hub needs both an address (wireguard-hub) and members (wireguard-peer)",
@@ -71,7 +71,7 @@ fn parse_members(configured: &[(String, String)]) -> Result<Vec<Member>, Error> 
         let key = parse_key(text)
             .map_err(|cause| invalid(format!("WireGuard peer {count} of the group {group:?}: {cause}")))?;
         match numbers.insert(key, *number) {
-            None => members.push(Member { key, group: group.clone(), group_number: *number }),
+            None => members.push(Member { key, group: group.clone() }),
             Some(earlier) if earlier == *number => {}
             Some(_) => {
                 let key = text.trim();

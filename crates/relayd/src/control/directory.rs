@@ -1,5 +1,6 @@
 //! What admission, the allocator and the reports need to know of the relay's tailnets.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
@@ -30,6 +31,16 @@ pub(crate) trait Directory: Send + Sync {
     /// Makes an endpoint end with the grant of the key that asked for it.
     fn lease(&self, _key: NodeKey, _vni: u32) {}
 
+    /// The tailnets that an endpoint depends on.
+    fn leases(&self, _vni: u32) -> Vec<Lease> {
+        Vec::new()
+    }
+
+    /// Takes over an earlier process's leases, if they all still hold.
+    fn restore_leases(&self, _vni: u32, leases: &[Lease]) -> bool {
+        leases.is_empty()
+    }
+
     fn sessions(&self) -> Vec<TailnetSession> {
         Vec::new()
     }
@@ -42,3 +53,6 @@ pub(crate) struct NoTailnets;
 
 #[cfg(not(feature = "tailnet"))]
 impl Directory for NoTailnets {}
+
+/// A tailnet's name, the nodes whose place in it an endpoint depends on, and whether each asked for it.
+pub(crate) type Lease = (String, BTreeMap<NodeKey, bool>);

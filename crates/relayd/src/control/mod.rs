@@ -4,5 +4,6 @@ pub(crate) mod admission;
 pub(crate) mod allocator;
 pub(crate) mod directory;
 pub(crate) mod mesh;
+pub(crate) mod stored_endpoints;
 #[cfg(feature = "tailnet")]
 pub(crate) mod tailnet;

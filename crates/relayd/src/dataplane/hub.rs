@@ -1,58 +1,118 @@
 //! The WireGuard hub: joins its logic to a port and to the session table.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use relayd_common::limits::wireguard::SWEEP;
 use relayd_runtime::spawn_vital;
 use relayd_runtime::udp::Train;
-use relayd_sessions::{Account, Match};
+use relayd_sessions::{Account, Flow, Match};
 use relayd_wire::wireguard::key_text;
-use relayd_wireguard::{Hub, HubDrop, Router};
+use relayd_wireguard::{Hub, HubDrop, Member, Router};
+use serde::{Deserialize, Serialize};
 
 use super::udp::{Batch, Handler, PortSpec, ShardSocket, UdpEnv, UdpPort, UdpService, datagrams};
+use crate::base::flow_file::{Loaded, Now, StoredPath, WallTime};
 use crate::config::HubOptions;
 use crate::{Error, HubMember, NodeKey, Sessions, Stats, Traffic};
 
 pub(super) const NAME: &str = "the WireGuard hub";
 
-pub(super) struct HubService {
+pub(crate) struct HubService {
     port: UdpPort<HubDrop>,
     hub: Hub,
-    /// Each member's group, and the account of its public key.
-    members: Vec<(String, Arc<Account>)>,
+    /// In the order of the options: each member's group, and the account of its public key.
+    members: Mutex<Vec<(String, Arc<Account>)>>,
+    /// A group keeps its number over a reload.
+    groups: Mutex<BTreeMap<String, usize>>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct StoredSession {
+    /// Each side's public key, its path, and the index that it sends to.
+    sides: [(NodeKey, StoredPath, u32); 2],
+    expires: WallTime,
 }
 
 impl HubService {
     pub fn bind(options: &HubOptions, env: &UdpEnv) -> Result<Arc<Self>, Error> {
         let spec = PortSpec { name: NAME, label: "wireguard_hub", forwards: true };
         let port = UdpPort::bind(spec, Some(options.listen), env)?;
-        let table = &env.core.table;
-        let mut members = Vec::new();
-        for member in &options.members {
-            let account = table.account(NodeKey::from_bytes(member.key), None);
-            account.set_default_tenant(member.group.as_str().into());
-            members.push((member.group.clone(), account));
-        }
-        let accounts = members.iter().map(|(_, account)| account.clone()).collect();
-        let hub = Hub::new(options.members.iter().map(|member| (member.key, member.group_number)))
-            .with_room_for(env.budget.udp_sessions)
-            .with_flows(table.flows.clone(), port.address.map_or(0, |address| address.port()), accounts);
-        Ok(Arc::new(Self { port, hub, members }))
+        let hub = Hub::new(std::iter::empty()).with_room_for(env.budget.udp_sessions).with_flows(
+            env.core.table.flows.clone(),
+            port.address.map_or(0, |address| address.port()),
+            Vec::new(),
+        );
+        let service = Self { port, hub, members: Mutex::default(), groups: Mutex::default() };
+        service.set_members(options);
+        service.restore();
+        Ok(Arc::new(service))
     }
 
     pub fn address(&self) -> Option<SocketAddr> {
         self.port.address
     }
+
+    pub fn set_members(&self, options: &HubOptions) {
+        let mut groups = self.groups.lock();
+        let wanted: BTreeSet<_> = options.members.iter().map(|member| &member.group).collect();
+        // No new group takes a number that is only now being given up, or a member could slip into it unnoticed.
+        let taken: BTreeSet<_> = groups.values().copied().collect();
+        let mut free = (0..).filter(|number| !taken.contains(number));
+        groups.retain(|name, _| wanted.contains(name));
+        let mut listed = Vec::new();
+        let mut members = Vec::new();
+        for member in &options.members {
+            let tenant: Arc<str> = member.group.as_str().into();
+            let payer =
+                self.port.env.core.table.account(NodeKey::from_bytes(member.key), Some(tenant.clone()));
+            payer.set_default_tenant(tenant);
+            let group =
+                *groups.entry(member.group.clone()).or_insert_with(|| free.next().unwrap_or_default());
+            listed.push((member.group.clone(), payer.clone()));
+            members.push(Member { key: member.key, group, payer });
+        }
+        self.hub.set_members(members);
+        *self.members.lock() = listed;
+    }
+
+    fn restore(&self) {
+        let now = Now::at(self.port.env.core.clock.now());
+        let loaded = self.port.file.as_ref().and_then(|file| file.load::<Vec<StoredSession>>(now));
+        let Some(Loaded { flows, is_stale: false }) = loaded else { return };
+        let numbers = self.hub.numbers();
+        let restore = |session: &&StoredSession| {
+            let sides = session
+                .sides
+                .map(|(key, path, index)| Some((*numbers.get(key.as_bytes())?, path.into(), index)));
+            let [Some(first), Some(second)] = sides else { return false };
+            self.hub.restore([first, second], now.to_moment(session.expires), now.moment)
+        };
+        tracing::info!(
+            restored = flows.iter().filter(restore).count(),
+            stored = flows.len(),
+            "hub sessions carry on"
+        );
+    }
+}
+
+fn stored(flow: &Flow, now: Now) -> Option<StoredSession> {
+    let side = |side: usize| match flow.legs[side].matches {
+        Match::WireGuardIndex(index) => Some((*flow.keys.get(side)?, flow.legs[side].path.into(), index)),
+        _ => None,
+    };
+    Some(StoredSession { sides: [side(0)?, side(1)?], expires: now.to_wall(flow.expires?) })
 }
 
 impl UdpService for HubService {
     fn serve(self: Arc<Self>, shard: usize) -> io::Result<()> {
         if let Some((socket, receiver)) = ShardSocket::take(&self.port, shard)? {
             spawn_vital(move || async move {
-                let handler = HubHandler { router: Router::new(&self.hub), members: &self.members };
+                let handler = HubHandler { router: Router::new(&self.hub) };
                 socket.serve(&self.port, receiver, handler).await;
             });
         }
@@ -72,6 +132,18 @@ impl UdpService for HubService {
         Some((self.port.address?, Match::WireGuardIndex(0)))
     }
 
+    fn save(&self, is_last: bool) -> bool {
+        let core = &self.port.env.core;
+        let now = Now::at(core.clock.now());
+        let gather = || {
+            let sessions: Vec<_> =
+                core.table.flows.all().iter().filter_map(|flow| stored(flow, now)).collect();
+            let has_any = !sessions.is_empty();
+            (sessions, has_any)
+        };
+        self.port.file.as_ref().is_some_and(|file| file.save(now, is_last, gather))
+    }
+
     fn add_stats(&self, stats: &mut Stats) {
         stats.wireguard_hub_sessions = self.hub.sessions(self.port.env.core.clock.now()) as u64;
         stats.wireguard_hub_forwarded = self.port.total(|counters| &counters.forwarded);
@@ -79,24 +151,23 @@ impl UdpService for HubService {
     }
 
     fn add_sessions(&self, sessions: &mut Sessions) {
-        let members = self.members.iter().zip(self.hub.addresses());
-        sessions.hub_members.extend(members.map(|((group, account), address)| HubMember {
+        let numbers = self.hub.numbers();
+        let addresses = self.hub.addresses();
+        sessions.hub_members.extend(self.members.lock().iter().map(|(group, account)| HubMember {
             public_key: key_text(account.key.as_bytes()),
             group: group.clone(),
-            address,
+            address: numbers.get(account.key.as_bytes()).and_then(|&number| *addresses.get(number)?),
             received: Traffic::of(&account.relayed),
         }));
     }
 
     fn disconnect(&self, key: &NodeKey) -> bool {
-        let member = self.members.iter().position(|(_, account)| account.key == *key);
-        member.is_some_and(|member| self.hub.disconnect(member))
+        self.hub.numbers().get(key.as_bytes()).is_some_and(|&member| self.hub.disconnect(member))
     }
 }
 
 struct HubHandler<'s> {
     router: Router<'s>,
-    members: &'s [(String, Arc<Account>)],
 }
 
 impl Handler for HubHandler<'_> {
@@ -109,7 +180,7 @@ impl Handler for HubHandler<'_> {
             (run, Err(why)) => batch.discard(why, run, segment),
             (run, Ok(delivery)) => {
                 // A handshake's sender is not known, so nobody pays for it.
-                if delivery.sender.is_none_or(|member| batch.charge(&self.members[member].1, run, segment)) {
+                if delivery.payer().is_none_or(|payer| batch.charge(payer, run, segment)) {
                     delivery.record(datagrams(run, segment), run.len() as u64, batch.now);
                     delivery.to.iter().for_each(|path| batch.forward(path, run, segment));
                 }

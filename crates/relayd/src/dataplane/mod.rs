@@ -2,6 +2,7 @@
 
 pub(crate) mod derp;
 mod forward;
+mod forwards;
 mod hub;
 mod kernel;
 pub(crate) mod peer_relay;
@@ -11,21 +12,23 @@ pub(crate) mod udp;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use self::forward::Forward;
+use self::forwards::Forwards;
 use self::hub::HubService;
 use self::kernel::Kernel;
 use self::peer_relay::PeerRelay;
 pub(crate) use self::stun::Stun;
 use self::udp::{UdpEnv, UdpService};
-use crate::Error;
 use crate::config::Config;
+use crate::{Error, Stats};
 
 /// Every UDP service. Only those that others must name have a field of their own.
 pub(crate) struct UdpServices {
-    pub all: Vec<Arc<dyn UdpService>>,
+    /// Those that last as long as the relay.
+    fixed: Vec<Arc<dyn UdpService>>,
+    pub forwards: Forwards,
     pub stun: Arc<Stun>,
     pub peer_relay: Arc<PeerRelay>,
-    pub hub_address: Option<SocketAddr>,
+    pub hub: Option<Arc<HubService>>,
     pub kernel: Kernel,
 }
 
@@ -45,15 +48,23 @@ impl UdpServices {
     pub fn bind(config: &Config, env: &UdpEnv) -> Result<Self, Error> {
         let stun = Stun::bind(config.stun, env)?;
         let peer_relay = PeerRelay::bind(config.peer_relay.as_ref(), config.identity.host.as_ref(), env)?;
-        let mut all: Vec<Arc<dyn UdpService>> = vec![peer_relay.clone(), stun.clone()];
-        for options in &config.forwards {
-            all.push(Forward::bind(options, env)?);
-        }
+        let forwards = Forwards::new(&config.forwards, env)?;
         let hub = config.hub.as_ref().map(|options| HubService::bind(options, env)).transpose()?;
-        let hub_address = hub.as_ref().and_then(|hub| hub.address());
-        all.extend(hub.map(|hub| hub as Arc<dyn UdpService>));
-        let ports: Vec<_> = all.iter().filter_map(|service| service.forwarding_port()).collect();
+        let mut fixed: Vec<Arc<dyn UdpService>> = vec![peer_relay.clone(), stun.clone()];
+        fixed.extend(hub.clone().map(|hub| hub as _));
+        let all = fixed.iter().cloned().chain(forwards.all());
+        let ports: Vec<_> = all.filter_map(|service| service.forwarding_port()).collect();
         let kernel = Kernel::start(config.kernel_forwarding, &ports, env)?;
-        Ok(Self { all, stun, peer_relay, hub_address, kernel })
+        Ok(Self { fixed, forwards, stun, peer_relay, hub, kernel })
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = Arc<dyn UdpService>> {
+        self.fixed.iter().cloned().chain(self.forwards.all())
+    }
+
+    pub fn add_stats(&self, stats: &mut Stats) {
+        self.all().for_each(|service| service.add_stats(stats));
+        self.forwards.add_removed(stats);
+        self.kernel.add_stats(stats);
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use relayd_common::{Moment, Reason, Tally};
 use relayd_sessions::Connection;
 
@@ -17,8 +18,9 @@ use crate::control::directory::Directory;
 use crate::control::mesh::Mesh;
 use crate::dataplane::UdpServices;
 use crate::dataplane::derp::Derp;
+use crate::edge::front_door::Proxies;
 use crate::edge::site::{Bootstrap, Upgrades};
-use crate::{ClientSession, NodeKey, Sessions, Stats, Traffic};
+use crate::{ClientSession, NodeKey, ProxyHeader, Sessions, Stats, Traffic};
 
 relayd_common::reasons! {
     /// Why the admin listener refused a request or closed a connection.
@@ -56,6 +58,9 @@ pub(crate) struct Reporter {
     pub bootstrap: Arc<Bootstrap>,
     pub upgrades: Arc<Upgrades>,
     pub admin_refusals: Tally<AdminRefusal>,
+    pub proxies: Arc<Proxies>,
+    /// The settings that the last reload could not change.
+    pub needs_restart: Mutex<Vec<&'static str>>,
 }
 
 impl Reporter {
@@ -88,6 +93,8 @@ impl Reporter {
             usage_save_failures: self.metering.save_failures.get(),
             pin: self.identity.pin(),
             memory: self.shares.parts().map(part).collect(),
+            proxy_protocol: self.proxies.options().header == Some(ProxyHeader::ProxyProtocol),
+            needs_restart: self.needs_restart.lock().clone(),
             kernel: self.udp.kernel.condition(),
             room: self.shares.condition(self.identity.tls.is_some()),
             process: if detail >= Detail::Process { read_process() } else { Process::default() },
@@ -97,8 +104,7 @@ impl Reporter {
     fn stats(&self) -> Stats {
         let mut stats = Stats::default();
         self.derp.add_stats(&mut stats);
-        self.udp.all.iter().for_each(|service| service.add_stats(&mut stats));
-        self.udp.kernel.add_stats(&mut stats);
+        self.udp.add_stats(&mut stats);
         self.directory.add_stats(&mut stats);
         self.allocator.add_stats(&mut stats);
         self.metering.add_stats(&mut stats);
@@ -114,7 +120,7 @@ impl Reporter {
         }
         if detail == Detail::Sessions {
             let table = &self.derp.core.table;
-            self.udp.all.iter().for_each(|service| service.add_sessions(&mut sessions));
+            self.udp.all().for_each(|service| service.add_sessions(&mut sessions));
             sessions.endpoints = self.udp.peer_relay.endpoints(now);
             sessions.endpoint_history = self.udp.peer_relay.history.records(now);
             let relaying = sessions.endpoints.iter().filter(|endpoint| endpoint.stage() == "relaying");

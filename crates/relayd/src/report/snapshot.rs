@@ -19,7 +19,6 @@ pub(crate) struct Facts {
     pub addresses: Addresses,
     pub server_key: NodeKey,
     pub derp_url: Option<String>,
-    pub proxy_protocol: bool,
     /// What the host granted.
     pub conditions: Vec<Condition>,
 }
@@ -50,6 +49,8 @@ pub(crate) struct Snapshot {
     pub memory: Vec<MemoryPart>,
     pub room: Condition,
     pub kernel: Condition,
+    pub proxy_protocol: bool,
+    pub needs_restart: Vec<&'static str>,
     /// Empty if only the counts were asked for.
     pub process: Process,
 }

@@ -8,14 +8,12 @@ use relayd_wire::status::Condition;
 use super::threads::{Running, thread_error};
 use crate::{Error, ErrorKind, Io};
 
-/// Only making every shard's ring shows whether they fit the limit on locked memory.
+/// `auto` is epoll, which measures as fast or faster. Only making every shard's ring shows whether they fit the limit
+/// on locked memory.
 pub(super) fn start_shards(io: Io, pins: &[Option<usize>]) -> Result<(Running, Driver, Condition), Error> {
-    let on_epoll = |summary, problem| {
+    if io != Io::Uring {
         let running = Running::with_shards(Driver::Epoll, pins).map_err(thread_error)?;
-        Ok((running, Driver::Epoll, Condition::new("io_uring", summary, problem)))
-    };
-    if io == Io::Epoll {
-        return on_epoll("not used, because io is set to epoll", None);
+        return Ok((running, Driver::Epoll, Condition::new("io_uring", "not used; epoll is", None)));
     }
     let error = match Driver::probe_uring().and_then(|()| Running::with_shards(Driver::Uring, pins)) {
         Ok(running) => return Ok((running, Driver::Uring, Condition::new("io_uring", "in use", None))),
@@ -27,12 +25,7 @@ pub(super) fn start_shards(io: Io, pins: &[Option<usize>]) -> Result<(Running, D
         }
         _ => "A seccomp profile such as Docker's, or the sysctl kernel.io_uring_disabled, may deny it",
     };
-    if io == Io::Uring {
-        let problem =
-            format!("io_uring is not available: {error}. {fix}. Allow it there, or set io to auto or epoll.");
-        return Err(Error::new(ErrorKind::System, problem).because(error));
-    }
-    tracing::info!("using epoll, because io_uring is not available: {error}");
-    let problem = format!("{error}. {fix}. epoll is about as fast: set io to epoll to say that it will do.");
-    on_epoll("not available, so epoll is in use", Some(problem))
+    let problem =
+        format!("io_uring is not available: {error}. {fix}. Allow it there, or set io to auto or epoll.");
+    Err(Error::new(ErrorKind::System, problem).because(error))
 }

@@ -3,18 +3,19 @@
 use std::io;
 use std::sync::Arc;
 
+use relayd_common::limits::restart::RESTORE_WAIT;
 use relayd_common::limits::shard::DRAIN;
 use relayd_runtime::vital;
 use tokio::net::TcpListener;
+use tokio::time::timeout;
 
 use super::threads::Ready;
 use crate::Tls;
 use crate::base::budget::Shares;
 use crate::base::ktls::Offload;
 use crate::base::listen::Listeners;
-use crate::config::{AdminOptions, ProxyOptions};
 #[cfg(feature = "tailnet")]
-use crate::control::tailnet::{self, Tailnets};
+use crate::control::tailnet;
 use crate::control::{allocator, mesh};
 use crate::edge::site::Pages;
 use crate::edge::{front_door, plain_http};
@@ -26,12 +27,8 @@ pub(super) struct FrontDoor {
     pub shares: Arc<Shares>,
     pub listeners: Listeners,
     pub threads: usize,
-    pub proxies: ProxyOptions,
     pub ktls: Option<Offload>,
     pub pages: Arc<Pages>,
-    pub admin: Option<AdminOptions>,
-    #[cfg(feature = "tailnet")]
-    pub tailnets: Arc<Tailnets>,
 }
 
 impl FrontDoor {
@@ -42,10 +39,9 @@ impl FrontDoor {
         let runtime = runtime.worker_threads(self.threads).thread_name("relayd-door").enable_all().build()?;
         let services = self.services.clone();
         let shares = self.shares.clone();
-        #[cfg(feature = "tailnet")]
-        let tailnets = self.tailnets.clone();
         services.front_door.get_or_init(|| runtime.handle().clone());
         let served = runtime.block_on(async {
+            let _ = timeout(RESTORE_WAIT, tokio::spawn(vital(services.flow_store.clone().restore()))).await;
             self.spawn_tasks();
             self.spawn_listeners()?;
             let _ = ready.send(Ok(()));
@@ -56,7 +52,7 @@ impl FrontDoor {
         services.udp.kernel.finish();
         services.metering.finish();
         #[cfg(feature = "tailnet")]
-        tailnets.finish();
+        services.tailnet.tailnets.finish();
         served
     }
 
@@ -67,30 +63,23 @@ impl FrontDoor {
         tokio::spawn(vital(derp.clone().announce_quotas()));
         tokio::spawn(vital(admission.clone().keep_checking()));
         tokio::spawn(vital(mesh::maintain(self.services.mesh.clone())));
-        for service in &udp.all {
-            tokio::spawn(vital(service.clone().maintain()));
+        tokio::spawn(vital(self.services.flow_store.clone().keep_saving()));
+        for service in udp.all() {
+            tokio::spawn(vital(service.maintain()));
         }
         let udp_services = udp.clone();
         tokio::spawn(vital(async move { udp_services.kernel.maintain().await }));
         self.pages.bootstrap.keep_fresh();
         self.services.metering.spawn();
         #[cfg(feature = "tailnet")]
-        tailnet::spawn(tailnet::Handles {
-            core: self.services.core.clone(),
-            tailnets: self.tailnets.clone(),
-            identity: identity.clone(),
-            admission: admission.clone(),
-            derp: derp.clone(),
-            derp_port: self.services.addresses.derp.map(|address| address.port()),
-            peer_relay: udp.peer_relay.clone(),
-        });
+        tailnet::spawn(&self.services.tailnet);
     }
 
     fn spawn_listeners(self) -> io::Result<()> {
         let services = &self.services;
         if let Some(listener) = self.listeners.derp {
             let handles = front_door::Handles {
-                proxies: self.proxies,
+                proxies: services.reporter.proxies.clone(),
                 ktls: self.ktls,
                 shares: self.shares.clone(),
                 identity: services.identity.clone(),
@@ -104,9 +93,9 @@ impl FrontDoor {
             };
             front_door::spawn(handles, TcpListener::from_std(listener)?, self.threads);
         }
-        if let Some((options, listener)) = self.admin.zip(self.listeners.admin) {
+        if let Some(listener) = self.listeners.admin {
             tokio::spawn(vital(admin::serve(
-                options,
+                services.admin_token.clone(),
                 services.reporter.clone(),
                 TcpListener::from_std(listener)?,
             )));

@@ -10,34 +10,41 @@ use std::net::TcpListener;
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
+use parking_lot::{Mutex, RwLock};
 use relayd_common::limits::memory::STARTUP_DESCRIPTORS;
 use relayd_common::limits::shard::{EVENT_BACKLOG, MAX_FRONT_DOOR_THREADS};
+use relayd_common::limits::wireguard::FORWARDS;
 use relayd_common::{Budget, Resources, Share, Tally};
-use relayd_runtime::{Clock, Driver, host};
+use relayd_runtime::{Clock, Driver, host, spawn_vital};
 use relayd_sessions::Table;
 use relayd_wire::status::Condition;
-use tokio::sync::broadcast;
+use tokio::sync::{broadcast, mpsc};
 
 use self::front_door::FrontDoor;
 pub(crate) use self::plan::Plan;
+pub(crate) use self::ports::check_ports;
 pub(crate) use self::threads::Running;
 use self::threads::thread_error;
 use crate::base::budget::Shares;
-use crate::base::core::Core;
+use crate::base::core::{Core, FlowsChanged};
 use crate::base::ktls::Offload;
 use crate::base::metering::Metering;
+use crate::base::state_dir::StateDir;
 use crate::base::{listen, process};
 use crate::config::{Config, Settings};
 use crate::control::admission::Admission;
 use crate::control::allocator::Allocator;
 use crate::control::mesh::Mesh;
+use crate::control::stored_endpoints::StoredEndpoints;
 use crate::dataplane::UdpServices;
 use crate::dataplane::derp::{self, Derp};
 use crate::dataplane::udp::UdpEnv;
+use crate::edge::front_door::Proxies;
 use crate::edge::site::{Bootstrap, Pages};
+use crate::flow_store::FlowStore;
 use crate::report::{Detail, Facts, Reporter, varz};
 use crate::services::{self, Services};
-use crate::{Addresses, Error, ProxyHeader};
+use crate::{Addresses, Error};
 
 pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), Error> {
     let Plan { config, policy, sources, mut identity, tailnets } = Plan::new(&settings)?;
@@ -74,14 +81,16 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         driver,
         shards,
         events: broadcast::Sender::new(EVENT_BACKLOG),
+        flows_changed: Arc::default(),
         stopping: running.stopping.clone(),
     });
+    core.table.flows.subscribe(Arc::<FlowsChanged>::downgrade(&core.flows_changed));
     let identity = Arc::new(identity);
     let metering = Arc::new(Metering::new(policy, core.clock));
     // The clients of forwarded ports have a socket each, and get at most half of the descriptors.
-    let forward_clients =
-        if config.forwards.is_empty() { 0 } else { (budget.descriptors / 2).min(budget.udp_sessions) };
-    let shares = Arc::new(Shares::new(budget, peers, budget.descriptors - forward_clients));
+    let forward_sockets = (budget.descriptors / 2).min(budget.udp_sessions);
+    let set_aside = if config.forwards.is_empty() { 0 } else { forward_sockets };
+    let shares = Arc::new(Shares::new(budget, peers, budget.descriptors - set_aside));
 
     let forwarding_ports = udp_ports - usize::from(config.stun.is_some());
     let env = UdpEnv {
@@ -89,7 +98,10 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         metering: metering.clone(),
         budget,
         buffer_bytes: config.runtime.udp_buffer.unwrap_or(budget.udp_socket_bytes(forwarding_ports)),
-        forward_clients: forward_clients / (shards * config.forwards.len()).max(1),
+        forward_sockets: Share::new(forward_sockets),
+        borrowed_sockets: config.forwards.is_empty().then(|| shares.descriptors.clone()),
+        state: StateDir::of(&config.state)?,
+        host: config.identity.host.as_ref().map(ToString::to_string).unwrap_or_default(),
     };
     let udp = Arc::new(UdpServices::bind(&config, &env)?);
     conditions.splice(..0, udp_buffers(&udp));
@@ -101,7 +113,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         http: bound(&listeners.http),
         stun: udp.stun.port.address,
         peer_relay: udp.peer_relay.port.address,
-        wireguard_hub: udp.hub_address,
+        wireguard_hub: udp.hub.as_ref().and_then(|hub| hub.address()),
     };
 
     let Config { runtime, admin, proxies, site, mesh, allocate_for_anyone, .. } = config;
@@ -120,7 +132,6 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
             addresses,
             server_key: identity.key.node_key(),
             derp_url: map.and_then(|map| map.url(identity.tls.is_some())),
-            proxy_protocol: proxies.header == Some(ProxyHeader::ProxyProtocol),
             conditions,
         }),
         shares: shares.clone(),
@@ -135,13 +146,31 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         bootstrap: Arc::new(Bootstrap::new(&site.bootstrap)),
         upgrades: Arc::default(),
         admin_refusals: Tally::default(),
+        proxies: Arc::new(Proxies::new(proxies)),
+        needs_restart: Mutex::default(),
     });
     let pages = Arc::new(Pages {
         options: site,
         bootstrap: reporter.bootstrap.clone(),
         render_varz: varz_of(reporter.clone()),
     });
+    let endpoints = StoredEndpoints::load(udp.peer_relay.clone(), admission.clone(), tailnets.clone());
+    let (added_services, additions): (_, Vec<_>) = (0..shards).map(|_| mpsc::channel(2 * FORWARDS)).unzip();
     let services = Arc::new(Services {
+        flow_store: FlowStore::new(core.clone(), udp.clone(), endpoints),
+        admin_token: Arc::new(RwLock::new(admin.and_then(|admin| admin.token))),
+        #[cfg(feature = "tailnet")]
+        tailnet: Arc::new(crate::control::tailnet::Handles {
+            core: core.clone(),
+            tailnets: tailnets.clone(),
+            identity: identity.clone(),
+            admission: admission.clone(),
+            derp: derp.clone(),
+            derp_port: addresses.derp.map(|address| address.port()),
+            peer_relay: udp.peer_relay.clone(),
+        }),
+        applied: Mutex::new(settings.clone()),
+        added_services,
         settings,
         addresses,
         core,
@@ -151,17 +180,23 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         udp,
         admission,
         allocator,
-        directory: tailnets.clone(),
         mesh,
         reporter,
         front_door: OnceLock::new(),
     });
 
-    for (index, mailbox) in mailboxes.into_iter().enumerate() {
+    for (index, (mailbox, mut additions)) in mailboxes.into_iter().zip(additions).enumerate() {
         let services = services.clone();
         let serve = move |ready: threads::Ready| async move {
             services.udp.kernel.drop_capabilities();
-            let _ = ready.send(services.udp.all.iter().try_for_each(|service| service.clone().serve(index)));
+            let _ = ready.send(services.udp.all().try_for_each(|service| service.serve(index)));
+            spawn_vital(move || async move {
+                while let Some(service) = additions.recv().await {
+                    if let Err(error) = service.serve(index) {
+                        tracing::error!("shard {index} cannot serve a port that was added: {error}");
+                    }
+                }
+            });
             derp::serve_shard(services.derp.clone(), index, mailbox).await;
         };
         running.employ_shard(serve).map_err(thread_error)?;
@@ -171,12 +206,8 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         shares: shares.clone(),
         listeners,
         threads: runtime.cpus.min(MAX_FRONT_DOOR_THREADS),
-        proxies,
         ktls: ktls.flatten(),
         pages,
-        admin,
-        #[cfg(feature = "tailnet")]
-        tailnets,
     };
     running.spawn("relayd".into(), move |ready| front_door.run(ready)).map_err(thread_error)?;
 

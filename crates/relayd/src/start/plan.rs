@@ -27,13 +27,9 @@ pub(crate) struct Plan {
 impl Plan {
     pub fn new(settings: &Settings) -> Result<Self, Error> {
         let config = Config::parse(settings)?;
-        ports::check(&config)?;
+        ports::check_ports(&config)?;
         let policy = Policy::load(&config.metering, &config.state)?;
-        #[cfg(feature = "tailnet")]
-        let has_tailnets = !config.tailnets.is_empty();
-        #[cfg(not(feature = "tailnet"))]
-        let has_tailnets = false;
-        let sources = Sources::load(&config.admission, has_tailnets)?;
+        let sources = Sources::load(&config.admission, config.has_tailnets())?;
         // Last, because these two make the files that are missing.
         let identity = Identity::load(&config.identity, &config.state)?;
         #[cfg(feature = "tailnet")]

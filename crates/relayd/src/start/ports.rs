@@ -7,7 +7,7 @@ use crate::config::Config;
 use crate::dataplane::UdpServices;
 use crate::{Error, ErrorKind};
 
-pub(super) fn check(config: &Config) -> Result<(), Error> {
+pub(crate) fn check_ports(config: &Config) -> Result<(), Error> {
     check_each("UDP", UdpServices::ports(config).into_iter())?;
     check_each("TCP", tcp_ports(config).into_iter())
 }

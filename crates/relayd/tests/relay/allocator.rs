@@ -159,3 +159,38 @@ fn wrong_requests_and_floods_are_counted() {
     });
     assert_eq!(relay.stats().peer_relay_endpoints, 0);
 }
+
+#[test]
+fn an_endpoint_comes_back_only_while_its_keys_are_admitted() {
+    let state = tempfile::tempdir().unwrap();
+    let refused = std::sync::Arc::new(parking_lot::Mutex::new(None));
+    let settings = || {
+        let refused = refused.clone();
+        builder().state_dir(state.path()).peer_relay(([127, 0, 13, 20], 7777).into()).admission(
+            move |applicant| {
+                let is_refused = *refused.lock() == Some(applicant.key);
+                async move { if is_refused { Verdict::refuse("gone") } else { Verdict::admit_as("lab") } }
+            },
+        )
+    };
+    let relay = settings().start().unwrap();
+    let pairs = [(); 3].map(|()| {
+        let (mut asker, peer) = (Asker::new(&relay), Asker::new(&relay));
+        asker.ask([asker.disco, peer.disco], peer.client.key);
+        asker.response();
+        [asker.client.key, peer.client.key]
+    });
+    relay.shutdown();
+
+    *refused.lock() = Some(pairs[0][1]);
+    let relay = settings().start().unwrap();
+    let owners = || {
+        relay.sessions().endpoints.into_iter().map(|endpoint| endpoint.requester.unwrap()).collect::<Vec<_>>()
+    };
+    wait_until("two of three", || owners() == [pairs[1][0], pairs[2][0]]);
+    assert_eq!(relay.sessions().endpoints[0].tenant.as_deref(), Some("lab"));
+    // Neither of its keys has logged in to this process.
+    *refused.lock() = Some(pairs[1][1]);
+    relay.reload(settings()).unwrap();
+    wait_until("the revocation", || owners() == [pairs[2][0]]);
+}

@@ -16,6 +16,7 @@ mod proxy;
 mod rates;
 mod reload;
 mod removal;
+mod restart;
 mod site;
 mod udp;
 mod websocket;

@@ -26,7 +26,8 @@ fn circulate(ring: &mut [Client], stop: &AtomicBool) {
             (number..number + AHEAD).for_each(|number| client.send(*next, &packet(number)));
         }
         for client in ring.iter_mut() {
-            (number..number + AHEAD).for_each(|number| assert!(client.receive().1 == packet(number), "{number}"));
+            (number..number + AHEAD)
+                .for_each(|number| assert!(client.receive().1 == packet(number), "{number}"));
         }
         number += AHEAD;
     }

@@ -14,7 +14,6 @@ fn builder(address: &str) -> Builder {
     Relay::builder().shards(2).stun(address.parse().unwrap()).peer_relay(address.parse().unwrap())
 }
 
-/// `Auto` is io_uring wherever that is permitted.
 fn on_both_drivers(address: &str, test: impl Fn(&Relay, SocketAddr)) {
     for io in [Io::Uring, Io::Epoll] {
         let relay = builder(address).hostname("127.0.0.1").io(io).start().unwrap();

@@ -7,7 +7,7 @@ use relayd::{Builder, ErrorKind, Io, NodeKey, Relay};
 use relayd_wire::wireguard::key_text;
 use relayd_wireguard::Mac1;
 
-use crate::support::udp::{connect, receive, wait_until};
+use crate::support::udp::{Peer, connect, receive, wait_until};
 
 fn any_port() -> SocketAddr {
     ([127, 0, 0, 1], 0).into()
@@ -17,20 +17,36 @@ fn builder(io: Io) -> Builder {
     Relay::builder().shards(2).io(io)
 }
 
-fn data(index: u32, number: u32) -> Vec<u8> {
+pub fn data(index: u32, number: u32) -> Vec<u8> {
     Mac1::of(&[0; 32]).imitate(&[4, index, number], 200)
 }
 
-fn server(address: &str) -> UdpSocket {
+pub fn server(address: &str) -> UdpSocket {
     let socket = UdpSocket::bind(address).unwrap();
     socket.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
     socket
 }
 
-fn receive_from(socket: &UdpSocket) -> (Vec<u8>, SocketAddr) {
+pub fn receive_from(socket: &UdpSocket) -> (Vec<u8>, SocketAddr) {
     let mut buffer = [0; 2048];
     let (length, from) = socket.recv_from(&mut buffer).unwrap();
     (buffer[..length].to_vec(), from)
+}
+
+pub fn pass(from: &UdpSocket, to: &UdpSocket, datagram: Vec<u8>) {
+    from.send(&datagram).unwrap();
+    while receive(to) != datagram {}
+}
+
+/// Members 1 and 2 then receive under the indices 100 and 200.
+pub fn shake_hands(relay: &Relay, hub: SocketAddr) -> [UdpSocket; 2] {
+    let [a, b] = [(); 2].map(|()| connect(hub));
+    b.send(&Mac1::of(&[1; 32]).imitate(&[1, 5], 148)).unwrap();
+    wait_until("the first call", || relay.stats().dropped("wireguard_hub", "member_absent") == 1);
+    pass(&a, &b, Mac1::of(&[2; 32]).imitate(&[1, 100], 148));
+    pass(&b, &a, Mac1::of(&[1; 32]).imitate(&[2, 200, 100], 92));
+    pass(&a, &b, data(200, 0));
+    [a, b]
 }
 
 #[test]
@@ -131,4 +147,73 @@ fn wrong_settings_are_named_at_start() {
         let error = builder.start().unwrap_err();
         assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains(cause), "{error}");
     }
+}
+
+#[test]
+fn a_reload_adds_moves_and_removes_forwards_and_disturbs_no_other() {
+    let [home, office] = [(); 2].map(|()| server("127.0.0.1:0"));
+    let [first, second] = [1, 2].map(|port| SocketAddr::from(([127, 0, 14, port], 7777)));
+    let with = |forwards: &[(SocketAddr, &UdpSocket)]| {
+        let add = |builder: Builder, (listen, target): &(SocketAddr, &UdpSocket)| {
+            builder.wireguard_forward(*listen, target.local_addr().unwrap().to_string())
+        };
+        forwards.iter().fold(builder(Io::Epoll).stun(any_port()), add)
+    };
+    let reach = |client: &UdpSocket, target: &UdpSocket| {
+        client.send(&data(1, 1)).unwrap();
+        receive_from(target).1
+    };
+    let relay = with(&[]).start().unwrap();
+    assert_eq!(relay.reconfigure(with(&[(first, &home)])).unwrap().changed, ["wireguard_forward"]);
+    let steady = connect(first);
+    let upstream = reach(&steady, &home);
+
+    let taken = UdpSocket::bind(second).unwrap();
+    assert_eq!(relay.reload(with(&[(second, &home)])).unwrap_err().kind(), ErrorKind::Bind);
+    drop(taken);
+    relay.reload(with(&[(second, &home), (first, &home)])).unwrap();
+    reach(&connect(second), &home);
+    relay.reload(with(&[(second, &office), (first, &home)])).unwrap();
+    wait_until("its session to end", || relay.stats().wireguard_forward_clients == 1);
+    reach(&connect(second), &office);
+    wait_until("the counts", || relay.stats().wireguard_forwarded.packets == 3);
+    relay.reload(with(&[(first, &home)])).unwrap();
+    wait_until("the port to close", || UdpSocket::bind(second).is_ok());
+    assert_eq!(relay.stats().wireguard_forwarded.packets, 3);
+    assert_eq!(reach(&steady, &home), upstream);
+}
+
+#[test]
+fn every_service_answers_from_the_address_that_was_used_last() {
+    let (target, everywhere) = (server("127.0.0.1:0"), SocketAddr::from(([0, 0, 0, 0], 0)));
+    let relay = builder(Io::Epoll)
+        .shards(1)
+        .wireguard_forward(everywhere, target.local_addr().unwrap().to_string())
+        .peer_relay(everywhere)
+        .advertise("192.0.2.1:7")
+        .wireguard_hub(everywhere)
+        .wireguard_peer("g", key_text(&[1; 32]))
+        .wireguard_peer("g", key_text(&[2; 32]));
+    let relay = relay.start().unwrap();
+    let at =
+        |host: u8, bound: Option<SocketAddr>| SocketAddr::from(([127, 0, 0, host], bound.unwrap().port()));
+    // A connected socket hears only the address that it sends to.
+    let forward = Some(relay.sessions().forwarded_ports[0].listen);
+    let client = connect(at(1, forward));
+    for host in [1, 2] {
+        client.connect(at(host, forward)).unwrap();
+        client.send(&data(1, 1)).unwrap();
+        target.send_to(&data(2, 2), receive_from(&target).1).unwrap();
+        assert_eq!(receive(&client), data(2, 2));
+    }
+
+    let [a, b] = Peer::pair(&relay, [at(1, relay.addresses().peer_relay); 2]);
+    a.socket.connect(at(2, relay.addresses().peer_relay)).unwrap();
+    a.pass(&b, b"there");
+    b.pass(&a, b"and back");
+
+    let [a, b] = shake_hands(&relay, at(1, relay.addresses().wireguard_hub));
+    a.connect(at(2, relay.addresses().wireguard_hub)).unwrap();
+    pass(&a, &b, data(200, 1));
+    pass(&b, &a, data(100, 1));
 }

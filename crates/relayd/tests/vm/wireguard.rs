@@ -73,7 +73,8 @@ fn through_the_hub_in_the_kernel_after_another_relayd_was_killed() {
     assert!(relay.stats().kernel_forwarded.bytes > FILE_BYTES);
     assert_nothing_was_fragmented();
     relay.shutdown();
-    let filters = Command::new("/sbin/tc").args(["filter", "show", "dev", &a.name, "ingress"]).output().unwrap();
+    let filters =
+        Command::new("/sbin/tc").args(["filter", "show", "dev", &a.name, "ingress"]).output().unwrap();
     assert!(filters.status.success() && filters.stdout.is_empty(), "{filters:?}");
 }
 

@@ -20,7 +20,8 @@ type Texts = Result<[String; 2], String>;
 
 pub(super) struct Files {
     pub resolver: Arc<Resolver>,
-    paths: [PathBuf; 2],
+    /// Locked after `judged`.
+    paths: Mutex<[PathBuf; 2]>,
     host: Option<Host>,
     /// What was last loaded or refused, so that each change is reported once.
     judged: Mutex<Texts>,
@@ -32,16 +33,27 @@ impl Files {
         let texts = read(&paths);
         let certificate = parse(&paths, &texts)?;
         certificate.warn_if_refused(host.as_ref());
-        Ok(Self { resolver: Resolver::new(certificate, server)?, paths, host, judged: Mutex::new(texts) })
+        Ok(Self {
+            resolver: Resolver::new(certificate, server)?,
+            paths: Mutex::new(paths),
+            host,
+            judged: Mutex::new(texts),
+        })
     }
 
-    /// On an error the old certificate stays.
-    pub fn reload(&self) -> Result<(), Error> {
+    /// Reads the files again, or those at new paths. On an error the old certificate and paths stay.
+    pub fn reload(&self, new_paths: Option<[PathBuf; 2]>) -> Result<(), Error> {
         let mut judged = self.judged.lock();
-        let texts = read(&self.paths);
+        let mut paths = self.paths.lock();
+        let wanted = new_paths.unwrap_or_else(|| paths.clone());
+        let texts = read(&wanted);
         let changed = texts != *judged;
-        *judged = texts;
-        let certificate = parse(&self.paths, &judged)?;
+        let parsed = parse(&wanted, &texts);
+        if parsed.is_ok() || wanted == *paths {
+            *judged = texts;
+            *paths = wanted;
+        }
+        let certificate = parsed?;
         if changed {
             certificate.warn_if_refused(self.host.as_ref());
             self.resolver.replace(certificate);
@@ -54,10 +66,10 @@ impl Files {
         loop {
             tokio::time::sleep(FILE_POLL).await;
             block_in_place(|| {
-                let texts = read(&self.paths);
+                let texts = read(&self.paths.lock());
                 // A chain that is still being written may end after a whole certificate, and look sound.
                 let settled = seen.as_ref() == Some(&texts) && texts != *self.judged.lock();
-                if settled && let Err(error) = self.reload() {
+                if settled && let Err(error) = self.reload(None) {
                     tracing::warn!("the old certificate stays in use: {error}");
                 }
                 seen = Some(texts);

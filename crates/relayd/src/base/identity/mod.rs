@@ -76,11 +76,16 @@ impl Identity {
         Ok(Self { key, tls, host: options.host.clone(), source })
     }
 
-    /// Reads certificate files again, takes the one in `tls` if that is in memory, or makes an ACME order that is
+    /// Reads the files that `tls` names, takes its certificate if that is in memory, or makes an ACME order that is
     /// due skip its pause. On an error the old certificate stays.
     pub fn reload_certificate(&self, tls: &Tls) -> Result<(), Error> {
         match &self.source {
-            Source::Files(files) => files.reload()?,
+            Source::Files(files) => files.reload(match tls {
+                Tls::Files { cert, key } | Tls::FilesOrSelfSigned { cert, key } => {
+                    Some([cert.clone(), key.clone()])
+                }
+                _ => None,
+            })?,
             Source::Acme(issuer) => issuer.wake.notify_one(),
             Source::Fixed(resolver) if let Tls::Pem(pem) = tls => {
                 resolver.replace(from_memory(pem, self.host.as_ref())?)

@@ -93,6 +93,10 @@ impl<'a> RequestHandler<'a> {
             .allocate(request.message.clients, Some(account.clone()))
             .map_err(|error| denial(Refusal::NoEndpoint, &error.to_string()))?;
         allocator.core.table.endpoints.name_parties_once(endpoint.vni, [from, request.peer.unwrap_or(from)]);
+        if let Some(made) = allocator.core.table.endpoints.get(endpoint.vni) {
+            let parties = allocator.core.table.endpoints.parties(endpoint.vni);
+            made.keep_alive(parties.iter().filter_map(|key| allocator.core.table.find(key)).collect());
+        }
         if admitted_by == AdmittedBy::Netmap {
             allocator.directory.lease(from, endpoint.vni);
         }

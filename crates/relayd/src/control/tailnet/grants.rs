@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use relayd_common::limits::node::DENIALS_OPENED;
 use relayd_common::{Bucket, Reason};
 use relayd_sessions::{Account, EndpointEnd};
-use relayd_tailnet::{Denial, Netmap};
+use relayd_tailnet::Denial;
 
 use super::handles::Handles;
 use super::node::Node;
@@ -16,12 +16,9 @@ use crate::control::allocator::AllocationRequest;
 use crate::control::directory::Directory;
 
 /// Ends the endpoints of nodes that have left, expired, or lost the grant under which they asked.
-pub(super) fn revoke(handles: &Handles, node: &Node, netmap: &Netmap, now: SystemTime) {
-    let is_allowed = |(key, &asked): (&NodeKey, &bool)| {
-        if asked { netmap.may_allocate(key, now).is_ok() } else { netmap.admits(key, now) }
-    };
+pub(super) fn revoke(handles: &Handles, node: &Node, now: SystemTime) {
     node.leases.lock().retain(|&vni, sides| {
-        if !sides.iter().all(is_allowed) {
+        if !node.allows(sides, now) {
             handles.peer_relay.end_endpoint(vni, EndpointEnd::Revoked);
         }
         handles.core.table.endpoints.get(vni).is_some()

@@ -12,22 +12,61 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use relayd_common::limits::node::EXPIRY_CHECK;
+use relayd_derp::Close;
 use relayd_runtime::vital;
+use relayd_sessions::{Account, AdmittedBy, EndpointEnd};
 use tokio::time::timeout;
 
 pub(crate) use self::handles::Handles;
 use self::node::Node;
+use self::tailnets::Prepared;
 pub(crate) use self::tailnets::Tailnets;
 
 /// Starts each node's tasks. Call it on the front door's runtime.
-pub(crate) fn spawn(handles: Handles) {
-    let handles = Arc::new(handles);
-    for node in handles.tailnets.nodes.iter().cloned() {
-        let handles = handles.clone();
-        tokio::spawn(vital(async move {
-            tokio::join!(node.control.run(), follow_netmap(&handles, &node), presence::keep(&handles, &node));
-        }));
+pub(crate) fn spawn(handles: &Arc<Handles>) {
+    handles.tailnets.nodes.read().iter().for_each(|node| spawn_node(handles.clone(), node.clone()));
+}
+
+fn spawn_node(handles: Arc<Handles>, node: Arc<Node>) {
+    tokio::spawn(vital(async move {
+        let work = async {
+            tokio::join!(node.control.run(), follow_netmap(&handles, &node), presence::keep(&handles, &node))
+        };
+        node.removed.run_until_cancelled(work).await;
+    }));
+}
+
+/// Puts a reload's nodes in force. Call it in the context of the front door's runtime. It waits for the disk.
+pub(crate) fn replace(handles: &Arc<Handles>, Prepared(nodes): Prepared) {
+    let before = std::mem::replace(&mut *handles.tailnets.nodes.write(), nodes.clone());
+    let is_in = |list: &[Arc<Node>], node: &Arc<Node>| list.iter().any(|other| Arc::ptr_eq(other, node));
+    for gone in before.iter().filter(|node| !is_in(&nodes, node)) {
+        gone.removed.cancel();
+        let mut leases = std::mem::take(&mut *gone.leases.lock());
+        if let Some(successor) = nodes.iter().find(|node| node.name == gone.name) {
+            // Its own netmap decides about them.
+            successor.leases.lock().append(&mut leases);
+            continue;
+        }
+        gone.control.finish();
+        handles.peer_relay.advertiser.set_stun_servers(&gone.name, Vec::new());
+        leases.into_keys().for_each(|vni| handles.peer_relay.end_endpoint(vni, EndpointEnd::Revoked));
+        let is_member = |account: &Arc<Account>| {
+            account.pass().is_some_and(|pass| {
+                pass.admitted_by == AdmittedBy::Netmap && pass.tenant.as_ref() == Some(&gone.name)
+            })
+        };
+        for account in handles.core.table.accounts().into_iter().filter(is_member) {
+            account
+                .expel(Close::Revoked)
+                .iter()
+                .for_each(|connection| handles.derp.close(connection, Close::Revoked));
+        }
     }
+    nodes
+        .iter()
+        .filter(|node| !is_in(&before, node))
+        .for_each(|node| spawn_node(handles.clone(), node.clone()));
 }
 
 /// Acts on each new netmap, and on keys that expire within one.
@@ -38,7 +77,7 @@ async fn follow_netmap(handles: &Handles, node: &Node) {
     loop {
         let (netmap, now) = (updates.borrow_and_update().clone(), SystemTime::now());
         handles.tailnets.netmap_changed.notify_waiters();
-        grants::revoke(handles, node, &netmap, now);
+        grants::revoke(handles, node, now);
         for account in handles.core.table.accounts() {
             // The tenant finds a key that came and went between two looks.
             let was_listed =

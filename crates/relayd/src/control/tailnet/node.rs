@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use relayd_tailnet::{Config, DEFAULT_CONTROL_URL, Netmap};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use super::store;
 use crate::api::invalid;
@@ -16,6 +18,9 @@ use crate::{Error, NodeKey, Tailnet};
 
 pub(super) struct Node {
     pub name: Arc<str>,
+    pub options: Tailnet,
+    /// Cancelled when a reload removes or replaces it.
+    pub removed: CancellationToken,
     pub ca_file: Option<PathBuf>,
     pub control: relayd_tailnet::Tailnet,
     pub netmap: watch::Receiver<Arc<Netmap>>,
@@ -26,6 +31,22 @@ pub(super) struct Node {
 }
 
 impl Node {
+    /// An auth key is only for joining, so a new one does not disturb a node that is in.
+    pub fn is_as(&self, wanted: &Tailnet) -> bool {
+        let but_for_key = Tailnet { auth_key: self.options.auth_key.clone(), ..wanted.clone() };
+        self.options == *wanted || (self.options == but_for_key && self.control.status().state == "connected")
+    }
+
+    /// Whether the netmap still allows an endpoint with these nodes, each of which asked for it or not.
+    pub fn allows(&self, sides: &BTreeMap<NodeKey, bool>, now: SystemTime) -> bool {
+        let netmap = self.netmap.borrow();
+        sides.iter().all(
+            |(key, &asked)| {
+                if asked { netmap.may_allocate(key, now).is_ok() } else { netmap.admits(key, now) }
+            },
+        )
+    }
+
     pub fn load(tailnet: &Tailnet, state: Option<StateDir>) -> Result<Self, Error> {
         let Tailnet { name, control_url, auth_key, ca_file, node_name, tags } = tailnet.clone();
         let store = state.map(|state| store::of_tailnet(state, &name));
@@ -42,6 +63,8 @@ impl Node {
         let netmap = control.netmap();
         Ok(Self {
             name: name.into(),
+            options: tailnet.clone(),
+            removed: CancellationToken::new(),
             ca_file,
             netmap,
             control,

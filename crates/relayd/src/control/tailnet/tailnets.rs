@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use futures_util::future::BoxFuture;
+use parking_lot::RwLock;
 use relayd_common::limits::node::NEWCOMER_GRACE;
 use relayd_common::{Tally, reasons};
 use relayd_tailnet::{DISABLED_ADVICE, Denial, GRANT_ADVICE};
@@ -15,7 +16,7 @@ use tokio::time::timeout;
 use super::node::Node;
 use crate::base::state_dir::StateDir;
 use crate::config::StateOptions;
-use crate::control::directory::Directory;
+use crate::control::directory::{Directory, Lease};
 use crate::{Error, NodeKey, Stats, Tailnet, TailnetSession};
 
 reasons! {
@@ -29,9 +30,11 @@ reasons! {
     }
 }
 
+pub(crate) struct Prepared(pub(super) Vec<Arc<Node>>);
+
 #[derive(Default)]
 pub(crate) struct Tailnets {
-    pub(super) nodes: Vec<Arc<Node>>,
+    pub(super) nodes: RwLock<Vec<Arc<Node>>>,
     pub(super) netmap_changed: Notify,
     pub(super) denied: Tally<Denial>,
     pub(super) ignored: Tally<Ignored>,
@@ -40,25 +43,36 @@ pub(crate) struct Tailnets {
 impl Tailnets {
     /// Reads or makes each node's keys. Needs no network.
     pub fn load(tailnets: &[Tailnet], storage: &StateOptions) -> Result<Self, Error> {
-        let load = |tailnet| Node::load(tailnet, StateDir::of(storage)?).map(Arc::new);
-        Ok(Self { nodes: tailnets.iter().map(load).collect::<Result<_, _>>()?, ..Self::default() })
+        let loaded = Self::default();
+        let nodes = loaded.prepare(tailnets, storage)?;
+        *loaded.nodes.write() = nodes.0;
+        Ok(loaded)
+    }
+
+    /// The same for a reload. It keeps the nodes that stay as they are, and changes nothing that runs.
+    pub fn prepare(&self, tailnets: &[Tailnet], storage: &StateOptions) -> Result<Prepared, Error> {
+        let load = |tailnet| match self.nodes.read().iter().find(|node| node.is_as(tailnet)) {
+            Some(running) => Ok(running.clone()),
+            None => Node::load(tailnet, StateDir::of(storage)?).map(Arc::new),
+        };
+        tailnets.iter().map(load).collect::<Result<_, _>>().map(Prepared)
     }
 
     /// Waits for the disk.
     pub fn finish(&self) {
-        self.nodes.iter().for_each(|node| node.control.finish());
+        self.nodes.read().iter().for_each(|node| node.control.finish());
     }
 
     /// The first tailnet whose netmap lists `key`.
-    fn admitting(&self, key: &NodeKey) -> Option<&Arc<Node>> {
+    fn admitting(&self, key: &NodeKey) -> Option<Arc<Node>> {
         let now = SystemTime::now();
-        self.nodes.iter().find(|node| node.netmap.borrow().admits(key, now))
+        self.nodes.read().iter().find(|node| node.netmap.borrow().admits(key, now)).cloned()
     }
 }
 
 impl Directory for Tailnets {
     fn is_empty(&self) -> bool {
-        self.nodes.is_empty()
+        self.nodes.read().is_empty()
     }
 
     fn tenant_of(&self, key: &NodeKey) -> Option<Arc<str>> {
@@ -81,13 +95,28 @@ impl Directory for Tailnets {
 
     fn missing_grant(&self, key: &NodeKey) -> Option<&'static str> {
         let Some(node) = self.admitting(key) else { return Some(STALE_NETMAP) };
-        node.netmap.borrow().may_allocate(key, SystemTime::now()).err().map(advice)
+        let netmap = node.netmap.borrow();
+        netmap.may_allocate(key, SystemTime::now()).err().map(advice)
     }
 
     fn lease(&self, key: NodeKey, vni: u32) {
         if let Some(node) = self.admitting(&key) {
             node.leases.lock().entry(vni).or_default().insert(key, true);
         }
+    }
+
+    fn leases(&self, vni: u32) -> Vec<Lease> {
+        let lease = |node: &Arc<Node>| Some((node.name.to_string(), node.leases.lock().get(&vni)?.clone()));
+        self.nodes.read().iter().filter_map(lease).collect()
+    }
+
+    fn restore_leases(&self, vni: u32, leases: &[Lease]) -> bool {
+        let nodes = self.nodes.read();
+        leases.iter().all(|(name, sides)| {
+            let node =
+                nodes.iter().find(|node| *node.name == **name && node.allows(sides, SystemTime::now()));
+            node.map(|node| node.leases.lock().insert(vni, sides.clone())).is_some()
+        })
     }
 
     fn sessions(&self) -> Vec<TailnetSession> {
@@ -106,7 +135,7 @@ impl Directory for Tailnets {
                 missing_grant: netmap.missing_grant(),
             }
         };
-        self.nodes.iter().map(describe).collect()
+        self.nodes.read().iter().map(describe).collect()
     }
 
     fn add_stats(&self, stats: &mut Stats) {

@@ -1,7 +1,10 @@
 //! A forwarded port: each client reaches one target through a socket of its own.
 
 mod port;
+mod session;
 mod shard;
+mod shared;
+mod stored;
 mod target;
 
-pub(super) use self::port::{Forward, NAME};
+pub(crate) use self::port::{Forward, NAME};

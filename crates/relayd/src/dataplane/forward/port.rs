@@ -6,58 +6,99 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::future::BoxFuture;
 use relayd_sessions::Match;
 
-use super::shard::{self, Shared};
+use super::shared::Shared;
 use super::target::Target;
+use super::{shard, stored};
+use crate::base::flow_file::FlowFile;
 use crate::config::ForwardOptions;
 use crate::dataplane::udp::{PortSpec, UdpEnv, UdpPort, UdpService};
 use crate::{Error, ForwardedPort, Sessions, Stats};
 
 pub(crate) const NAME: &str = "a forwarded port";
 
-pub(crate) struct Forward(Arc<Shared>);
+pub(crate) struct Forward {
+    shared: Arc<Shared>,
+    /// As the options give it, perhaps with port 0.
+    pub wanted: SocketAddr,
+}
 
 impl Forward {
     pub fn bind(options: &ForwardOptions, env: &UdpEnv) -> Result<Arc<Self>, Error> {
         let spec = PortSpec { name: NAME, label: "wireguard_forward", forwards: true };
         let port = UdpPort::bind(spec, Some(options.listen), env)?;
-        Ok(Arc::new(Self(Arc::new(Shared {
+        let shared = Arc::new(Shared {
             listen: port.address.unwrap_or(options.listen),
             port,
             target: Target::new(&options.target),
-            any_udp: options.any_udp,
+            any_udp: options.any_udp.into(),
             clients: (0..env.core.shards).map(|_| Default::default()).collect(),
-        }))))
+            removed: Default::default(),
+            restored: Default::default(),
+            unclaimed: Default::default(),
+            claimed: Default::default(),
+            has_claimed: Default::default(),
+        });
+        stored::restore(&shared);
+        Ok(Arc::new(Self { shared, wanted: options.listen }))
+    }
+
+    pub fn is_as(&self, options: &ForwardOptions) -> bool {
+        let shared = &self.shared;
+        (self.wanted, shared.target.name(), shared.is_any_udp())
+            == (options.listen, options.target.clone(), options.any_udp)
+    }
+
+    /// Keeps the port, and ends its sessions.
+    pub fn retarget(&self, options: &ForwardOptions) {
+        self.shared.any_udp.store(options.any_udp, Relaxed);
+        self.shared.unclaimed.lock().clear();
+        self.shared.target.rename(&options.target);
+    }
+
+    pub fn remove(&self) {
+        self.shared.removed.cancel();
+        self.shared.port.file.iter().for_each(FlowFile::remove);
     }
 
     fn clients(&self) -> usize {
-        self.0.clients.iter().map(|count| count.load(Relaxed)).sum()
+        self.shared.clients.iter().map(|count| count.load(Relaxed)).sum()
     }
 }
 
 impl UdpService for Forward {
     fn serve(self: Arc<Self>, shard: usize) -> io::Result<()> {
-        shard::serve(self.0.clone(), shard)
+        shard::serve(self.shared.clone(), shard)
     }
 
     fn maintain(self: Arc<Self>) -> BoxFuture<'static, ()> {
-        Box::pin(async move { self.0.target.follow(self.0.port.env.core.clock).await })
+        Box::pin(async move {
+            self.shared.removed.run_until_cancelled(self.shared.target.follow()).await;
+        })
     }
 
     fn forwarding_port(&self) -> Option<(SocketAddr, Match)> {
-        Some((self.0.listen, self.0.matches()))
+        Some((self.shared.listen, self.shared.matches()))
+    }
+
+    fn save(&self, is_last: bool) -> bool {
+        stored::save(&self.shared, is_last)
     }
 
     fn add_stats(&self, stats: &mut Stats) {
         stats.wireguard_forward_clients += self.clients() as u64;
-        self.0.port.counters.iter().for_each(|counters| stats.wireguard_forwarded.add(&counters.forwarded));
-        self.0.port.add_drops(stats);
+        self.shared
+            .port
+            .counters
+            .iter()
+            .for_each(|counters| stats.wireguard_forwarded.add(&counters.forwarded));
+        self.shared.port.add_drops(stats);
     }
 
     fn add_sessions(&self, sessions: &mut Sessions) {
         sessions.forwarded_ports.push(ForwardedPort {
-            listen: self.0.listen,
-            target: self.0.target.name.clone(),
-            address: self.0.target.address(),
+            listen: self.shared.listen,
+            target: self.shared.target.name(),
+            address: self.shared.target.destination().address,
             clients: self.clients(),
         });
     }

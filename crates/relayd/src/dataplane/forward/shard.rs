@@ -3,77 +3,35 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use relayd_common::limits::udp::{RECEIVE_MESSAGES, TRAIN_BYTES};
-use relayd_common::limits::wireguard::{SWEEP, UPSTREAM_SOCKET_BYTES};
+use relayd_common::limits::wireguard::{RIVAL_LEAD, SWEEP};
 use relayd_common::{Moment, UdpPath};
 use relayd_runtime::spawn_vital;
-use relayd_runtime::udp::{BatchSocket, Receiver, Sender, SocketOptions, Train, bind_group};
-use relayd_sessions::{Account, Activity, Flow, FlowKind, Leg, Match, OpenFlow};
+use relayd_runtime::udp::{BatchSocket, Receiver, Sender, Train};
+use relayd_sessions::{Flow, FlowKind, Leg};
 use relayd_wire::wireguard::Message;
 use relayd_wireguard::{Clients, ForwardDrop};
 use tokio::sync::Notify;
 
-use super::target::Target;
-use crate::dataplane::udp::{Batch, Counters, Handler, ShardSocket, UdpPort, datagrams};
-
-/// The sides of a forward's flow.
-const CLIENT: usize = 0;
-const TARGET: usize = 1;
-
-/// What the shards of one forwarded port share.
-pub(super) struct Shared {
-    pub port: UdpPort<ForwardDrop>,
-    pub listen: SocketAddr,
-    pub target: Target,
-    pub any_udp: bool,
-    /// How many each shard has.
-    pub clients: Box<[AtomicUsize]>,
-}
-
-impl Shared {
-    /// Handshakes stay outside a flow, since they show whether the target lives.
-    pub fn matches(&self) -> Match {
-        if self.any_udp { Match::Any } else { Match::WireGuardData }
-    }
-}
+use super::session::{CLIENT, Session, SessionGuard, TARGET, Upstream};
+use super::shared::{Restored, Shared};
+use crate::dataplane::udp::{Batch, Counters, Handler, ShardSocket, datagrams};
 
 struct Forwarder {
     shared: Arc<Shared>,
     listener: ShardSocket,
     target: Cell<Option<SocketAddr>>,
+    epoch: Cell<u32>,
     clients: RefCell<Clients<SessionGuard>>,
     first_client: Notify,
     /// What every session's answers pass through, one batch at a time.
     answers: RefCell<(Receiver, Sender)>,
-}
-
-struct Session {
-    client: UdpPath,
-    /// Not connected, so that the target can move without the session changing its port.
-    upstream: BatchSocket,
-    upstream_port: u16,
-    /// The relay never learns a forwarded client's key, so its session stands for one in the rates.
-    payer: Arc<Account>,
-    activity: Arc<Activity>,
-    /// From the target's first answer on.
-    flow: RefCell<Option<OpenFlow>>,
-    ended: Notify,
-}
-
-/// Ends its session when it is dropped.
-struct SessionGuard(Rc<Session>);
-
-impl Drop for SessionGuard {
-    fn drop(&mut self) {
-        self.0.flow.take();
-        self.0.ended.notify_one();
-    }
 }
 
 pub(super) fn serve(shared: Arc<Shared>, shard: usize) -> io::Result<()> {
@@ -81,20 +39,32 @@ pub(super) fn serve(shared: Arc<Shared>, shard: usize) -> io::Result<()> {
     let env = &shared.port.env;
     let forwarder = Rc::new(Forwarder {
         listener,
-        target: Cell::new(shared.target.address()),
-        clients: RefCell::new(Clients::new(env.forward_clients)),
+        target: Cell::new(shared.target.destination().address),
+        epoch: Cell::new(shared.target.destination().epoch),
+        clients: RefCell::new(Clients::new(env.forward_sockets.limit())),
         first_client: Notify::new(),
         answers: RefCell::new((Receiver::new(env.core.driver, TRAIN_BYTES)?, Sender::default())),
         shared,
     });
+    std::mem::take(&mut *forwarder.shared.restored.lock())
+        .into_iter()
+        .for_each(|session| forwarder.restore(session));
+    let [timers, server] = [forwarder.clone(), forwarder];
     spawn_vital(move || async move {
-        let handler = Requests { forwarder: &forwarder, sessions: Vec::new() };
-        let serving = forwarder.listener.serve(&forwarder.shared.port, requests, handler);
-        let timers = forwarder.clone();
-        spawn_vital(move || async move {
-            tokio::join!(timers.expire_clients(), timers.follow_target());
-        });
-        serving.await;
+        let work = async {
+            tokio::join!(timers.expire_clients(), timers.follow_target(), timers.release_claimed())
+        };
+        timers.shared.removed.run_until_cancelled(work).await;
+    });
+    spawn_vital(move || async move {
+        let handler = Requests { forwarder: &server, sessions: Vec::new() };
+        server
+            .shared
+            .removed
+            .run_until_cancelled(server.listener.serve(&server.shared.port, requests, handler))
+            .await;
+        server.clients.borrow_mut().clear();
+        server.publish_count();
     });
     Ok(())
 }
@@ -116,9 +86,14 @@ impl Handler for Requests<'_> {
             .forwarder
             .session_of(train, batch.now)
             .inspect_err(|&why| batch.discard(why, bytes, segment));
-        let session = session.ok().filter(|session| batch.charge(&session.payer, bytes, segment));
+        let session = session.ok().filter(|session| batch.charge(&session.upstream.payer, bytes, segment));
         if let Some(session) = &session {
-            session.activity.record(CLIENT, datagrams(bytes, segment), bytes.len() as u64, batch.now);
+            session.upstream.activity.record(
+                CLIENT,
+                datagrams(bytes, segment),
+                bytes.len() as u64,
+                batch.now,
+            );
         }
         self.sessions.push(session);
         train.bytes = &[];
@@ -135,7 +110,7 @@ impl Handler for Requests<'_> {
             else {
                 continue;
             };
-            let mut sending = sender.begin(&session.upstream, &counters.forwarded, &counters.io_drops);
+            let mut sending = sender.begin(&session.socket, &counters.forwarded, &counters.io_drops);
             for (later, train) in self.sessions.iter_mut().zip(trains.iter().flatten()).skip(first) {
                 if later.take_if(|later| Rc::ptr_eq(later, &session)).is_some() {
                     sending.push(&target.into(), train.bytes, train.segment);
@@ -152,41 +127,105 @@ impl Forwarder {
         &self.shared.port.counters[self.listener.shard]
     }
 
+    fn publish_count(&self) {
+        self.shared.clients[self.listener.shard].store(self.clients.borrow().count(), Relaxed);
+    }
+
     #[inline]
     fn session_of(self: &Rc<Self>, train: &Train<'_>, now: Moment) -> Result<Rc<Session>, ForwardDrop> {
         self.target.get().ok_or(ForwardDrop::TargetUnresolved)?;
         let message = train.bytes.chunks(train.segment).next().and_then(Message::parse);
-        let expects_answer = self.shared.any_udp || matches!(message, Some(Message::Initiation { .. }));
-        let mut clients = self.clients.borrow_mut();
+        let is_any_udp = self.shared.is_any_udp();
+        let expects_answer = is_any_udp || matches!(message, Some(Message::Initiation { .. }));
         loop {
-            if let Some((guard, is_overdue)) = clients.hear(&train.from.remote, expects_answer, now) {
-                if is_overdue {
-                    self.shared.target.note_answer(guard.0.activity.last_seen(TARGET));
-                    self.shared.target.doubt();
+            if let Some((SessionGuard(session), is_overdue)) =
+                self.clients.borrow_mut().hear(&train.from.remote, expects_answer, now)
+            {
+                if session.client.replace(train.from) != train.from {
+                    session
+                        .flow
+                        .borrow_mut()
+                        .iter_mut()
+                        .for_each(|open| open.change(|flow| flow.legs[CLIENT].path = train.from));
                 }
-                return Ok(guard.0.clone());
+                if is_overdue || (expects_answer && !self.shared.target.has_answered()) {
+                    self.try_other_addresses(session, train, is_overdue, now);
+                }
+                return Ok(session.clone());
             }
-            if message.is_none() && !self.shared.any_udp {
+            if message.is_none() && !is_any_udp {
                 return Err(ForwardDrop::Malformed);
             }
-            clients.admit(train.from.remote, now, || self.open(train.from).ok())?;
-            self.shared.clients[self.listener.shard].store(clients.count(), Relaxed);
-            self.first_client.notify_one();
+            self.admit(train.from, now)?;
         }
     }
 
     #[cold]
-    fn open(self: &Rc<Self>, client: UdpPath) -> io::Result<SessionGuard> {
-        let buffer_bytes = self.shared.port.env.buffer_bytes.min(UPSTREAM_SOCKET_BYTES);
-        let (bound, sockets) =
-            bind_group((Ipv6Addr::UNSPECIFIED, 0).into(), 1, SocketOptions { buffer_bytes, trains: true })?;
+    fn try_other_addresses(&self, session: &Session, train: &Train<'_>, is_overdue: bool, now: Moment) {
+        let target = &self.shared.target;
+        if session.flow.borrow().is_some() {
+            target.note_answer(session.upstream.activity.last_seen(TARGET));
+        }
+        let (_, sender) = &mut *self.answers.borrow_mut();
+        let mut sending = sender.begin(&session.socket, &self.counters().replies, &self.counters().io_drops);
+        // Only the first datagram, so that a flood is not multiplied.
+        let request = train.bytes.chunks(train.segment).next().unwrap_or_default();
+        if session.next_probe.get() <= now {
+            session.next_probe.set(now + RIVAL_LEAD / 2);
+            for address in target.doubt(is_overdue, now) {
+                sending.push(&address.into(), request, train.segment);
+            }
+        }
+        sending.finish();
+    }
+
+    #[cold]
+    fn admit(self: &Rc<Self>, client: UdpPath, now: Moment) -> Result<(), ForwardDrop> {
+        // A newcomer must not reach the target that a reload has just replaced.
+        self.catch_up();
+        let mut clients = self.clients.borrow_mut();
+        let claimed = self.shared.claim(client.remote);
+        if !claimed
+            .is_some_and(|upstream| clients.adopt(client.remote, now, || self.open(client, upstream).ok()))
+        {
+            let open =
+                || Upstream::bind(0, &self.shared.port.env).and_then(|upstream| self.open(client, upstream));
+            clients.admit(client.remote, now, || open().ok())?;
+        }
+        drop(clients);
+        self.publish_count();
+        self.first_client.notify_one();
+        Ok(())
+    }
+
+    fn restore(self: &Rc<Self>, Restored { client, target, upstream }: Restored) {
+        let last_seen = upstream.activity.last_seen(CLIENT);
+        let open = || self.open(client, upstream).ok().inspect(|guard| self.open_flow(&guard.0, target));
+        self.clients.borrow_mut().adopt(client.remote, last_seen, open);
+        self.publish_count();
+    }
+
+    /// On the shard that restored the sessions: lets go of those whose client has turned up on another.
+    async fn release_claimed(&self) {
+        if self.listener.shard != 0 {
+            return;
+        }
+        loop {
+            self.shared.has_claimed.notified().await;
+            let claimed = std::mem::take(&mut *self.shared.claimed.lock());
+            claimed.iter().for_each(|client| self.clients.borrow_mut().remove(client));
+            self.publish_count();
+        }
+    }
+
+    #[cold]
+    fn open(self: &Rc<Self>, client: UdpPath, upstream: Arc<Upstream>) -> io::Result<SessionGuard> {
         let session = Rc::new(Session {
-            client,
-            upstream: BatchSocket::new(sockets.into_iter().next().ok_or(io::ErrorKind::NotFound)?)?,
-            upstream_port: bound.port(),
-            payer: Account::keyless(),
-            activity: Arc::default(),
+            client: Cell::new(client),
+            socket: BatchSocket::shared(upstream.socket.clone())?,
+            upstream,
             flow: RefCell::default(),
+            next_probe: Cell::default(),
             ended: Notify::new(),
         });
         let guard = SessionGuard(session.clone());
@@ -198,7 +237,7 @@ impl Forwarder {
                 tokio::select! {
                     biased;
                     () = &mut ended => return,
-                    Ok(()) = session.upstream.readable() => {}
+                    Ok(()) = session.socket.readable() => {}
                 }
                 if forwarder.pass_answers(&session) || driver.is_ring_due() {
                     driver.end_turn().await;
@@ -213,25 +252,25 @@ impl Forwarder {
     fn pass_answers(&self, session: &Session) -> bool {
         let (receiver, sender) = &mut *self.answers.borrow_mut();
         let counters = self.counters();
-        let has_more = receiver.receive_now(&session.upstream, &counters.io_drops);
+        let has_more = receiver.receive_now(&session.socket, &counters.io_drops);
         let env = &self.shared.port.env;
         let now = env.core.clock.now();
         let mut answered_by = None;
         let mut sending = sender.begin(&self.listener.socket, &counters.forwarded, &counters.io_drops);
         for Train { from, bytes, segment } in receiver.trains() {
-            if Some(from.remote) != self.target.get() {
+            if Some(from.remote) != self.target.get() && !self.turn_to(from.remote, now) {
                 counters.drops.add(ForwardDrop::WrongSource, datagrams(bytes, segment));
                 continue;
             }
             answered_by = Some(from);
-            if counters.charge(env.metering.limiter.if_on(), &session.payer, bytes, segment, now) {
-                session.activity.record(TARGET, datagrams(bytes, segment), bytes.len() as u64, now);
-                sending.push(&session.client, bytes, segment);
+            if counters.charge(env.metering.limiter.if_on(), &session.upstream.payer, bytes, segment, now) {
+                session.upstream.activity.record(TARGET, datagrams(bytes, segment), bytes.len() as u64, now);
+                sending.push(&session.client.get(), bytes, segment);
             }
         }
         sending.finish();
         if let Some(target) = answered_by {
-            self.clients.borrow_mut().note_answer(&session.client.remote, now);
+            self.clients.borrow_mut().note_answer(&session.client.get().remote, now);
             self.shared.target.note_answer(now);
             if session.flow.borrow().is_none() {
                 self.open_flow(session, target);
@@ -240,25 +279,47 @@ impl Forwarder {
         has_more
     }
 
+    /// Says whether an answer from another address has made that the target's.
     #[cold]
-    fn open_flow(&self, session: &Session, target: UdpPath) {
-        let matches = self.shared.matches();
-        let leg = |path, port| Leg { path, port, matches, payer: session.payer.clone() };
-        let legs = [leg(session.client, self.shared.listen.port()), leg(target, session.upstream_port)];
-        let flow = Flow::new(FlowKind::Forward, legs, session.activity.clone());
-        session.flow.replace(Some(self.shared.port.env.core.table.flows.open(flow)));
+    fn turn_to(&self, address: SocketAddr, now: Moment) -> bool {
+        let is_target = self.shared.target.hear_rival(address, now);
+        if is_target {
+            self.set_target(Some(address));
+        }
+        is_target
     }
 
     /// A flow is proven for one address of the target, so each opens anew when the next one answers.
-    async fn follow_target(&self) {
-        let mut addresses = self.shared.target.subscribe();
-        addresses.mark_changed();
-        while addresses.changed().await.is_ok() {
-            let address = *addresses.borrow();
-            if self.target.replace(address) != address {
-                self.clients.borrow().sessions().for_each(|guard| drop(guard.0.flow.take()));
-            }
+    fn set_target(&self, address: Option<SocketAddr>) {
+        if self.target.replace(address) != address {
+            self.clients.borrow().sessions().for_each(|guard| drop(guard.0.flow.take()));
         }
+    }
+
+    #[cold]
+    fn open_flow(&self, session: &Session, target: UdpPath) {
+        let matches = self.shared.matches();
+        let leg = |path, port| Leg { path, port, matches, payer: session.upstream.payer.clone() };
+        let legs = [leg(session.client.get(), self.shared.listen.port()), leg(target, session.upstream.port)];
+        let flow = Flow::new(FlowKind::Forward, legs, session.upstream.activity.clone());
+        session.flow.replace(Some(self.shared.port.env.core.table.flows.open(flow)));
+    }
+
+    async fn follow_target(&self) {
+        let mut destinations = self.shared.target.subscribe();
+        destinations.mark_changed();
+        while destinations.changed().await.is_ok() {
+            self.catch_up();
+        }
+    }
+
+    fn catch_up(&self) {
+        let destination = self.shared.target.destination();
+        if self.epoch.replace(destination.epoch) != destination.epoch {
+            self.clients.borrow_mut().clear();
+            self.publish_count();
+        }
+        self.set_target(destination.address);
     }
 
     async fn expire_clients(&self) {
@@ -269,13 +330,15 @@ impl Forwarder {
             tokio::time::sleep(SWEEP).await;
             let mut clients = self.clients.borrow_mut();
             // Answers that the kernel forwarded show only in the sessions' counts.
-            let answers = clients.sessions().map(|guard| guard.0.activity.last_seen(TARGET));
+            let with_flows = clients.sessions().filter(|guard| guard.0.flow.borrow().is_some());
+            let answers = with_flows.map(|guard| guard.0.upstream.activity.last_seen(TARGET));
             answers.max().into_iter().for_each(|latest| self.shared.target.note_answer(latest));
             let last_seen = |guard: &SessionGuard| {
-                guard.0.activity.last_seen(CLIENT).max(guard.0.activity.last_seen(TARGET))
+                guard.0.upstream.activity.last_seen(CLIENT).max(guard.0.upstream.activity.last_seen(TARGET))
             };
             clients.expire(self.shared.port.env.core.clock.now(), last_seen);
-            self.shared.clients[self.listener.shard].store(clients.count(), Relaxed);
+            drop(clients);
+            self.publish_count();
         }
     }
 }

@@ -4,42 +4,79 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use relayd_common::Moment;
-use relayd_common::limits::wireguard::{RESOLVE, RESOLVE_SOONEST, RESOLVE_TIME, TARGET_SILENCE};
-use relayd_runtime::Clock;
+use relayd_common::limits::wireguard::{
+    HANDSHAKE_PATIENCE, RESOLVE, RESOLVE_SOONEST, RESOLVE_TIME, RIVAL_LEAD, TARGET_ADDRESSES,
+};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::base::listen::canonical;
 
+/// Silence proves nothing, since a keep-alive gets no answer. So an address is left only for one that answers.
 pub(super) struct Target {
-    pub name: String,
-    address: watch::Sender<Option<SocketAddr>>,
-    doubted: Notify,
+    state: Mutex<State>,
+    destination: watch::Sender<Destination>,
+    lookup_due: Notify,
+    /// Zero until the present address has answered.
     last_answer_micros: AtomicU64,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Destination {
+    pub address: Option<SocketAddr>,
+    /// Counts the times that a reload has named another target. Its sessions then end.
+    pub epoch: u32,
+}
+
+#[derive(Default)]
+struct State {
+    name: String,
+    /// What the name has.
+    addresses: Vec<SocketAddr>,
+    /// Another address that has answered, and when it first did.
+    rival: Option<(SocketAddr, Moment)>,
 }
 
 impl Target {
     pub fn new(name: &str) -> Self {
-        Self {
-            name: name.into(),
-            address: watch::Sender::new(name.parse().ok().map(canonical)),
-            doubted: Notify::new(),
+        let target = Self {
+            state: Mutex::default(),
+            destination: watch::Sender::default(),
+            lookup_due: Notify::new(),
             last_answer_micros: AtomicU64::new(0),
-        }
+        };
+        target.rename(name);
+        target
     }
 
-    pub fn address(&self) -> Option<SocketAddr> {
-        *self.address.borrow()
+    pub fn rename(&self, name: &str) {
+        let mut state = self.state.lock();
+        *state = State { name: name.into(), ..State::default() };
+        self.last_answer_micros.store(0, Relaxed);
+        let address = name.parse().ok().map(canonical);
+        self.destination
+            .send_modify(|destination| *destination = Destination { address, epoch: destination.epoch + 1 });
+        self.lookup_due.notify_one();
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Option<SocketAddr>> {
-        self.address.subscribe()
+    pub fn name(&self) -> String {
+        self.state.lock().name.clone()
     }
 
-    /// Asks for a new look-up, because a handshake went unanswered.
-    pub fn doubt(&self) {
-        self.doubted.notify_one();
+    pub fn destination(&self) -> Destination {
+        *self.destination.borrow()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Destination> {
+        self.destination.subscribe()
+    }
+
+    /// Takes an address that is known to answer.
+    pub fn settle_on(&self, address: SocketAddr, now: Moment) {
+        self.last_answer_micros.store(now.as_micros(), Relaxed);
+        self.destination.send_modify(|destination| destination.address = Some(address));
     }
 
     /// Writes at most once a second, because all shards share this.
@@ -55,48 +92,96 @@ impl Target {
         Moment::from_micros(self.last_answer_micros.load(Relaxed))
     }
 
-    /// Looks the name up again and again. A failure leaves the last good address in use.
-    pub async fn follow(&self, clock: Clock) {
-        let mut doubted = false;
+    #[inline]
+    pub fn has_answered(&self) -> bool {
+        self.last_answer() != Moment::START
+    }
+
+    /// Call it for a request while the address has never answered, or has left one waiting. Returns the other
+    /// addresses that should get a copy.
+    #[cold]
+    pub fn doubt(&self, is_overdue: bool, now: Moment) -> Vec<SocketAddr> {
+        if is_overdue {
+            self.lookup_due.notify_one();
+        }
+        let is_silent = now.since(self.last_answer()) > HANDSHAKE_PATIENCE;
+        let current = self.destination().address;
+        let addresses = self.state.lock().addresses.clone();
+        addresses.into_iter().filter(|&address| is_silent && Some(address) != current).collect()
+    }
+
+    /// Hears an answer from an address other than the shard's. Says whether it is the target's now.
+    #[cold]
+    pub fn hear_rival(&self, address: SocketAddr, now: Moment) -> bool {
+        let mut state = self.state.lock();
+        if self.destination().address == Some(address) {
+            return true;
+        }
+        if !state.addresses.contains(&address) || now.since(self.last_answer()) <= HANDSHAKE_PATIENCE {
+            return false;
+        }
+        // The one that has worked may be about to answer the same request.
+        let rival = state.rival.filter(|&(rival, since)| rival == address && since > self.last_answer());
+        let (_, since) = *state.rival.insert(rival.unwrap_or((address, now)));
+        let has_won = !self.has_answered() || now.since(since) >= RIVAL_LEAD;
+        if has_won {
+            tracing::info!(target_name = ?state.name, %address, "forwarding to the address that answers");
+            self.settle_on(address, now);
+        }
+        has_won
+    }
+
+    /// Looks the name up again and again. A failure leaves the last good addresses in use.
+    pub async fn follow(&self) {
         let mut failing = false;
-        let mut moved = Moment::START;
-        while self.name.parse::<SocketAddr>().is_err() {
-            let lookup = timeout(RESOLVE_TIME, tokio::net::lookup_host(&self.name)).await;
+        loop {
+            let name = self.name();
+            if name.parse::<SocketAddr>().is_ok() {
+                self.lookup_due.notified().await;
+                continue;
+            }
+            let lookup = timeout(RESOLVE_TIME, tokio::net::lookup_host(&name)).await;
             match lookup.map_err(std::io::Error::from).flatten() {
                 Ok(found) => {
-                    let is_dead =
-                        doubted && clock.now().since(self.last_answer().max(moved)) > TARGET_SILENCE;
-                    let chosen = choose(found.map(canonical).collect(), self.address(), is_dead);
-                    if let Some(address) = chosen.filter(|_| chosen != self.address()) {
-                        tracing::info!(target_name = ?self.name, %address, "forwarding to a new address");
-                        self.address.send_replace(chosen);
-                        moved = clock.now();
-                    }
+                    self.learn(&name, found.map(canonical).collect());
                     failing = false;
                 }
                 Err(error) if !std::mem::replace(&mut failing, true) => {
                     tracing::warn!(
-                        "cannot resolve the target {:?}: {error}. Check the name; relayd keeps trying.",
-                        self.name
+                        "cannot resolve the target {name:?}: {error}. Check the name; relayd keeps trying."
                     );
                 }
                 Err(_) => {}
             }
-            sleep(RESOLVE_SOONEST).await;
-            doubted = self.address().is_some() && timeout(RESOLVE, self.doubted.notified()).await.is_ok();
+            let mut changes = self.subscribe();
+            let epoch = changes.borrow().epoch;
+            let due = async {
+                sleep(RESOLVE_SOONEST).await;
+                if self.destination().address.is_some() {
+                    let _ = timeout(RESOLVE, self.lookup_due.notified()).await;
+                }
+            };
+            tokio::select! {
+                () = due, if self.name() == name => {}
+                _ = changes.wait_for(|destination| destination.epoch != epoch), if self.name() == name => {}
+                else => {}
+            }
         }
     }
-}
 
-/// Stays with the current address while the name has it and it lives. Otherwise takes the next.
-fn choose(mut found: Vec<SocketAddr>, current: Option<SocketAddr>, is_dead: bool) -> Option<SocketAddr> {
-    let preferred = found.first().copied();
-    // Servers shuffle their answers, so "next" needs an order of its own.
-    found.sort();
-    found.dedup();
-    match found.iter().position(|&address| Some(address) == current) {
-        Some(place) => Some(found[(place + usize::from(is_dead)) % found.len()]),
-        None => preferred.or(current),
+    /// Stays with the present address while the name has it.
+    fn learn(&self, name: &str, mut found: Vec<SocketAddr>) {
+        let mut state = self.state.lock();
+        let Some(&preferred) = found.first().filter(|_| state.name == name) else { return };
+        if self.destination().address.is_none_or(|current| !found.contains(&current)) {
+            tracing::info!(target_name = ?name, address = %preferred, "forwarding to a new address");
+            self.settle_on(preferred, Moment::START);
+        }
+        // One of the other family is the likeliest to differ.
+        found.sort_by_key(|address| address.is_ipv4() == preferred.is_ipv4());
+        found.dedup();
+        found.truncate(TARGET_ADDRESSES);
+        state.addresses = found;
     }
 }
 
@@ -107,10 +192,24 @@ mod tests {
     #[test]
     fn a_living_address_is_kept_and_a_dead_one_gives_way() {
         let [a, b, c] = [1, 2, 3].map(|host| SocketAddr::from(([192, 0, 2, host], 1)));
-        assert_eq!(choose(vec![b, a], None, false), Some(b));
-        assert_eq!(choose(vec![b, a], Some(a), false), Some(a));
-        assert_eq!([a, b].map(|dead| choose(vec![b, a], Some(dead), true)), [Some(b), Some(a)]);
-        assert_eq!(choose(vec![c], Some(a), false), Some(c));
-        assert_eq!(choose(Vec::new(), Some(a), true), Some(a));
+        let at = |seconds| Moment::BOOT + Duration::from_secs(seconds);
+        let target = Target::new("home.test:1");
+        let address = || target.destination().address;
+        target.learn("home.test:1", vec![a, b]);
+        assert_eq!((address(), target.doubt(false, at(0))), (Some(a), vec![b]));
+        assert!(!target.hear_rival(c, at(0)) && target.hear_rival(b, at(0)));
+
+        // Long silence, and a request that both answer.
+        target.learn("home.test:1", vec![a, b]);
+        assert_eq!(target.doubt(true, at(100)), [a]);
+        assert!(!target.hear_rival(a, at(100)));
+        target.note_answer(at(100));
+        assert!(!target.hear_rival(a, at(200)) && address() == Some(b));
+
+        assert!(target.hear_rival(a, at(205)) && address() == Some(a));
+        target.learn("home.test:1", Vec::new());
+        assert_eq!(address(), Some(a));
+        target.learn("home.test:1", vec![c]);
+        assert_eq!(address(), Some(c));
     }
 }

@@ -16,6 +16,10 @@ impl Program {
 
     pub fn drop_capabilities(_is_loaded: bool) {}
 
+    pub fn add_port(&self, _: SocketAddr, _: Match) {}
+
+    pub fn remove_port(&self, _: u16) {}
+
     pub fn describe(&self) -> (String, Option<String>) {
         match *self {}
     }

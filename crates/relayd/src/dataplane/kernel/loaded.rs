@@ -36,6 +36,14 @@ impl Program {
         relayd_kernel::drop_spent_capabilities(is_loaded);
     }
 
+    pub fn add_port(&self, address: SocketAddr, matches: Match) {
+        self.forwarding.add_port(&Port { address, matches });
+    }
+
+    pub fn remove_port(&self, port: u16) {
+        self.forwarding.remove_port(port);
+    }
+
     pub fn describe(&self) -> (String, Option<String>) {
         let Status { interfaces, problem } = self.forwarding.status();
         let summary = match interfaces.is_empty() {

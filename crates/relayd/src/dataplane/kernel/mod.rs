@@ -49,6 +49,14 @@ impl Kernel {
         Ok(kernel)
     }
 
+    pub fn add_port(&self, port: Option<(SocketAddr, Match)>) {
+        self.0.iter().zip(port).for_each(|(program, (address, matches))| program.add_port(address, matches));
+    }
+
+    pub fn remove_port(&self, port: Option<(SocketAddr, Match)>) {
+        self.0.iter().zip(port).for_each(|(program, (address, _))| program.remove_port(address.port()));
+    }
+
     pub fn condition(&self) -> Condition {
         let (summary, problem) = match &self.0 {
             Ok(program) => program.describe(),
@@ -71,6 +79,11 @@ impl Kernel {
     /// Call it after the services' own, and before their sessions are listed.
     pub fn add_stats(&self, stats: &mut Stats) {
         self.0.iter().for_each(|program| program.add_stats(stats));
+    }
+
+    /// Brings the counts of the flows, and when each was last heard, up to date.
+    pub fn count(&self) {
+        self.add_stats(&mut Stats::default());
     }
 
     pub fn finish(&self) {

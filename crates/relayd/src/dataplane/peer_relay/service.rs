@@ -87,10 +87,10 @@ impl PeerRelay {
             let requester = endpoint.owner.as_ref().map(|owner| tracing::field::display(owner.key));
             tracing::info!(vni = endpoint.vni, requester, "endpoint allocated");
             self.core.announce(Event::EndpointAllocated { vni: endpoint.vni });
-            self.allocated.notify_one();
+            self.note_new_endpoints();
         }
         Ok(Endpoint {
-            server_disco: server.disco_key(),
+            server_disco: endpoint.server.disco_key(),
             client_disco: endpoint.keys,
             lamport_id: endpoint.lamport_id,
             addresses,
@@ -98,6 +98,16 @@ impl PeerRelay {
             bind_lifetime: BIND_LIFETIME,
             steady_state_lifetime: STEADY_STATE_LIFETIME,
         })
+    }
+
+    pub fn note_new_endpoints(&self) {
+        self.allocated.notify_one();
+        self.core.flows_changed.0.notify_one();
+    }
+
+    /// Waits for DNS.
+    pub fn advertise(&self, options: &PeerRelayOptions, host: Option<&Host>) {
+        self.port.address.into_iter().for_each(|bound| self.advertiser.replace(options, host, bound));
     }
 
     pub fn end_endpoint(&self, vni: u32, why: EndpointEnd) {
@@ -128,6 +138,7 @@ impl PeerRelay {
 
     fn report_end(&self, endpoint: &relayd_sessions::Endpoint, why: EndpointEnd) {
         let now = self.core.clock.now();
+        self.core.flows_changed.0.notify_one();
         self.history.note_end(describe(endpoint, now), why.label(), now);
         self.core.announce(Event::EndpointEnded { vni: endpoint.vni, reason: why.label() });
     }

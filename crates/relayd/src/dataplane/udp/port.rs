@@ -5,15 +5,17 @@ use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
-use relayd_common::{Budget, Reason, Volume};
+use relayd_common::{Budget, Reason, Share, Volume};
 use relayd_runtime::udp::{SocketOptions, bind_group};
 use relayd_wire::status::Condition;
 use socket2::Socket;
 
 use super::counters::Counters;
 use crate::base::core::Core;
+use crate::base::flow_file::FlowFile;
 use crate::base::listen::bind_error;
 use crate::base::metering::Metering;
+use crate::base::state_dir::StateDir;
 use crate::{Error, Stats, Traffic};
 
 /// The handles that every UDP service gets.
@@ -24,8 +26,13 @@ pub(crate) struct UdpEnv {
     pub budget: Budget,
     /// What each socket that forwards asks of the kernel.
     pub buffer_bytes: usize,
-    /// Clients that one forwarded port may have on one shard.
-    pub forward_clients: usize,
+    /// The sockets that all forwarded ports' clients may hold.
+    pub forward_sockets: Share,
+    /// The DERP clients' descriptors, if none were set aside for those at the start.
+    pub borrowed_sockets: Option<Share>,
+    pub state: Option<StateDir>,
+    /// The relay's name, which tells its files from those of another in the same directory.
+    pub host: String,
 }
 
 pub(crate) struct PortSpec {
@@ -44,6 +51,8 @@ pub(crate) struct UdpPort<R> {
     pub address: Option<SocketAddr>,
     /// The buffer that the kernel granted, and the fix if that is too little.
     pub buffers: Option<Condition>,
+    /// `None` without a state directory, or if the port is chosen anew at each start.
+    pub file: Option<FlowFile>,
     /// Those that no shard has taken yet. Any shard may take any.
     pub(super) sockets: Mutex<Vec<Socket>>,
     pub counters: Box<[CachePadded<Counters<R>>]>,
@@ -65,7 +74,9 @@ impl<R: Reason> UdpPort<R> {
             Some(Condition::new("UDP buffers", granted, shortfall(socket, options.buffer_bytes)))
         });
         let counters = (0..env.core.shards).map(|_| CachePadded::new(Counters::new())).collect();
-        Ok(Self { env: env.clone(), spec, address, buffers, sockets: Mutex::new(sockets), counters })
+        let place = env.state.clone().zip(wanted.filter(|wanted| spec.forwards && wanted.port() != 0));
+        let file = place.map(|(state, address)| FlowFile::new(state, spec.label, address, &env.host));
+        Ok(Self { env: env.clone(), spec, address, buffers, file, sockets: Mutex::new(sockets), counters })
     }
 
     /// Another handle on one of its sockets, to send from. Call it before the shards take them.

@@ -22,6 +22,11 @@ pub(crate) trait UdpService: Send + Sync {
         None
     }
 
+    /// Stores its flows, and says whether it has any. It waits for the disk.
+    fn save(&self, _is_last: bool) -> bool {
+        false
+    }
+
     fn add_stats(&self, stats: &mut Stats);
 
     /// Lists what its options name. What clients make is listed from the session table.

@@ -1,10 +1,10 @@
 use std::sync::Arc;
 
+use super::proxy::Proxies;
 use crate::base::budget::Shares;
 use crate::base::identity::Identity;
 use crate::base::ktls::Offload;
 use crate::base::metering::Metering;
-use crate::config::ProxyOptions;
 use crate::control::admission::Admission;
 use crate::control::allocator::Allocator;
 use crate::control::mesh::Mesh;
@@ -13,7 +13,7 @@ use crate::edge::site::{Pages, Upgrades};
 
 /// The front door's options, and the parts of the relay that a login passes through.
 pub(crate) struct Handles {
-    pub proxies: ProxyOptions,
+    pub proxies: Arc<Proxies>,
     /// None if no connection will use kernel TLS.
     pub ktls: Option<Offload>,
     pub shares: Arc<Shares>,

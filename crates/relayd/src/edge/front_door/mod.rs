@@ -29,7 +29,7 @@ pub(crate) use self::handles::Handles;
 use self::login::Logins;
 use self::outcome::{close_reason, within};
 use self::pending::{Answer, Places};
-use self::proxy::Proxies;
+pub(crate) use self::proxy::Proxies;
 use self::request::Request;
 use crate::base::identity::answer_challenge;
 use crate::base::listen::accept;
@@ -42,7 +42,6 @@ const SPEAK_PLAIN: &[u8] =
 
 struct FrontDoor {
     handles: Handles,
-    proxies: Proxies,
     listener: TcpListener,
     places: Mutex<Places<oneshot::Sender<()>>>,
     place_released: Notify,
@@ -68,7 +67,6 @@ impl Drop for Place {
 /// Starts `acceptors` tasks on one listener, so that no single thread limits the rate of logins.
 pub(crate) fn spawn(handles: Handles, listener: TcpListener, acceptors: usize) {
     let door = Arc::new(FrontDoor {
-        proxies: Proxies(handles.proxies.clone()),
         logins: Logins::default(),
         handles,
         listener,
@@ -102,7 +100,7 @@ impl FrontDoor {
         if !handles.metering.admits_connection(handles.derp.core.clock.now()) {
             return Err(Close::OverConnectionRate);
         }
-        let network = (!self.proxies.trusts(address.ip())).then(|| relayd_common::network(&address));
+        let network = (!self.handles.proxies.trusts(address.ip())).then(|| relayd_common::network(&address));
         loop {
             let (handle, lost) = oneshot::channel();
             let places = handles.shares.pending_places();
@@ -190,7 +188,7 @@ impl FrontDoor {
                 return Err(Close::AcmeChallenge);
             }
             let find_client =
-                |headers: &[httparse::Header]| *address = self.proxies.client_of(*address, headers);
+                |headers: &[httparse::Header]| *address = self.handles.proxies.client_of(*address, headers);
             match Request::parse(stream.buffered(), find_client) {
                 Some(request) => return Ok((stream, request)),
                 None => stream.fill().await.map_err(close_reason)?,
@@ -207,7 +205,7 @@ impl FrontDoor {
         let mut bytes = Vec::with_capacity(FIRST_READ_BYTES);
         let (client, length) = loop {
             read_more(socket, &mut bytes).await?;
-            if let Some(found) = self.proxies.read_preamble(*address, &bytes)? {
+            if let Some(found) = self.handles.proxies.read_preamble(*address, &bytes)? {
                 break found;
             }
         };

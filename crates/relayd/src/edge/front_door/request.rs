@@ -114,7 +114,7 @@ mod fuzz {
             ProxyHeader::Forwarded,
         ];
         let all = headers.map(|header| {
-            Proxies(
+            Proxies::new(
                 ProxyOptions::parse(&Relay::builder().trusted_proxy("10.0.0.0/8").proxy_header(header).0)
                     .unwrap(),
             )

@@ -18,18 +18,14 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 
 use self::routes::Admin;
+pub(crate) use self::routes::Token;
 use super::reporter::{AdminRefusal as Refusal, Reporter};
 use super::status::Observer;
-use crate::config::AdminOptions;
 
 /// Serves until it is dropped, which also ends its connections.
-pub(crate) async fn serve(options: AdminOptions, reporter: Arc<Reporter>, listener: TcpListener) {
-    let admin = Arc::new(Admin {
-        token: options.token,
-        reporter,
-        observer: Observer::default(),
-        listing: Default::default(),
-    });
+pub(crate) async fn serve(token: Token, reporter: Arc<Reporter>, listener: TcpListener) {
+    let admin =
+        Arc::new(Admin { token, reporter, observer: Observer::default(), listing: Default::default() });
     tokio::join!(admin.observer.keep_sampling(&admin.reporter), accept(&admin, listener));
 }
 

@@ -22,8 +22,11 @@ use crate::report::reporter::{AdminRefusal as Refusal, Detail, Reporter};
 use crate::report::status::Observer;
 use crate::report::{json, metrics};
 
+/// A reload can replace it.
+pub(crate) type Token = Arc<parking_lot::RwLock<Option<String>>>;
+
 pub(super) struct Admin {
-    pub token: Option<String>,
+    pub token: Token,
     pub reporter: Arc<Reporter>,
     pub observer: Observer,
     /// Held while a list of all clients is made, which takes memory for each of them.
@@ -112,7 +115,7 @@ pub(super) fn charged(admin: &Admin, response: Response) -> hyper::Response<Full
 }
 
 fn authorize(admin: &Admin, headers: &HeaderMap) -> Option<Response> {
-    match &admin.token {
+    match &*admin.token.read() {
         Some(token) if guard::has_token(headers, token) => None,
         Some(_) => {
             let why = "send the admin token in the header Authorization: Bearer <token>";

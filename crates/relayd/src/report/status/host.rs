@@ -11,6 +11,15 @@ use crate::report::snapshot::Snapshot;
 
 pub(super) fn conditions(snapshot: &Snapshot, clients: &[Client]) -> Vec<Condition> {
     let mut conditions = snapshot.facts.conditions.clone();
+    if !snapshot.needs_restart.is_empty() {
+        let summary =
+            format!("changes wait for a restart: {}", snapshot.needs_restart.join(", ").replace('_', "-"));
+        conditions.push(Condition::new(
+            "restart",
+            summary,
+            Some("Restart relayd, or undo them and reload.".into()),
+        ));
+    }
     conditions.push(snapshot.kernel.clone());
     conditions.push(udp_drops(&snapshot.stats));
     conditions.push(open_files(snapshot.process.open_files, snapshot.process.file_limit));

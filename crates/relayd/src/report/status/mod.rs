@@ -46,13 +46,13 @@ impl Observer {
         let Addresses { derp, stun, peer_relay, wireguard_hub, .. } = snapshot.facts.addresses;
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
-            uptime_seconds: snapshot.at.since(Moment::START).as_secs(),
+            uptime_seconds: snapshot.at.since(Moment::BOOT).as_secs(),
             server_key: snapshot.facts.server_key,
             derp_url: snapshot.facts.derp_url.clone(),
             pin: snapshot.pin,
             certificate_days_left: stats.certificate_days_left,
             listeners: Listeners { derp, stun, peer_relay, wireguard_hub },
-            proxy_protocol: snapshot.facts.proxy_protocol,
+            proxy_protocol: snapshot.proxy_protocol,
             admission: snapshot.admission,
             verifiers_down: snapshot.verifiers_down,
             history: self.timeline.lock().samples(snapshot.at),

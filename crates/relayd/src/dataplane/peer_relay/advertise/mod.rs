@@ -13,6 +13,7 @@ use std::net::SocketAddr;
 use parking_lot::{Mutex, RwLock};
 use relayd_common::limits::udp::DISCOVERY_INTERVAL;
 use socket2::Socket;
+use tokio::sync::Notify;
 
 use self::local::Local;
 use self::probe::Prober;
@@ -27,8 +28,9 @@ pub(super) const NO_ADDRESS: &str = "the peer relay knows no address at which cl
 pub(crate) struct Advertiser {
     pub(super) advertised: RwLock<Vec<SocketAddr>>,
     pub(super) probes: Probes,
-    /// What was known of the addresses at start. `None` if the peer relay is off.
-    local: Option<Local>,
+    /// What the options say, from the start or a reload, until the task that keeps it current takes it.
+    local: Mutex<Option<Local>>,
+    replaced: Notify,
     /// A handle on one of the peer relay's sockets, until the prober takes it.
     socket: Mutex<Option<Socket>>,
 }
@@ -47,7 +49,8 @@ impl Advertiser {
         Self {
             advertised: RwLock::new(advertised),
             probes: Probes::default(),
-            local: Some(local),
+            local: Mutex::new(Some(local)),
+            replaced: Notify::new(),
             socket: Mutex::new(socket),
         }
     }
@@ -58,9 +61,36 @@ impl Advertiser {
         self.probes.set_servers(source, servers);
     }
 
+    /// Waits for DNS.
+    pub(super) fn replace(&self, options: &PeerRelayOptions, host: Option<&Host>, bound: SocketAddr) {
+        let local = Local::new(options, host, bound);
+        self.publish(local.addresses(&[]));
+        *self.local.lock() = Some(local);
+        self.replaced.notify_one();
+    }
+
     pub(super) async fn keep_current(&self) {
         let socket = self.socket.lock().take();
-        let Some(mut local) = self.local.clone().filter(Local::may_change) else { return };
+        loop {
+            let local = self.local.lock().take();
+            // What the last round was about to publish may be older.
+            local.iter().for_each(|local| self.publish(local.addresses(&[])));
+            let follow = async {
+                match local.filter(Local::may_change) {
+                    Some(local) => {
+                        self.follow(local, socket.as_ref().and_then(|socket| socket.try_clone().ok())).await
+                    }
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                () = follow => return,
+                () = self.replaced.notified() => {}
+            }
+        }
+    }
+
+    async fn follow(&self, mut local: Local, socket: Option<Socket>) {
         let mut prober = socket.zip(local.wildcard()).map(|(socket, bound)| Prober::new(socket, bound));
         loop {
             let _ = tokio::time::timeout(DISCOVERY_INTERVAL, self.probes.servers_changed()).await;

@@ -7,20 +7,36 @@ use std::net::{IpAddr, SocketAddr};
 
 use relayd_derp::Close;
 
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+
 use self::preamble::Preamble;
 use crate::ProxyHeader;
 use crate::base::listen::canonical;
 use crate::config::ProxyOptions;
 
-pub(super) struct Proxies(pub ProxyOptions);
+pub(crate) struct Proxies(RwLock<Arc<ProxyOptions>>);
 
 impl Proxies {
+    pub fn new(options: ProxyOptions) -> Self {
+        Self(RwLock::new(Arc::new(options)))
+    }
+
+    pub fn replace(&self, options: ProxyOptions) {
+        *self.0.write() = Arc::new(options);
+    }
+
+    pub fn options(&self) -> Arc<ProxyOptions> {
+        self.0.read().clone()
+    }
+
     pub(super) fn trusts(&self, address: IpAddr) -> bool {
-        self.0.ranges.iter().any(|range| range.contains(&address))
+        self.options().ranges.iter().any(|range| range.contains(&address))
     }
 
     fn header_from(&self, peer: SocketAddr) -> Option<ProxyHeader> {
-        self.0.header.filter(|_| self.trusts(peer.ip()))
+        self.options().header.filter(|_| self.trusts(peer.ip()))
     }
 
     /// The client's address, and how many of a connection's first bytes told it. `None` asks for more bytes.

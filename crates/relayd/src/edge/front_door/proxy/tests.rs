@@ -13,7 +13,7 @@ const ADDRESSES: &[u8] = &[0x11, 0, 16, 203, 0, 113, 7, 10, 0, 0, 2, 1, 2, 1, 18
 
 fn proxies(header: ProxyHeader) -> Proxies {
     let builder = Relay::builder().trusted_proxy("::ffff:10.0.0.0/104").trusted_proxy(" fd00::1 ");
-    Proxies(ProxyOptions::parse(&builder.proxy_header(header).0).unwrap())
+    Proxies::new(ProxyOptions::parse(&builder.proxy_header(header).0).unwrap())
 }
 
 fn preamble(header: ProxyHeader, peer: &str, bytes: &[u8]) -> Result<Option<(String, usize)>, Close> {

@@ -1,0 +1,129 @@
+//! `relayd reload`, and the socket by which it asks the daemon.
+//!
+//! The socket is an abstract one, named by the process ID. So it needs neither the config file, which may be broken,
+//! nor the admin token, which may be what has changed.
+
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::{self, SocketAddr};
+
+use clap::Args;
+use relayd_common::limits::restart::{RELOAD_REPLY_BYTES, RELOAD_WAIT};
+use relayd_common::text::printable;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::time::{sleep, timeout};
+
+use crate::process::{Failure, output};
+
+const PREFIX: &str = "relayd/reload/";
+
+/// The options that differ, or why nothing has changed.
+pub type Outcome = Result<Changes, String>;
+
+#[derive(Deserialize, Serialize)]
+pub struct Changes {
+    pub changed: Vec<String>,
+    pub needs_restart: Vec<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct Reload {
+    /// The relay's process ID, if several run on this host
+    #[arg(long, value_name = "PID")]
+    pid: Option<i32>,
+}
+
+impl Reload {
+    pub async fn run(self) -> Result<(), Failure> {
+        let pid = self.pid.map_or_else(only_relay, Ok).map_err(Failure::Other)?;
+        let outcome =
+            timeout(RELOAD_WAIT, ask(pid)).await.map_err(io::Error::from).flatten().map_err(|cause| {
+                Failure::Other(format!(
+                    "relayd {pid} does not answer: {cause}. Run this as root, or as the relay's own user."
+                ))
+            })?;
+        let refused =
+            |cause: String| Failure::Other(format!("refused, and nothing changed: {}", printable(&cause)));
+        let Changes { changed, needs_restart } = outcome.map_err(refused)?;
+        let mut text = "reloaded, and read the files again\n".to_owned();
+        for (label, names) in [("changed", changed), ("needs a restart", needs_restart)] {
+            if !names.is_empty() {
+                text += &format!("{label}: {}\n", printable(&names.join(", ")));
+            }
+        }
+        output(&text)
+    }
+}
+
+fn address(pid: impl std::fmt::Display) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("{PREFIX}{pid}"))
+}
+
+fn only_relay() -> Result<i32, String> {
+    let sockets = std::fs::read("/proc/net/unix")
+        .map_err(|cause| format!("cannot list sockets: {cause}; give --pid"))?;
+    let name = format!(" @{PREFIX}");
+    let pid = |line: &str| line.split_once(&name)?.1.parse().ok();
+    let pids: std::collections::BTreeSet<i32> =
+        String::from_utf8_lossy(&sockets).lines().filter_map(pid).collect();
+    match Vec::from_iter(pids).as_slice() {
+        [pid] => Ok(*pid),
+        [] => Err("no relayd runs on this host, or it is in a container: run this in there".into()),
+        several => Err(format!("several relays run on this host: choose one of {several:?} with --pid")),
+    }
+}
+
+async fn ask(pid: i32) -> io::Result<Outcome> {
+    let stream = net::UnixStream::connect_addr(&address(pid)?)?;
+    stream.set_nonblocking(true)?;
+    let stream = UnixStream::from_std(stream)?;
+    // Anyone can take an abstract name.
+    if stream.peer_cred()?.pid() != Some(pid) {
+        return Err(io::Error::other("another process has its socket"));
+    }
+    let mut reply = Vec::new();
+    stream.take(RELOAD_REPLY_BYTES as u64).read_to_end(&mut reply).await?;
+    serde_json::from_slice(&reply).map_err(|_| io::ErrorKind::PermissionDenied.into())
+}
+
+/// The daemon's end.
+pub struct Requests(Option<UnixListener>);
+
+impl Requests {
+    pub fn listen() -> Self {
+        let listener = address(std::process::id()).and_then(|address| {
+            let listener = net::UnixListener::bind_addr(&address)?;
+            listener.set_nonblocking(true)?;
+            UnixListener::from_std(listener)
+        });
+        Self(
+            listener
+                .inspect_err(|cause| {
+                    tracing::warn!("`relayd reload` will not work, but SIGHUP does: {cause}")
+                })
+                .ok(),
+        )
+    }
+
+    /// Connecting is the request. Only those may who could send a signal: root, and the daemon's own user.
+    pub async fn next(&self) -> UnixStream {
+        let Some(listener) = &self.0 else { return std::future::pending().await };
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                sleep(relayd_common::limits::admission::RELOAD_RETRY).await;
+                continue;
+            };
+            let own = std::fs::metadata("/proc/self").map_or(0, |process| process.uid());
+            if stream.peer_cred().is_ok_and(|peer| peer.uid() == 0 || peer.uid() == own) {
+                return stream;
+            }
+        }
+    }
+}
+
+pub async fn reply(mut stream: UnixStream, outcome: &Outcome) {
+    let _ = timeout(RELOAD_WAIT, stream.write_all(&serde_json::to_vec(outcome).unwrap_or_default())).await;
+}

@@ -1,0 +1,70 @@
+//! One client of a forwarded port.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::net::Ipv6Addr;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use relayd_common::limits::wireguard::UPSTREAM_SOCKET_BYTES;
+use relayd_common::{Charge, Moment, Share, UdpPath};
+use relayd_runtime::udp::{BatchSocket, SocketOptions, bind_group};
+use relayd_sessions::{Account, Activity, OpenFlow};
+use socket2::Socket;
+use tokio::sync::Notify;
+
+use crate::dataplane::udp::UdpEnv;
+
+/// The sides of a forward's flow.
+pub(super) const CLIENT: usize = 0;
+pub(super) const TARGET: usize = 1;
+
+/// The part of a session that can pass from one shard to another.
+pub(super) struct Upstream {
+    /// Not connected, so that the target can move without the session changing its port.
+    pub socket: Arc<Socket>,
+    pub port: u16,
+    /// The relay never learns a forwarded client's key, so its session stands for one in the rates.
+    pub payer: Arc<Account>,
+    pub activity: Arc<Activity>,
+    _descriptor: (Charge, Option<Charge>),
+}
+
+impl Upstream {
+    /// Port 0 is any.
+    pub fn bind(port: u16, env: &UdpEnv) -> io::Result<Arc<Self>> {
+        let take = |share: &Share| share.take(1).ok_or(io::ErrorKind::QuotaExceeded);
+        let _descriptor = (take(&env.forward_sockets)?, env.borrowed_sockets.as_ref().map(take).transpose()?);
+        let options =
+            SocketOptions { buffer_bytes: env.buffer_bytes.min(UPSTREAM_SOCKET_BYTES), trains: true };
+        let (bound, mut sockets) = bind_group((Ipv6Addr::UNSPECIFIED, port).into(), 1, options)?;
+        Ok(Arc::new(Self {
+            socket: Arc::new(sockets.pop().ok_or(io::ErrorKind::NotFound)?),
+            port: bound.port(),
+            payer: Account::keyless(),
+            activity: Arc::default(),
+            _descriptor,
+        }))
+    }
+}
+
+pub(super) struct Session {
+    pub client: Cell<UdpPath>,
+    pub socket: BatchSocket,
+    pub upstream: Arc<Upstream>,
+    /// From the target's first answer on.
+    pub flow: RefCell<Option<OpenFlow>>,
+    /// When a request may next be copied to the target's other addresses.
+    pub next_probe: Cell<Moment>,
+    pub ended: Notify,
+}
+
+/// Ends its session when it is dropped.
+pub(super) struct SessionGuard(pub Rc<Session>);
+
+impl Drop for SessionGuard {
+    fn drop(&mut self) {
+        self.0.flow.take();
+        self.0.ended.notify_one();
+    }
+}
