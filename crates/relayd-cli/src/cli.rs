@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Arg, Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::commands::{bench, derp_map, doctor, keygen, reload, tunnel};
+use crate::commands::{bench, derp_map, doctor, keygen, kick, reload, tunnel, usage};
 use crate::config::{Layer, file, read_variables, variable_name, with_defaults};
 use crate::options::{Options, TABLES, Table};
 use crate::values::variables::{ADMIN_TOKEN_VARIABLE, variable};
@@ -53,6 +53,8 @@ pub enum Action {
     Doctor(doctor::Doctor),
     /// Make a private key for `relayd tunnel`, and print its public key
     Keygen(keygen::Keygen),
+    /// End a machine's connections and flows now, and keep it out for a time
+    Kick(kick::Kick),
     /// Make the running relay read its options and files again, and say what changed
     Reload(reload::Reload),
     /// Show the traffic, the clients and the problems of the relay at --admin
@@ -63,6 +65,8 @@ pub enum Action {
     },
     /// Carry local UDP, such as WireGuard's, to peers through a relay: over UDP or else TLS
     Tunnel(tunnel::Tunnel),
+    /// Show what each machine and tenant has sent in a month
+    Usage(usage::Usage),
 }
 
 /// Exits on `--help`, `--version` or a wrong flag.

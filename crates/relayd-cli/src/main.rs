@@ -60,6 +60,8 @@ fn run() -> Result<(), Failure> {
         Some(Action::DerpMap { format }) => derp_map::run(&options, format),
         Some(Action::Doctor(doctor)) => block_on(doctor.run(&options)),
         Some(Action::Keygen(keygen)) => keygen.run(),
+        Some(Action::Kick(kick)) => block_on(kick.run(&options)),
+        Some(Action::Usage(usage)) => block_on(usage.run(&options)),
         Some(Action::Reload(reload)) => block_on(reload.run()),
         Some(Action::Status { json }) => block_on(status::run(&options, json)),
         Some(Action::Tunnel(tunnel)) => block_on(tunnel.run()),

@@ -18,7 +18,7 @@ pub use bucket::{Bucket, Rate};
 pub use budget::{Budget, Resources};
 pub use counter::{Counter, Reason, Tally, Volume};
 pub use moment::Moment;
-pub use path::{UdpPath, network};
+pub use path::{UdpPath, is_private, network};
 pub use pool::{Pool, Reserve};
 pub use share::{Charge, Share};
 pub use tls_mode::TlsMode;

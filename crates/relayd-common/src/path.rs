@@ -22,3 +22,13 @@ pub fn network(address: &SocketAddr) -> u64 {
         IpAddr::V6(ip) => (ip.to_bits() >> 64) as u64,
     }
 }
+
+/// Whether the internet cannot send to it.
+pub fn is_private(ip: IpAddr) -> bool {
+    match ip.to_canonical() {
+        IpAddr::V4(ip) => {
+            ip.is_private() || ip.is_loopback() || ip.is_link_local() || matches!(ip.octets(), [100, 64..128, ..])
+        }
+        IpAddr::V6(ip) => ip.is_unique_local() || ip.is_loopback() || ip.is_unicast_link_local(),
+    }
+}

@@ -49,6 +49,7 @@ reasons! {
         TooManyDuplicates = "too_many_duplicates",
         Disconnected = "disconnected",
         Revoked = "revoked",
+        Blocked = "blocked",
         ClosedByMeshPeer = "closed_by_mesh_peer",
         OverConnectionRate = "over_connection_rate",
         OutOfResources = "out_of_resources",

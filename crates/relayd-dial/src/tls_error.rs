@@ -3,7 +3,7 @@ use std::io;
 use relayd_common::shortage::is_shortage;
 use rustls::CertificateError;
 
-use crate::{Error, Step};
+use crate::{Error, Step, plain_io};
 
 /// Adds the fix to the error of a TLS handshake.
 pub fn explain_tls(error: &io::Error) -> Error {
@@ -26,5 +26,5 @@ pub fn explain_tls(error: &io::Error) -> Error {
         },
         _ => "Check that this port speaks TLS; if it does not, use http://.",
     };
-    Step::Tls.failed(error, fix)
+    Step::Tls.failed(plain_io(error), fix)
 }

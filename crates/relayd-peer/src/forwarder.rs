@@ -127,7 +127,7 @@ impl<'a> Forwarder<'a> {
             route.endpoint.set_local(side, from.local);
         }
         if let Some(limiter) = self.limiter {
-            route.pay(limiter, first, bytes, now)?;
+            route.pay(limiter, side, first, bytes, now)?;
         }
         if route.unsettled == [(0, 0); 2] {
             self.used.push(vni);
@@ -156,8 +156,8 @@ impl<'a> Forwarder<'a> {
 impl Route {
     /// Clients leave a path whose disco pings are lost, so those may still pass when data is refused.
     #[inline(never)]
-    fn pay(&self, limiter: &Limiter, first: &[u8], bytes: u64, now: Moment) -> Result<(), PeerDrop> {
-        let paid = limiter.police(&self.endpoint.payer, bytes, now, || looks_like_disco(first));
+    fn pay(&self, limiter: &Limiter, side: usize, first: &[u8], bytes: u64, now: Moment) -> Result<(), PeerDrop> {
+        let paid = limiter.police(self.endpoint.payer(side), bytes, now, || looks_like_disco(first));
         paid.map_err(|refusal| match refusal {
             Refusal::OverRate => PeerDrop::OverRate,
             Refusal::OverQuota => PeerDrop::OverQuota,

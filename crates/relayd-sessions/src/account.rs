@@ -8,11 +8,12 @@ use relayd_common::limits::memory::ACCOUNT_BYTES;
 use relayd_common::sync::{AtomicU64, Mutex, RwLock};
 use relayd_common::{Charge, Reason, Volume};
 use relayd_wire::key::{KEY_LEN, NodeKey};
+use relayd_wire::machine::Machine;
 
 use crate::logins::Logins;
 use crate::metering::Meter;
 use crate::recipients::Recipients;
-use crate::{ConnectionOf, Pass, Route};
+use crate::{ConnectionOf, Pass, Protocol, Route, UsageBook, Who};
 
 /// One DERP connection of a key.
 pub type Connection = ConnectionOf<Account>;
@@ -27,6 +28,9 @@ pub struct Account {
     /// What the UDP flows that it pays for carried. Zero for a keyless account.
     pub relayed: Volume,
     pub(crate) meter: Meter,
+    /// The bytes that it has sent since its usage was last collected, by protocol.
+    uncollected: [std::sync::atomic::AtomicU64; Protocol::ALL.len()],
+    book: UsageBook,
     is_keyless: bool,
     /// Written only under the lock on `state`, and read without it for every packet.
     route: AtomicU64,
@@ -44,6 +48,9 @@ struct State {
     /// The links to other servers that have this key, for when no connection here does.
     uplinks: Vec<Route>,
     recipients: Recipients,
+    /// As admission knows it, and as the options do.
+    machine: Option<Machine>,
+    default_machine: Option<Machine>,
     /// The account's own memory, charged while it has no route and only its peers' caches keep it alive.
     departed: Option<Charge>,
 }
@@ -57,11 +64,13 @@ impl State {
 }
 
 impl Account {
-    pub(crate) fn new(key: NodeKey, stripe: Weak<Stripe>, departed: Option<Charge>) -> Self {
+    pub(crate) fn new(key: NodeKey, stripe: Weak<Stripe>, departed: Option<Charge>, book: &UsageBook) -> Self {
         Self {
             key,
             relayed: Volume::default(),
             meter: Meter::default(),
+            uncollected: Default::default(),
+            book: book.clone(),
             is_keyless: false,
             route: AtomicU64::new(0),
             state: Mutex::new(State { departed, ..State::default() }),
@@ -70,25 +79,61 @@ impl Account {
     }
 
     /// One that the table does not hold, so that it is charged apart from the key's own.
-    pub fn detached(key: NodeKey, tenant: Arc<str>) -> Arc<Self> {
-        let account = Self::new(key, Weak::new(), None);
+    pub fn detached(key: NodeKey, tenant: Arc<str>, book: &UsageBook) -> Arc<Self> {
+        let account = Self::new(key, Weak::new(), None, book);
         account.set_tenant(tenant);
         Arc::new(account)
     }
 
     /// A payer for traffic whose key the relay never learns. It has no tenant, and its `key` is all zeros.
-    pub fn keyless() -> Arc<Self> {
-        let mut account = Self::new(NodeKey::from_bytes([0; KEY_LEN]), Weak::new(), None);
+    pub fn keyless(book: &UsageBook) -> Arc<Self> {
+        let mut account = Self::new(NodeKey::from_bytes([0; KEY_LEN]), Weak::new(), None, book);
         account.is_keyless = true;
         Arc::new(account)
     }
 
-    /// Adds to `relayed`. No report lists a keyless account, so its traffic skips the shared write.
+    /// Counts what it has sent towards its month's usage.
     #[inline]
-    pub fn count_relayed(&self, packets: u64, bytes: u64) {
+    pub fn count(&self, protocol: Protocol, bytes: u64) {
+        self.uncollected[protocol.index()].fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    /// The same for a UDP flow, which also adds to `relayed`. No report has that of a keyless account.
+    #[inline]
+    pub fn count_relayed(&self, protocol: Protocol, packets: u64, bytes: u64) {
+        self.count(protocol, bytes);
         if !self.is_keyless {
             self.relayed.add(packets, bytes);
         }
+    }
+
+    /// Moves its counts to the usage book.
+    pub fn collect_usage(&self) {
+        if self.uncollected.iter().any(|bytes| bytes.load(Ordering::Relaxed) > 0) {
+            self.book.add(&self.who(), self.uncollected.each_ref().map(|bytes| bytes.swap(0, Ordering::Relaxed)));
+        }
+    }
+
+    pub fn who(&self) -> Who {
+        let state = self.state.lock();
+        Who {
+            key: (!self.is_keyless).then_some(self.key),
+            tenant: state.logins.tenant.clone(),
+            machine: state.machine.clone().or_else(|| state.default_machine.clone()),
+        }
+    }
+
+    pub fn machine(&self) -> Option<Machine> {
+        self.who().machine
+    }
+
+    pub fn set_machine(&self, machine: Option<Machine>) {
+        self.state.lock().machine = machine;
+    }
+
+    /// The name that it has whenever admission knows none.
+    pub fn set_default_machine(&self, machine: Option<Machine>) {
+        self.state.lock().default_machine = machine;
     }
 
     /// Where packets for this key go now.
@@ -216,6 +261,7 @@ impl Account {
 
 impl Drop for Account {
     fn drop(&mut self) {
+        self.collect_usage();
         let Some(stripe) = self.stripe.upgrade() else { return };
         let mut accounts = stripe.write();
         // The key may have a new account already.

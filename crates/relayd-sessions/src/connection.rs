@@ -1,6 +1,6 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use relayd_common::{Moment, Reason, TlsMode, Volume};
 
@@ -37,6 +37,7 @@ pub struct ConnectionOf<A> {
     /// Whether it has been told that another client uses its key.
     pub told_of_duplicate: AtomicBool,
     home: AtomicBool,
+    last_peer: AtomicU64,
     close_request: AtomicUsize,
 }
 
@@ -64,6 +65,7 @@ impl<A> ConnectionOf<A> {
             sent: Volume::default(),
             told_of_duplicate: AtomicBool::new(false),
             home: AtomicBool::new(false),
+            last_peer: AtomicU64::new(Route::pack(None)),
             close_request: AtomicUsize::new(Self::OPEN),
         })
     }
@@ -72,6 +74,16 @@ impl<A> ConnectionOf<A> {
     #[inline]
     pub fn is_mesh(&self) -> bool {
         self.flags.mesh_peer || self.route.is_uplink()
+    }
+
+    /// Whom it last sent a packet.
+    pub fn last_peer(&self) -> Option<Route> {
+        Route::unpack(self.last_peer.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn set_last_peer(&self, peer: Route) {
+        self.last_peer.store(Route::pack(Some(peer)), Relaxed);
     }
 
     pub fn is_home(&self) -> bool {

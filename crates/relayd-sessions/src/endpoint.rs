@@ -9,7 +9,7 @@ use relayd_common::sync::{AtomicU64, Mutex};
 use relayd_common::{Moment, UdpPath, Volume};
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey, SharedKey};
 
-use crate::{Account, Activity, Flow, FlowKind, Flows, Leg, Match, OpenFlow};
+use crate::{Account, Activity, Flow, FlowKind, Flows, Leg, Match, OpenFlow, Protocol, UsageBook};
 
 relayd_common::reasons! {
     /// Why an endpoint ended.
@@ -25,6 +25,7 @@ relayd_common::reasons! {
 #[derive(Clone, Default)]
 pub(crate) struct Service {
     pub flows: Flows,
+    pub usage: UsageBook,
     pub port: u16,
 }
 
@@ -38,8 +39,9 @@ pub struct Endpoint {
     shared: [OnceLock<SharedKey>; 2],
     /// Who asked for it.
     pub owner: Option<Arc<Account>>,
-    /// Charged for its traffic: the owner, or else a keyless account.
-    pub payer: Arc<Account>,
+    /// Charged for a side that has no account of its own: the owner, or else a keyless account.
+    payer: Arc<Account>,
+    side_accounts: [OnceLock<Arc<Account>>; 2],
     pub since: Moment,
     service: Service,
     /// Changes, under the lock, whenever its [`Bindings`] do.
@@ -115,7 +117,8 @@ impl Endpoint {
             keys,
             server,
             shared: shared.map(|shared| shared.map_or_else(OnceLock::new, OnceLock::from)),
-            payer: owner.clone().unwrap_or_else(Account::keyless),
+            payer: owner.clone().unwrap_or_else(|| Account::keyless(&service.usage)),
+            side_accounts: Default::default(),
             owner,
             since,
             service,
@@ -211,11 +214,11 @@ impl Endpoint {
         if state.ended {
             return;
         }
-        let legs = [first, second].map(|path| Leg {
+        let legs = [(first, 0), (second, 1)].map(|(path, side)| Leg {
             path,
             port: self.service.port,
             matches: Match::Geneve(self.vni),
-            payer: self.payer.clone(),
+            payer: self.payer(side).clone(),
         });
         let keys = state.parties.clone();
         let flow = Flow { keys, ..Flow::new(FlowKind::PeerRelay, legs, self.activity.clone()) };
@@ -229,7 +232,25 @@ impl Endpoint {
     #[inline]
     pub fn record(&self, side: usize, packets: u64, bytes: u64, now: Moment) {
         self.activity.record(side, packets, bytes, now);
-        self.payer.count_relayed(packets, bytes);
+        self.payer(side).count_relayed(Protocol::PeerRelay, packets, bytes);
+    }
+
+    /// Who is charged for what a side sends.
+    #[inline]
+    pub fn payer(&self, side: usize) -> &Arc<Account> {
+        self.account(side).unwrap_or(&self.payer)
+    }
+
+    #[inline]
+    pub fn account(&self, side: usize) -> Option<&Arc<Account>> {
+        self.side_accounts[side].get()
+    }
+
+    /// Says whose a side's disco key is, which takes proof. The first call for a side stands.
+    pub fn set_account(&self, side: usize, account: Arc<Account>) {
+        if self.side_accounts[side].set(account).is_ok() {
+            self.publish(&mut self.state.lock());
+        }
     }
 
     pub fn last_seen(&self, side: usize) -> Moment {

@@ -10,7 +10,7 @@ use relayd_wire::geneve::MAX_VNI;
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey};
 
 use crate::endpoint::{Service, deadline};
-use crate::{Account, Endpoint, EndpointEnd, EndpointImage, Flows};
+use crate::{Account, Endpoint, EndpointEnd, EndpointImage, Flows, UsageBook};
 
 /// Why no endpoint was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,7 +35,7 @@ pub struct Endpoints(RwLock<Index>);
 
 impl Default for Endpoints {
     fn default() -> Self {
-        Self::new(MAX_ENDPOINTS, Flows::default())
+        Self::new(MAX_ENDPOINTS, Flows::default(), UsageBook::default())
     }
 }
 
@@ -62,8 +62,8 @@ struct Entry {
 }
 
 impl Endpoints {
-    pub(crate) fn new(limit: usize, flows: Flows) -> Self {
-        let service = Service { flows, port: 0 };
+    pub(crate) fn new(limit: usize, flows: Flows, usage: UsageBook) -> Self {
+        let service = Service { flows, usage, port: 0 };
         Self(RwLock::new(Index { service, limit: limit.min(MAX_ENDPOINTS), ..Index::default() }))
     }
 

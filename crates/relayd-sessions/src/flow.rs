@@ -8,7 +8,7 @@ use relayd_common::sync::AtomicU64;
 use relayd_common::{Moment, UdpPath, Volume};
 use relayd_wire::key::NodeKey;
 
-use crate::Account;
+use crate::{Account, Protocol};
 
 relayd_common::reasons! {
     /// The service that a flow belongs to.
@@ -97,7 +97,12 @@ impl Flow {
     pub fn record(&self, side: usize, packets: u64, bytes: u64, now: Moment) {
         if packets > 0 || bytes > 0 {
             self.activity.record(side, packets, bytes, now);
-            self.legs[side].payer.count_relayed(packets, bytes);
+            let protocol = match self.kind {
+                FlowKind::PeerRelay => Protocol::PeerRelay,
+                FlowKind::Hub => Protocol::Hub,
+                FlowKind::Forward => Protocol::Forward,
+            };
+            self.legs[side].payer.count_relayed(protocol, packets, bytes);
         }
     }
 }

@@ -15,6 +15,8 @@ mod review;
 mod route;
 mod table;
 mod ticket;
+mod usage;
+mod who;
 
 pub use account::{Account, Connection};
 pub use connection::{ConnectionFlags, ConnectionOf};
@@ -28,3 +30,5 @@ pub use review::{Review, Revocation};
 pub use route::Route;
 pub use table::Table;
 pub use ticket::Ticket;
+pub use usage::{Protocol, UsageBook};
+pub use who::{Selector, Who};

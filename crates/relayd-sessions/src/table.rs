@@ -5,7 +5,7 @@ use relayd_wire::key::NodeKey;
 
 use crate::account::Stripe;
 use crate::logins::Logins;
-use crate::{Account, Connection, Endpoints, Flows};
+use crate::{Account, Connection, Endpoints, Flows, UsageBook};
 
 const STRIPES: usize = 64;
 
@@ -17,6 +17,7 @@ pub struct Table {
     pub flows: Flows,
     /// Pays for what keys remember of their peers.
     pub peer_memory: Share,
+    pub usage: UsageBook,
 }
 
 impl Default for Table {
@@ -29,7 +30,9 @@ impl Table {
     pub fn new(peer_memory: Share, most_endpoints: usize) -> Self {
         let stripes = std::array::from_fn(|_| Arc::default());
         let flows = Flows::default();
-        Self { stripes, endpoints: Endpoints::new(most_endpoints, flows.clone()), flows, peer_memory }
+        let usage = UsageBook::default();
+        let endpoints = Endpoints::new(most_endpoints, flows.clone(), usage.clone());
+        Self { stripes, endpoints, flows, peer_memory, usage }
     }
 
     fn stripe(&self, key: &NodeKey) -> &Arc<Stripe> {
@@ -62,7 +65,7 @@ impl Table {
             let entry = accounts.entry(key).or_default();
             entry.upgrade().unwrap_or_else(|| {
                 let account =
-                    Arc::new(Account::new(key, Arc::downgrade(stripe), Some(self.peer_memory.force(0))));
+                    Arc::new(Account::new(key, Arc::downgrade(stripe), Some(self.peer_memory.force(0)), &self.usage));
                 *entry = Arc::downgrade(&account);
                 account
             })
@@ -79,6 +82,15 @@ impl Table {
             accounts.extend(stripe.read().values().filter_map(Weak::upgrade));
         }
         accounts
+    }
+
+    /// The same with the payers that it does not hold. An account may come twice.
+    pub fn payers(&self) -> Vec<Arc<Account>> {
+        let mut payers = self.accounts();
+        for flow in self.flows.all() {
+            payers.extend(flow.legs.iter().map(|leg| leg.payer.clone()));
+        }
+        payers
     }
 
     /// Marks every admission answer in flight as stale. Call it after the sources have changed, and then review

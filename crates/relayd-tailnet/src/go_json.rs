@@ -23,7 +23,11 @@ impl<T> List<T> {
     where
         T: PartialEq,
     {
-        self.0.iter().flatten().flatten().any(|item| item == wanted)
+        self.iter().any(|item| item == wanted)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().flatten().flatten()
     }
 
     pub fn items(self) -> impl Iterator<Item = T> {

@@ -1,6 +1,7 @@
 //! Joins a tailnet as a node and follows its netmap. Knows nothing of the data plane, and is not a public API.
 
 mod auth_key;
+mod census;
 mod config;
 mod control;
 mod deletion;
@@ -30,6 +31,7 @@ mod tests;
 mod version;
 mod web;
 
+pub use census::Census;
 pub use config::{Config, DEFAULT_CONTROL_URL};
 pub use frames::read_netmap;
 pub use grant::{DISABLED_ADVICE, GRANT_ADVICE};

@@ -35,6 +35,8 @@ pub struct MapResponse {
     pub peers_changed: List<Node>,
     pub peers_removed: List<i64>,
     pub peers_changed_patch: List<Patch>,
+    pub online_change: Option<BTreeMap<i64, bool>>,
+    pub user_profiles: List<UserProfile>,
     pub packet_filter: List<FilterRule>,
     pub packet_filters: Option<BTreeMap<String, List<FilterRule>>>,
     #[serde(rename = "DERPMap")]
@@ -44,6 +46,15 @@ pub struct MapResponse {
     pub display_messages: Option<BTreeMap<String, Option<DisplayMessage>>>,
     #[serde(rename = "TKAInfo")]
     pub lock: Option<LockInfo>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct UserProfile {
+    #[serde(rename = "ID", deserialize_with = "nullable")]
+    pub id: i64,
+    #[serde(deserialize_with = "nullable")]
+    pub login_name: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -96,6 +107,14 @@ pub struct Node {
     pub key_expiry: Option<Expiry>,
     #[serde(deserialize_with = "single_addresses")]
     pub addresses: Vec<IpAddr>,
+    #[serde(deserialize_with = "nullable")]
+    pub name: String,
+    #[serde(deserialize_with = "nullable")]
+    pub user: i64,
+    pub tags: List<String>,
+    pub online: Option<bool>,
+    #[serde(rename = "HomeDERP")]
+    pub home: Option<i64>,
     pub expired: Option<bool>,
     pub machine_authorized: Option<bool>,
     #[serde(rename = "UnsignedPeerAPIOnly")]
@@ -132,6 +151,9 @@ fn single_addresses<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<IpAddr>, D
 pub struct Patch {
     #[serde(rename = "NodeID", deserialize_with = "nullable")]
     pub id: i64,
+    pub online: Option<bool>,
+    #[serde(rename = "DERPRegion")]
+    pub home: Option<i64>,
     #[serde(deserialize_with = "parsed")]
     pub key: Option<NodeKey>,
     #[serde(deserialize_with = "parsed")]

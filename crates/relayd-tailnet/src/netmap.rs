@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use relayd_common::limits::admission::MACHINE_TAGS;
 use relayd_common::limits::tailnet::{FILTERS, PEERS};
 use relayd_wire::key::{DiscoKey, NodeKey};
+use relayd_wire::machine::{Machine, cut};
 use serde::{Deserialize, Serialize};
 
 use crate::go_json::List;
@@ -36,6 +38,12 @@ pub struct Member {
     expiry: Expiry,
     unsigned: bool,
     pub authorized: bool,
+    #[serde(default)]
+    name: Box<str>,
+    #[serde(default)]
+    user: i64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    tags: Vec<String>,
 }
 
 impl Member {
@@ -49,6 +57,9 @@ impl Member {
             expiry: expired.or(node.key_expiry).unwrap_or_default(),
             unsigned: node.unsigned == Some(true),
             authorized: node.machine_authorized == Some(true),
+            name: cut(&node.name).into(),
+            user: node.user,
+            tags: node.tags.items().take(MACHINE_TAGS).map(|tag| cut(&tag)).collect(),
         }
     }
 
@@ -83,6 +94,9 @@ pub struct Contents {
     regions: Vec<Region>,
     #[serde(default)]
     pub relay_disabled: bool,
+    /// Login names. A stream sends each once, so none is dropped with its last node.
+    #[serde(default)]
+    users: BTreeMap<i64, String>,
 }
 
 impl Contents {
@@ -94,6 +108,11 @@ impl Contents {
         }
         if let Some(regions) = response.derp_map.and_then(DerpMap::regions) {
             self.regions = regions;
+        }
+        for profile in response.user_profiles.items() {
+            if self.users.len() < PEERS {
+                self.users.insert(profile.id, cut(&profile.login_name));
+            }
         }
         let entry = |node: Node| (node.id, Member::new(node));
         let all: BTreeMap<_, _> = response.peers.items().map(entry).collect();
@@ -139,7 +158,9 @@ impl Contents {
     }
 
     pub fn grants_anyone(&self) -> bool {
-        self.filters.values().flatten().any(|grant| self.own_addresses().any(|own| grant.names_relay(own)))
+        let names_relay = |grant: &Grant| self.own_addresses().any(|own| grant.names_relay(own));
+        self.filters.values().flatten().any(names_relay)
+            && (self.peers.is_empty() || self.peers.values().any(|peer| self.grants(peer)))
     }
 
     /// As in `LocalBackend.PeerCaps`, the first pair of addresses of one family decides.
@@ -188,6 +209,18 @@ impl Netmap {
             peer if !self.contents.grants(peer) => Err(Denial::NoGrant),
             peer => peer.disco().ok_or(Denial::UnknownNode),
         }
+    }
+
+    pub fn machine(&self, key: &NodeKey) -> Option<Machine> {
+        let Contents { own, peers, users, .. } = &self.contents;
+        let node = self.by_key.get(key).and_then(|id| peers.get(id));
+        let node = node.or(own.as_ref().filter(|own| own.key == Some(*key)))?;
+        let domain = own.as_ref().and_then(|own| Some(own.name.split_once('.')?.1));
+        Machine::of_node(&node.name, domain, users.get(&node.user).map(String::as_str), &node.tags)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &NodeKey> {
+        self.by_key.keys()
     }
 
     pub fn node_with_disco(&self, disco: &DiscoKey) -> Option<NodeKey> {

@@ -174,6 +174,7 @@ impl<'a> Session<'a> {
         let node = tailnet.node_secret().node_key();
         // Every stream starts from nothing. The last netmap stays in force until this one names the node.
         let mut contents = Contents::default();
+        tailnet.census.lock().begin_stream();
         let mut frames = Frames::new(stream);
         let mut health = Health::default();
         let mut is_locked = false;
@@ -190,6 +191,7 @@ impl<'a> Session<'a> {
             if contents.own.as_ref().is_some_and(|own| response.peers_removed.contains(&own.id)) {
                 return Err(Fault::unreachable("it lists this node as removed"));
             }
+            tailnet.census.lock().apply(&response);
             contents.apply(response).map_err(Fault::unreachable)?;
             let Some(own) = &contents.own else { continue };
             tailnet.publish(&contents);

@@ -11,6 +11,7 @@ use tokio::sync::{OwnedMutexGuard, watch};
 use tracing::warn;
 
 use crate::auth_key::{AuthKey, check_tag, fingerprint};
+use crate::census::Census;
 use crate::config::Config;
 use crate::control::Server;
 use crate::lock::LockKey;
@@ -39,6 +40,7 @@ pub struct Tailnet {
     pub(crate) home: watch::Sender<u32>,
     pub(crate) status: Mutex<Status>,
     pub(crate) is_following: AtomicBool,
+    pub census: Mutex<Census>,
     store: Option<Arc<dyn Store>>,
     /// Held through each write, so that an older state never overwrites a newer one.
     writing: Arc<tokio::sync::Mutex<()>>,
@@ -87,6 +89,7 @@ impl Tailnet {
                 warnings: Vec::new(),
             }),
             is_following: AtomicBool::new(false),
+            census: Mutex::default(),
             store,
             writing: Arc::default(),
             has_published: AtomicBool::new(false),

@@ -5,6 +5,7 @@ pub mod derp;
 pub mod disco;
 pub mod geneve;
 pub mod key;
+pub mod machine;
 pub mod status;
 pub mod stun;
 pub mod wireguard;

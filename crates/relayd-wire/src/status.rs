@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::key::NodeKey;
+use crate::machine::Machine;
 
 /// The two refusals that mean a fault in the relay, and not that the client is denied.
 pub const CHECK_FAILED: &str = "the relay's admission check failed";
@@ -50,6 +51,119 @@ pub struct Status {
     /// Since the start, the commonest first.
     pub drops: Vec<Drops>,
     pub host: Vec<Condition>,
+    /// Failures first.
+    #[serde(default)]
+    pub problems: Vec<Problem>,
+    /// Where clients are told to look for the peer relay.
+    #[serde(default)]
+    pub advertised: Vec<SocketAddr>,
+    #[serde(default)]
+    pub forwarded_ports: Vec<Forward>,
+    #[serde(default)]
+    pub flow_count: usize,
+    /// Hub sessions and forwarded clients. The busiest first, as are the next two.
+    #[serde(default)]
+    pub flows: Vec<Flow>,
+    #[serde(default)]
+    pub pairs: Vec<Pair>,
+    /// In this month.
+    #[serde(default)]
+    pub machines: Vec<UsageRow>,
+    #[serde(default)]
+    pub blocks: Vec<Block>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Problem {
+    /// The metric's label.
+    pub kind: String,
+    /// The doctor's name for it.
+    pub check: String,
+    /// `fail` or `warn`.
+    pub severity: String,
+    pub seen: String,
+    pub cause: String,
+    pub fix: String,
+    pub age_seconds: u64,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Forward {
+    pub listen: SocketAddr,
+    pub target: String,
+    pub clients: usize,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Flow {
+    /// `wireguard_hub` or `wireguard_forward`.
+    pub path: String,
+    /// Each side's name, or else its key or its address.
+    pub names: [String; 2],
+    pub addresses: [SocketAddr; 2],
+    pub tenant: Option<String>,
+    pub idle_seconds: u64,
+    pub bytes: u64,
+    pub bytes_per_second: f64,
+}
+
+/// Two machines that are talking, and the path that carries most of it now.
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Pair {
+    /// Each side's name, or else its key or its address.
+    pub names: [String; 2],
+    pub path: String,
+    pub bytes_per_second: f64,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Block {
+    pub who: String,
+    /// `None` if the options say so.
+    pub seconds_left: Option<u64>,
+}
+
+/// The body of `POST /v1/kick`.
+#[derive(Deserialize, Serialize)]
+pub struct Kick {
+    pub who: String,
+    pub seconds: u64,
+}
+
+/// Its answer.
+#[derive(Deserialize, Serialize)]
+pub struct Kicked {
+    /// The name, or else the key, of each machine that was here.
+    pub machines: Vec<String>,
+}
+
+/// The answer to `GET /v1/usage`.
+#[derive(Debug, Deserialize, Serialize)]
+pub struct UsageReport {
+    /// As `2027-01`.
+    pub month: String,
+    /// Every month that is kept, the oldest first.
+    pub months: Vec<String>,
+    /// The heaviest first.
+    pub machines: Vec<UsageRow>,
+}
+
+/// What one machine sent in one month. It is also the stored form.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct UsageRow {
+    pub tenant: Option<String>,
+    #[serde(flatten)]
+    pub machine: Machine,
+    /// The latest that it used.
+    pub key: Option<NodeKey>,
+    /// By protocol.
+    pub bytes: std::collections::BTreeMap<String, u64>,
+}
+
+impl UsageRow {
+    pub fn total(&self) -> u64 {
+        self.bytes.values().fold(0, |sum, &bytes| sum.saturating_add(bytes))
+    }
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -73,9 +187,10 @@ pub struct Sample {
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Client {
     pub key: NodeKey,
+    pub machine: Option<Machine>,
     pub address: SocketAddr,
     pub tenant: Option<String>,
-    /// `derp`, `peer_relay` if it also has an endpoint that is relaying, or `mesh` for another server.
+    /// `derp`, `peer_relay` if it also has an endpoint that is relaying now, or `mesh` for another server.
     pub path: String,
     pub age_seconds: u64,
     /// What it sent over DERP.
@@ -89,6 +204,8 @@ pub struct Endpoint {
     pub stage: String,
     pub tenant: Option<String>,
     pub addresses: [Option<SocketAddr>; 2],
+    #[serde(default)]
+    pub machines: [Option<Machine>; 2],
     pub age_seconds: u64,
     pub bytes: u64,
     pub bytes_per_second: f64,
@@ -98,9 +215,10 @@ pub struct Endpoint {
 pub struct Talker {
     /// A key, or an endpoint.
     pub name: String,
+    pub machine: Option<Machine>,
     pub address: Option<SocketAddr>,
     pub tenant: Option<String>,
-    /// `derp`, `mesh`, `peer_relay` or `wireguard_hub`.
+    /// `derp`, `mesh`, `peer_relay`, `wireguard_hub` or `wireguard_forward`.
     pub path: String,
     pub bytes_per_second: f64,
 }
@@ -140,6 +258,8 @@ pub struct Tailnet {
     /// The parts of `problem` that the netmap shows, except for that.
     #[serde(default)]
     pub warnings: Vec<String>,
+    /// The region in which its DERP map has this relay, if that entry is right.
+    pub listed_in: Option<u32>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -147,6 +267,10 @@ pub struct Drops {
     pub service: String,
     pub reason: String,
     pub packets: u64,
+    #[serde(default)]
+    pub meaning: String,
+    #[serde(default)]
+    pub advice: String,
 }
 
 /// One check of the host, made by the relay's own process.

@@ -109,8 +109,20 @@ pub type TransactionId = [u8; 12];
 /// A request that Tailscale's servers answer too: `stun.ParseBindingRequest` wants this software name and a
 /// fingerprint.
 pub fn binding_request(id: TransactionId) -> Vec<u8> {
+    request_from(b"tailnode", id)
+}
+
+/// The least that a request to the peer relay's port must have. No reply is as long, so that port amplifies nothing.
+pub const PADDED_LEN: usize = 128;
+
+/// A request that the peer relay's port answers.
+pub fn padded_request(id: TransactionId) -> Vec<u8> {
+    request_from(format!("{:PADDED_LEN$}", "relayd doctor").as_bytes(), id)
+}
+
+fn request_from(software: &[u8], id: TransactionId) -> Vec<u8> {
     let mut out = [&BINDING_REQUEST.to_be_bytes()[..], &[0, 0], &COOKIE, &id].concat();
-    put_attribute(SOFTWARE, b"tailnode", &mut out);
+    put_attribute(SOFTWARE, software, &mut out);
     let length = out.len() - HEADER_LEN + FINGERPRINT_LEN;
     out[2..4].copy_from_slice(&(length as u16).to_be_bytes());
     put_attribute(FINGERPRINT, &fingerprint(&out), &mut out);
@@ -189,6 +201,7 @@ mod fuzz {
             };
             let mut reply = Vec::new();
             request.reply(client, &mut reply);
+            assert!(reply.len() < PADDED_LEN);
             assert!(reply.len() <= datagram.len() + 32 && BindingRequest::parse(&reply).is_err());
             assert_eq!(
                 BindingResponse::parse(&reply).map(|it| it.mapped),

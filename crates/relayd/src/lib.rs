@@ -42,10 +42,11 @@ mod start;
 pub use api::Tailnet;
 pub use api::{
     Acme, Addresses, Applicant, ClientSession, DerpMap, DerpMapFormat, DropCount, Endpoint, EndpointRecord,
-    EndpointSession, EndpointSide, Error, ErrorKind, Event, Events, ForwardedPort, Home, HubMember, Io,
+    EndpointSession, EndpointSide, Error, ErrorKind, Event, Events, FlowSession, MachineUsage, Problem, ForwardedPort, Home, HubMember, Io,
     KernelForwarding, Ktls, Limits, MeshLink, MonthlyUsage, Pem, PinCpus, ProxyHeader, Reloaded, Sessions,
     Stats, TailnetSession, TenantLimits, Tls, Traffic, Verdict,
 };
 pub use builder::Builder;
 pub use relay::Relay;
 pub use relayd_wire::key::{DiscoKey, NodeKey, ParseKeyError};
+pub use relayd_wire::machine::Machine;

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use relayd_derp::Close;
 use relayd_runtime::Driver;
@@ -6,11 +7,12 @@ use relayd_runtime::Driver;
 use crate::api::invalid;
 use crate::base::identity::Identity;
 use crate::config::{IdentityOptions, Settings, StateOptions};
+use crate::control::kick;
 use crate::report::Detail;
 use crate::services::{self, Services};
 use crate::start::{self, Plan, Running};
 use crate::{
-    Addresses, Builder, DerpMap, DiscoKey, Endpoint, Error, Events, Io, NodeKey, Sessions, Stats, Tls,
+    Addresses, Builder, DerpMap, DiscoKey, Endpoint, Error, Events, Io, MachineUsage, NodeKey, Problem, Sessions, Stats, Tls,
 };
 
 impl Builder {
@@ -81,6 +83,29 @@ impl Relay {
     /// Who is using it now.
     pub fn sessions(&self) -> Sessions {
         self.services.reporter.snapshot(Detail::Sessions).sessions
+    }
+
+    /// What is wrong now, failures first.
+    pub fn problems(&self) -> Vec<Problem> {
+        self.services.monitor.look()
+    }
+
+    /// What each machine has sent in a month such as `2027-01`, or in this one. The heaviest is first. It may wait
+    /// for the disk.
+    pub fn usage(&self, month: Option<&str>) -> Result<Vec<MachineUsage>, Error> {
+        self.services.udp.kernel.count();
+        let rows = self.services.metering.usage(month)?.machines.into_iter();
+        Ok(rows
+            .map(|row| MachineUsage { tenant: row.tenant, machine: row.machine, key: row.key, bytes: row.bytes })
+            .collect())
+    }
+
+    /// Ends the traffic of the machines that `who` names, and keeps them out for `time` or until a restart. A time of
+    /// zero lets them back in. Returns the names of those that were here.
+    ///
+    /// `who` is as for [`Limits::machines`](crate::Limits::machines).
+    pub fn kick(&self, who: &str, time: Duration) -> Result<Vec<String>, Error> {
+        kick::kick(&self.services.derp, &self.services.udp, who, time)
     }
 
     /// Makes a peer-relay endpoint for two clients, or returns the one that they have.

@@ -5,6 +5,7 @@ use relayd_runtime::vital;
 use crate::base::metering::Policy;
 use crate::config::{Config, HubOptions, MeshOptions, Settings, SiteOptions};
 use crate::control::admission::Sources;
+use crate::control::kick;
 use crate::start::check_ports;
 use crate::{Builder, Error, Relay, Reloaded};
 
@@ -22,6 +23,18 @@ impl Relay {
     /// It blocks while it reads files and looks names up. On an error nothing has changed, and so no key is revoked:
     /// call it again.
     pub fn reconfigure(&self, builder: Builder) -> Result<Reloaded, Error> {
+        let outcome = self.apply(builder);
+        *self.services.reporter.refused_reload.lock() = outcome.as_ref().err().map(ToString::to_string);
+        outcome
+    }
+
+    /// Lists a reload that failed before it got here, as when a config file did not parse, among the
+    /// [problems](Self::problems). The next one that works clears it.
+    pub fn note_refused_reload(&self, why: impl Into<String>) {
+        *self.services.reporter.refused_reload.lock() = Some(why.into());
+    }
+
+    fn apply(&self, builder: Builder) -> Result<Reloaded, Error> {
         let services = &self.services;
         let Builder(mut settings) = builder;
         let mut applied = services.applied.lock();
@@ -41,6 +54,11 @@ impl Relay {
         #[cfg(feature = "tailnet")]
         crate::control::tailnet::replace(&services.tailnet, nodes);
         services.admission.replace(sources);
+        // A block may go by a name that this reload brings.
+        for account in services.core.table.accounts().iter().filter(|account| account.pass().is_some()) {
+            services.derp.follow_tenant(account, || account.set_machine(services.admission.machine_of(&account.key)));
+        }
+        services.core.blocks.configure(config.metering.blocked);
         services.allocator.set_for_anyone(config.allocate_for_anyone);
         services.metering.replace(policy);
         services.mesh.set_peers(config.mesh.peers);
@@ -54,6 +72,7 @@ impl Relay {
             services.added_services.iter().for_each(|shard| drop(shard.try_send(service.clone())));
             tokio::spawn(vital(service.maintain()));
         }
+        kick::enforce(&services.derp, &services.udp);
         services.reporter.needs_restart.lock().clone_from(&reloaded.needs_restart);
         *applied = settings;
         Ok(reloaded)

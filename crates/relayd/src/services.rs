@@ -17,7 +17,7 @@ use crate::dataplane::UdpServices;
 use crate::dataplane::derp::Derp;
 use crate::dataplane::udp::UdpService;
 use crate::flow_store::FlowStore;
-use crate::report::Reporter;
+use crate::report::{Monitor, Reporter};
 use crate::report::admin::Token;
 use crate::{Addresses, DerpMap, Error, Tls};
 
@@ -34,6 +34,7 @@ pub(crate) struct Services {
     pub allocator: Arc<Allocator>,
     pub mesh: Arc<Mesh>,
     pub reporter: Arc<Reporter>,
+    pub monitor: Arc<Monitor>,
     pub flow_store: Arc<FlowStore>,
     pub admin_token: Token,
     #[cfg(feature = "tailnet")]

@@ -28,8 +28,9 @@ pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
+/// Cuts a node key to a start that `relayd kick` takes, and leaves any other name whole.
 pub fn short_key(name: &str) -> String {
-    name.chars().take(20).collect()
+    if name.starts_with("nodekey:") { name.chars().take(20).collect() } else { name.to_owned() }
 }
 
 pub fn size(bytes: u64) -> String {

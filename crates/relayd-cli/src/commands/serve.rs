@@ -41,6 +41,7 @@ pub fn run(
                 let attempt =
                     || read_again().and_then(|(builder, level)| reload(&relay, builder, level, cause));
                 let outcome = retry_while_short(attempt).await;
+                outcome.as_ref().err().into_iter().for_each(|why| relay.note_refused_reload(why));
                 if let Some(caller) = caller {
                     reply(caller, &outcome).await;
                 }

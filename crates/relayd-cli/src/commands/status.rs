@@ -1,10 +1,12 @@
 //! `relayd status`: the status page as text.
 
 use relayd_common::limits::operator::TOP_TALKERS;
+use relayd_wire::machine::Machine;
 use relayd_wire::status::{Sample, Status, Usage};
 
 use super::admin::Admin;
 use super::doctor;
+use super::usage::machine_table;
 use super::format::{duration, or_dash, rate, short_key, size, sparkline, table};
 use crate::options::Options;
 use crate::process::{Failure, output};
@@ -29,16 +31,36 @@ fn describe(status: &Status) -> String {
         ["clients".into(), status.client_count.to_string()],
         ["endpoints".into(), status.endpoint_count.to_string()],
     ];
-    let usage = status.usage.quota.map(|_| ["this month".into(), used(&status.usage)]);
-    let problems = doctor::problems(status).into_iter().map(|problem| [problem]);
+    let usage = ["this month".into(), used(&status.usage)];
+    let problems = status.problems.iter().map(|it| [it.severity.replace("fail", "FAIL"), it.check.clone(), doctor::describe(it)]);
+    let advice = doctor::advice(status).map(|(name, advice)| [name.to_owned(), advice]);
+    let heaviest = &status.machines[..status.machines.len().min(TOP_TALKERS)];
     [
-        table(&title, None, facts.into_iter().chain(usage)),
+        table(&title, None, facts.into_iter().chain([usage])),
         table("Problems", None, problems),
+        table("Advice on this host", None, advice),
         traffic(&status.history),
+        pairs_and_flows(status),
         sessions(status),
+        machine_table("Heaviest this month", heaviest),
         tenants_and_peers(status),
     ]
     .concat()
+}
+
+fn named(machine: &Option<Machine>, otherwise: &str) -> String {
+    machine.as_ref().map_or_else(|| short_key(otherwise), ToString::to_string)
+}
+
+fn pairs_and_flows(status: &Status) -> String {
+    let between = |names: &[String; 2]| names.each_ref().map(|name| short_key(name)).join(" <-> ");
+    let pairs = status.pairs.iter().take(TOP_TALKERS).map(|it| [between(&it.names), it.path.clone(), rate(it.bytes_per_second)]);
+    let flows = status.flows.iter().take(TOP_TALKERS).map(|it| {
+        let addresses = it.addresses.map(|address| address.to_string());
+        [between(&it.names), between(&addresses), it.path.clone(), duration(it.idle_seconds), size(it.bytes)]
+    });
+    table("Talking now", Some(["PAIR", "PATH", "RATE"]), pairs)
+        + &table("Busiest WireGuard sessions", Some(["PAIR", "ADDRESSES", "PATH", "IDLE", "SENT"]), flows)
 }
 
 fn traffic(history: &[Sample]) -> String {
@@ -59,7 +81,7 @@ fn traffic(history: &[Sample]) -> String {
 fn sessions(status: &Status) -> String {
     let talkers = status.top_talkers.iter().map(|it| {
         [
-            short_key(&it.name),
+            named(&it.machine, &it.name),
             or_dash(it.address),
             it.path.clone(),
             or_dash(it.tenant.as_ref()),
@@ -67,21 +89,21 @@ fn sessions(status: &Status) -> String {
         ]
     });
     let clients = status.clients.iter().take(TOP_TALKERS).map(|it| {
-        let key = short_key(&it.key.to_string());
+        let key = named(&it.machine, &it.key.to_string());
         let tenant = or_dash(it.tenant.as_ref());
         [key, it.address.to_string(), it.path.clone(), tenant, duration(it.age_seconds), size(it.bytes)]
     });
     let endpoints = status.endpoints.iter().take(TOP_TALKERS).map(|it| {
-        let path = it.addresses.map(or_dash).join(" <-> ");
+        let path = [0, 1].map(|side| named(&it.machines[side], &or_dash(it.addresses[side]))).join(" <-> ");
         let tenant = or_dash(it.tenant.as_ref());
         [it.vni.to_string(), path, it.stage.clone(), tenant, duration(it.age_seconds), size(it.bytes)]
     });
-    let drops = status.drops.iter().map(|it| [it.service.clone(), it.reason.clone(), it.packets.to_string()]);
+    let drops = status.drops.iter().map(|it| [it.service.clone(), it.reason.clone(), it.packets.to_string(), format!("{} {}", it.meaning, it.advice)]);
     [
         table("Top talkers", Some(["SENDER", "ADDRESS", "PATH", "TENANT", "RATE"]), talkers),
-        table("Busiest clients", Some(["KEY", "ADDRESS", "PATH", "TENANT", "AGE", "SENT"]), clients),
-        table("Busiest endpoints", Some(["VNI", "PATH", "STAGE", "TENANT", "AGE", "SENT"]), endpoints),
-        table("Drops since the start", Some(["SERVICE", "REASON", "PACKETS"]), drops),
+        table("Busiest clients", Some(["MACHINE", "ADDRESS", "PATH", "TENANT", "AGE", "SENT"]), clients),
+        table("Busiest endpoints", Some(["VNI", "BETWEEN", "STAGE", "TENANT", "AGE", "SENT"]), endpoints),
+        table("Drops since the start", Some(["SERVICE", "REASON", "PACKETS", "MEANING"]), drops),
     ]
     .concat()
 }
@@ -90,7 +112,9 @@ fn tenants_and_peers(status: &Status) -> String {
     let tenants = status.tenants.iter().map(|it| [it.name.clone(), it.clients.to_string(), used(&it.usage)]);
     let mesh = status.mesh.iter().map(|it| [it.peer.clone(), or_dash(it.address), it.state.clone()]);
     let tailnets = status.tailnets.iter().map(|it| [it.name.clone(), it.state.clone(), it.peers.to_string()]);
+    let blocks = status.blocks.iter().map(|it| [it.who.clone(), it.seconds_left.map_or("in the options".into(), duration)]);
     [
+        table("Kept out", Some(["WHO", "FOR"]), blocks),
         table("Tenants", Some(["NAME", "CLIENTS", "THIS MONTH"]), tenants),
         table("Mesh", Some(["PEER", "ADDRESS", "STATE"]), mesh),
         table("Tailnets", Some(["NAME", "STATE", "NODES"]), tailnets),

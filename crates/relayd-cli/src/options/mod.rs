@@ -162,6 +162,10 @@ pub const TABLES: &[Table] = &[
         command: rates::TenantTable::command,
         add: |options, keys| FromArgMatches::from_arg_matches(keys).map(|it| options.rates.tables.push(it)),
     },
+    Table {
+        command: rates::LimitTable::command,
+        add: |options, keys| FromArgMatches::from_arg_matches(keys).map(|it| options.rates.limit_tables.push(it)),
+    },
     #[cfg(feature = "tailnet")]
     Table {
         command: tailnet::TailnetTable::command,

@@ -35,8 +35,27 @@ pub struct Rates {
     #[arg(long, value_name = "SIZE|off", value_parser = parse_quota)]
     tenant_monthly_quota: Option<u64>,
 
+    /// Keep out a machine's name, user:LOGIN, tag:TAG or a key; may be repeated
+    #[arg(long, value_name = "WHO", value_delimiter = ',')]
+    block: Vec<String>,
     #[arg(skip)]
     pub tables: Vec<TenantTable>,
+    #[arg(skip)]
+    pub limit_tables: Vec<LimitTable>,
+}
+
+/// A `[[limit]]` of the config file.
+#[derive(Debug, Parser)]
+#[command(name = "limit")]
+pub struct LimitTable {
+    #[arg(long, required = true, value_parser = NonEmptyStringValueParser::new())]
+    who: String,
+    #[command(flatten)]
+    key: KeyRate,
+    #[arg(long, value_parser = parse_rate)]
+    rate: Option<u64>,
+    #[arg(long, value_parser = parse_quota)]
+    monthly_quota: Option<u64>,
 }
 
 /// A `[[tenant]]` of the config file.
@@ -100,7 +119,17 @@ impl Rates {
             limits =
                 limits.tenant(name, monthly_quota.iter().copied().fold(own, TenantLimits::monthly_quota));
         }
-        Ok(limits)
+        for LimitTable { who, key, rate, monthly_quota } in &self.limit_tables {
+            let mut own = TenantLimits::new().rate(rate.unwrap_or(OFF)).monthly_quota(monthly_quota.unwrap_or(OFF));
+            let (key_rate, key_burst) = key.or(*key).map_err(|problem| format!("[[limit]] {who:?}: {problem}"))?;
+            if key.key_rate.is_some() {
+                own = own.key_rate(key_rate, key_burst);
+            } else if rate.or(*monthly_quota).is_none() {
+                return Err(format!("[[limit]] {who:?} limits nothing; give it a rate, a key-rate or a monthly-quota"));
+            }
+            limits = limits.machines(who, own);
+        }
+        Ok(self.block.iter().fold(limits, Limits::block))
     }
 }
 

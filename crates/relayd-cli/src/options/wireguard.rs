@@ -26,7 +26,7 @@ pub struct WireGuard {
     wireguard_hub: Option<Listen>,
 
     /// The public key of a member of the hub; may be repeated
-    #[arg(long, value_name = "PUBLIC_KEY", value_delimiter = ',')]
+    #[arg(long, value_name = "[NAME=]PUBLIC_KEY", value_delimiter = ',')]
     wireguard_peer: Vec<String>,
 
     #[arg(skip)]

@@ -45,3 +45,13 @@ pub const RUNNING_RECHECKS: usize = 8;
 pub const RECHECKED_ADDRESSES: usize = 128;
 /// The pause before a reload is tried again, after this host was short of descriptors or memory for it.
 pub const RELOAD_RETRY: Duration = Duration::from_secs(1);
+/// A machine's name, its user, and each of its tags. Longer ones are cut.
+pub const MACHINE_NAME_BYTES: usize = 128;
+/// Tags that are kept of one machine.
+pub const MACHINE_TAGS: usize = 32;
+/// Keys whose names are kept for each tailscaled.
+pub const NAMED_KEYS: usize = 16 * KIB;
+/// Kicks in force at once.
+pub const KICKS: usize = 256;
+/// The longest kick.
+pub const KICK_TIME: Duration = Duration::from_secs(366 * 24 * 60 * 60);

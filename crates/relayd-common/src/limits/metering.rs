@@ -32,3 +32,13 @@ pub const METERED_TENANTS: usize = 1024;
 pub const SAVE_USAGE: Duration = Duration::from_secs(2);
 /// The stored usage.
 pub const USAGE_FILE_BYTES: usize = 16 * MIB;
+/// Rules that go by machine, user or tag: limits, and blocks.
+pub const MACHINE_RULES: usize = 1024;
+/// Named machines whose usage is kept apart in a month. At this many, the lighter half is counted as one.
+pub const METERED_MACHINES: usize = 4096;
+/// The same for keys that have no name. They are apart, so that strangers cannot push machines out.
+pub const METERED_KEYS: usize = 1024;
+/// How often the machines' usage is added up and stored, which is what a crash may lose of it.
+pub const SAVE_MACHINE_USAGE: Duration = Duration::from_secs(10);
+/// Months of it that are kept.
+pub const USAGE_MONTHS: usize = 13;

@@ -16,6 +16,7 @@ pub mod mesh;
 pub mod metering;
 pub mod node;
 pub mod operator;
+pub mod problems;
 pub mod restart;
 pub mod shard;
 pub mod site;

@@ -39,6 +39,12 @@ pub const DOCTOR_WAIT: Duration = Duration::from_secs(3);
 pub const DOCTOR_ATTEMPTS: usize = 3;
 /// Advertised addresses that the doctor tries.
 pub const DOCTOR_ADDRESSES: usize = 8;
+/// How long `doctor --speed` sends on each path.
+pub const SPEED_TIME: Duration = Duration::from_secs(3);
+/// The packets that it keeps in flight.
+pub const SPEED_WINDOW: u64 = 512;
+/// How long a flow may be silent and still count as the path in use.
+pub const PATH_IN_USE: Duration = Duration::from_secs(10);
 /// The part of a certificate's life below which the doctor warns. Renewal is due at a third.
 pub const CERTIFICATE_OVERDUE: f64 = 0.2;
 /// An open-file limit below this gets a warning.

@@ -4,7 +4,7 @@ use std::{io, iter};
 use relayd_common::shortage::is_shortage;
 use rustls::CertificateError::{BadSignature, Other, UnknownIssuer};
 
-use crate::{Error, explain_tls};
+use crate::{Error, explain_tls, plain_io};
 
 /// Why a request failed. The text holds no user, path or query of a URL, since those may be secret.
 #[derive(Debug, thiserror::Error)]
@@ -37,7 +37,7 @@ impl HttpError {
         let tls = io_errors(error).find_map(|io| Some((io, io.get_ref()?.downcast_ref::<rustls::Error>()?)));
         match tls {
             Some((io, rustls::Error::InvalidCertificate(UnknownIssuer | BadSignature | Other(_)))) => {
-                Self::Untrusted(io.to_string())
+                Self::Untrusted(plain_io(io))
             }
             Some((io, _)) => Self::Unreachable(explain_tls(io).to_string()),
             None => Self::Unreachable(root_cause(error)),

@@ -8,10 +8,11 @@ use relayd_common::limits::metering::{METERED_TENANTS, TICK};
 
 use super::Rules;
 use super::grant::Grant;
+use super::groups::{Group, narrow};
 use super::meter::Reading;
 use super::share::SharedRate;
 use super::tokens::UNLIMITED;
-use crate::Account;
+use crate::{Account, Selector, Who};
 
 /// The name under which the tenants beyond [`METERED_TENANTS`] are counted.
 const OTHERS: &str = "(others)";
@@ -40,11 +41,15 @@ impl Usage {
         }
     }
 
-    pub(super) fn add(&mut self, other: Self) {
+    /// Takes the higher of each count.
+    pub(super) fn raise_to(&mut self, other: Self) {
         self.advance_to(other.month);
         if other.month == self.month {
-            self.relay = self.relay.saturating_add(other.relay);
-            other.tenants.iter().for_each(|(name, &bytes)| self.add_to_tenant(name, bytes));
+            self.relay = self.relay.max(other.relay);
+            for (name, bytes) in other.tenants {
+                let used = self.tenants.entry(name).or_default();
+                *used = bytes.max(*used);
+            }
         }
     }
 
@@ -62,11 +67,26 @@ pub struct Terms {
     no_tenant: Grant,
     tenants: HashMap<String, Grant>,
     unlisted_tenant: Grant,
+    groups: Vec<(Selector, Grant)>,
 }
 
 impl Terms {
     pub(super) fn grant(&self, tenant: Option<&str>) -> Grant {
         tenant.map_or(self.no_tenant, |name| self.tenants.get(name).copied().unwrap_or(self.unlisted_tenant))
+    }
+
+    pub(super) fn grant_of(&self, who: &Who) -> Grant {
+        narrow(self.grant(who.tenant.as_deref()), &self.groups, who)
+    }
+
+    /// Whether any quota that applies to `who` is spent.
+    pub fn stops(&self, who: &Who) -> bool {
+        self.grant_of(who).over_quota
+    }
+
+    /// The machines, users and tags whose quota is spent.
+    pub fn spent_groups(&self) -> impl Iterator<Item = &Selector> {
+        self.groups.iter().filter(|(_, grant)| grant.over_quota).map(|(selector, _)| selector)
     }
 
     /// Whether the relay's quota is spent, or that of `tenant`.
@@ -79,6 +99,7 @@ impl Terms {
         let mut tenants =
             self.tenants.keys().chain(other.tenants.keys()).map(|name| Some(name.as_str())).chain([None]);
         tenants.all(|tenant| self.is_over_quota(tenant) == other.is_over_quota(tenant))
+            && self.spent_groups().eq(other.spent_groups())
     }
 }
 
@@ -88,29 +109,53 @@ pub(super) struct Ledger {
     pub usage: Usage,
     /// Holding their accounts also stops a key from clearing its token debt by logging in again.
     pub payers: Vec<Arc<Account>>,
+    groups: Vec<Group>,
     relay_rate: SharedRate,
     tenant_rates: HashMap<String, SharedRate>,
     last_tick: Moment,
 }
 
 impl Ledger {
+    /// A group that stays keeps its count. `used` gives that of a new one.
+    pub fn set_rules(&mut self, rules: Rules, used: impl Fn(&Selector) -> u64) {
+        let mut before = std::mem::take(&mut self.groups);
+        for (selector, rules) in rules.groups.iter().cloned() {
+            let kept = before.iter().position(|group| group.selector == selector);
+            self.groups.push(match kept.map(|place| before.swap_remove(place)) {
+                Some(group) => Group { rules, ..group },
+                None => Group { used: used(&selector), selector, rules, rate: SharedRate::default() },
+            });
+        }
+        self.rules = rules;
+    }
+
     /// `unowned` is the bytes that count towards the relay's quota alone.
     pub fn tick(&mut self, now: Moment, month: Month, unowned: u64) -> Terms {
         let seconds = now.since(self.last_tick).as_secs_f64();
         self.last_tick = self.last_tick.max(now);
-        let readings = self.read_meters(now, seconds.max(TICK.as_secs_f64() / 10.0));
+        let mut readings = self.read_meters(now, seconds.max(TICK.as_secs_f64() / 10.0));
+        for group in &mut self.groups {
+            readings.iter().for_each(|(who, reading)| group.note(who, reading));
+            if month > self.usage.month && self.usage.month != Month::default() {
+                group.used = 0;
+            }
+        }
+        let groups: Vec<_> = self.groups.iter_mut().map(|group| group.end_tick(seconds)).collect();
+
         self.usage.relay = self.usage.relay.saturating_add(unowned);
-        for (tenant, reading) in &readings {
+        for (who, reading) in &mut readings {
+            // What its group holds back is left to the others.
+            reading.demand = reading.demand.min(narrow(Grant::default(), &groups, who).share);
             self.usage.relay = self.usage.relay.saturating_add(reading.billed);
-            if let Some(name) = tenant {
+            if let Some(name) = &who.tenant {
                 self.note_tenant(name, reading);
             }
         }
         self.usage.advance_to(month);
 
-        let mut terms = self.tenant_terms(seconds);
-        for (tenant, Reading { drawn, demand, .. }) in readings {
-            self.relay_rate.note(drawn, demand.min(terms.grant(tenant.as_deref()).share));
+        let mut terms = Terms { groups, ..self.tenant_terms(seconds) };
+        for (who, Reading { drawn, demand, .. }) in readings {
+            self.relay_rate.note(drawn, demand.min(terms.grant(who.tenant.as_deref()).share));
         }
         let share = self.relay_rate.divide(self.rules.relay_rate, seconds);
         let over_quota = self.rules.relay_quota.is_some_and(|quota| self.usage.relay >= quota);
@@ -119,20 +164,20 @@ impl Ledger {
             grant.over_quota = grant.over_quota || over_quota;
         }
         for payer in &self.payers {
-            let grant = terms.grant(payer.tenant().as_deref());
+            let grant = terms.grant_of(&payer.who());
             payer.meter.0.lock().iter_mut().for_each(|buckets| buckets.apply(grant));
         }
         terms
     }
 
     /// Drops the payers that are idle with full buckets.
-    fn read_meters(&mut self, now: Moment, seconds: f64) -> Vec<(Option<Arc<str>>, Reading)> {
+    fn read_meters(&mut self, now: Moment, seconds: f64) -> Vec<(Who, Reading)> {
         let mut readings = Vec::with_capacity(self.payers.len());
         self.payers.retain(|payer| {
-            let tenant = payer.tenant();
+            let who = payer.who();
             let mut buckets = payer.meter.0.lock();
             match buckets.as_mut().and_then(|buckets| buckets.read(now, seconds)) {
-                Some(reading) => readings.push((tenant, reading)),
+                Some(reading) => readings.push((who, reading)),
                 None => *buckets = None,
             }
             buckets.is_some()
@@ -178,6 +223,7 @@ impl Ledger {
             no_tenant: Grant { key_rate: rules.each_tenant.key_rate, ..Grant::default() },
             tenants,
             unlisted_tenant,
+            groups: Vec::new(),
         }
     }
 }

@@ -13,7 +13,7 @@ use relayd_wire::disco::looks_like_disco;
 use super::ledger::Ledger;
 use super::meter::{Buckets, trickle_of};
 use super::{Month, Rules, Terms, Tokens, Usage};
-use crate::Account;
+use crate::{Account, Selector};
 
 /// Why datagrams may not pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,10 +123,10 @@ impl Limiter {
 
     #[cold]
     fn enter(&self, payer: Arc<Account>) -> Box<Buckets> {
-        let tenant = payer.tenant();
+        let who = payer.who();
         let mut intake = self.intake.lock();
         intake.arrivals.push(payer);
-        let mut grant = intake.terms.grant(tenant.as_deref());
+        let mut grant = intake.terms.grant_of(&who);
         // The last tick computed the share without the new payers, so they split one share until the next.
         grant.share /= intake.arrivals.len() as f64;
         Box::new(Buckets::new(grant))
@@ -148,14 +148,14 @@ impl Limiter {
         !ledger.payers.is_empty()
     }
 
-    /// They take effect with the next tick.
-    pub fn set_rules(&self, rules: Rules) {
-        self.ledger.lock().rules = rules;
+    /// They take effect with the next tick. `used` says what a new group has sent in this month.
+    pub fn set_rules(&self, rules: Rules, used: impl Fn(&Selector) -> u64) {
+        self.ledger.lock().set_rules(rules, used);
     }
 
-    /// Adds what an earlier run counted, unless that was in an earlier month.
-    pub fn add_usage(&self, usage: Usage) {
-        self.ledger.lock().usage.add(usage);
+    /// Catches up with what was counted elsewhere, unless that was in an earlier month.
+    pub fn raise_usage(&self, usage: Usage) {
+        self.ledger.lock().usage.raise_to(usage);
     }
 
     pub fn rules(&self) -> Rules {

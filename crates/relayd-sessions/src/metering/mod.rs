@@ -4,6 +4,7 @@
 //! that are in use, divides the shared rates between them, and writes each its share.
 
 mod grant;
+mod groups;
 mod ledger;
 mod limiter;
 mod meter;

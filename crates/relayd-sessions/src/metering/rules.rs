@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 
 use super::ByteRate;
+use crate::Selector;
 
 /// Every limit on bytes. Rates are bytes a second, and quotas bytes a month.
 #[derive(Clone, Debug, Default)]
@@ -10,6 +11,8 @@ pub struct Rules {
     /// For every tenant that `tenants` does not name. Its key rate is also that of keys with no tenant.
     pub each_tenant: TenantRules,
     pub tenants: BTreeMap<String, TenantRules>,
+    /// For the keys that a selector matches, besides their tenant's. A key rate here replaces the tenant's.
+    pub groups: Vec<(Selector, TenantRules)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -34,6 +37,7 @@ impl Rules {
     }
 
     fn any_tenant(&self, test: impl Fn(&TenantRules) -> bool) -> bool {
-        self.tenants.values().chain([&self.each_tenant]).any(test)
+        let groups = self.groups.iter().map(|(_, rules)| rules);
+        self.tenants.values().chain([&self.each_tenant]).chain(groups).any(test)
     }
 }

@@ -46,7 +46,7 @@ struct World {
 impl World {
     fn new(rules: Rules) -> Self {
         let world = Self { month: DECEMBER, ..Self::default() };
-        world.limiter.set_rules(rules);
+        world.limiter.set_rules(rules, |_| 0);
         world.tick();
         world
     }
@@ -195,9 +195,9 @@ fn what_a_tenant_or_key_may_not_use_goes_to_the_others() {
 fn new_rules_reach_a_paused_sender() {
     let mut world = World::new(for_each_tenant(key_rate(10))).with(1, "", Stream, FLOOD);
     world.run(1);
-    world.limiter.set_rules(relay_rate(MB));
+    world.limiter.set_rules(relay_rate(MB), |_| 0);
     world.settles_at(&[MB]);
-    world.limiter.set_rules(Rules::default());
+    world.limiter.set_rules(Rules::default(), |_| 0);
     world.tick();
     assert!(world.limiter.if_on().is_none());
 }
@@ -270,4 +270,35 @@ proptest! {
         }
         world.settles_at(&offers.iter().map(|&offer| offer.min(level)).collect::<Vec<_>>());
     }
+}
+
+#[test]
+fn a_users_machines_share_its_rate_and_leave_the_rest_to_others() {
+    let of_ann = TenantRules { rate: Some(2 * MB), ..TenantRules::default() };
+    let rules = Rules { groups: vec![("user:ann".parse().unwrap(), of_ann)], ..relay_rate(10 * MB) };
+    let mut world =
+        World::new(rules).with(1, "a", Stream, FLOOD).with(2, "a", Datagrams(1400), FLOOD).with(3, "a", Stream, FLOOD);
+    for (source, user) in world.sources.iter().zip(["ann", "ann", "bob"]) {
+        source.account.set_machine(Some(relayd_wire::machine::Machine::new("pc", Some(user), &[])));
+    }
+    for (got, want) in world.run(30).into_iter().zip([MB, MB, 8 * MB]) {
+        assert!(got.abs_diff(want) < want / 20, "{got} is not {want}");
+    }
+}
+
+#[test]
+fn a_machines_quota_follows_it_to_a_new_key_and_ends_with_the_month() {
+    let quota = TenantRules { quota: Some(MB), ..TenantRules::default() };
+    let mut world = World::new(Rules { groups: vec![("laptop".parse().unwrap(), quota)], ..Rules::default() });
+    let [old, new, other] = [(1, "laptop"), (2, "laptop"), (3, "phone")].map(|(key, name)| {
+        let account = world.account(key, "a");
+        account.set_machine(Some(relayd_wire::machine::Machine::new(name, None, &[])));
+        account
+    });
+    world.limiter.shape(&old, MB, world.now);
+    world.tick();
+    assert!(world.limiter.is_over_quota(&new, world.now) && !world.limiter.is_over_quota(&other, world.now));
+    world.month = Month { year: 2027, number: 1 };
+    world.tick();
+    assert!(!world.limiter.is_over_quota(&new, world.now));
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use foldhash::HashMap;
 use relayd_common::limits::wireguard::{LINKS, SWEEP};
 use relayd_common::{Moment, UdpPath};
-use relayd_sessions::Account;
+use relayd_sessions::{Account, Protocol};
 use relayd_wire::wireguard::{DATA_PREFIX_LEN, Message};
 
 use super::sessions::{DataRoute, RouteKey};
@@ -32,7 +32,7 @@ impl<'a> Delivery<'a> {
     #[inline]
     pub fn record(&self, packets: u64, bytes: u64, now: Moment) {
         let Some(route) = self.route else { return };
-        route.payer.count_relayed(packets, bytes);
+        route.payer.count_relayed(Protocol::Hub, packets, bytes);
         for (activity, side) in &route.activities {
             activity.record(*side, packets, bytes, now);
         }

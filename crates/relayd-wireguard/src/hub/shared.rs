@@ -45,7 +45,7 @@ impl Hub {
             state: Mutex::new(State::new()),
         };
         hub.set_members(
-            members.map(|(key, group)| Member { key, group, payer: Account::keyless() }).collect(),
+            members.map(|(key, group)| Member { key, group, payer: Account::keyless(&Default::default()) }).collect(),
         );
         hub
     }
@@ -126,6 +126,11 @@ impl Hub {
     /// Where each member was last confirmed.
     pub fn addresses(&self) -> Vec<Option<SocketAddr>> {
         self.state.lock().homes.iter().map(|home| home.map(|path| path.remote)).collect()
+    }
+
+    /// For each member that has been called since its last confirmed handshake, the first and the latest call.
+    pub fn unanswered_calls(&self) -> Vec<Option<[Moment; 2]>> {
+        self.state.lock().calls.clone()
     }
 
     pub fn sessions(&self, now: Moment) -> usize {

@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 
+use relayd_common::limits::problems::RECENT;
 use relayd_common::limits::wireguard::{
     BAD_MAC_COST, COLLISIONS, HANDSHAKES_PER_SOURCE, OFFER_LIFETIME, OFFERS, ROAM_CANDIDATES, SOURCE_BUCKETS,
     SWEEP,
@@ -36,6 +37,8 @@ pub(super) struct State {
     /// For each member, the newest first: other addresses from which data with one of its indices has come. Anyone
     /// on its path can send that, so they only get a copy of its next initiations.
     candidates: Vec<Vec<UdpPath>>,
+    /// For each member, the first and the latest initiation that it has not answered.
+    pub calls: Vec<Option<[Moment; 2]>>,
     pub sessions: Sessions,
     callers: Vec<Callers>,
     attempts: HashMap<(SocketAddr, usize), Attempt>,
@@ -58,6 +61,7 @@ impl State {
         Self {
             homes: Vec::new(),
             candidates: Vec::new(),
+            calls: Vec::new(),
             sessions: Sessions::new(),
             callers: Vec::new(),
             attempts: HashMap::new(),
@@ -73,6 +77,7 @@ impl State {
     pub fn grow(&mut self, member: usize, group: usize) {
         self.homes.resize(self.homes.len().max(member + 1), None);
         self.candidates.resize(self.homes.len(), Vec::new());
+        self.calls.resize(self.homes.len(), None);
         self.callers.resize_with(self.callers.len().max(group + 1), Callers::default);
     }
 
@@ -132,6 +137,8 @@ impl State {
         self.callers[group].note(from, now);
         let attempt = self.attempts.entry((from.remote, responder)).or_default();
         let is_retry = attempt.note(now);
+        let run = self.calls[responder].filter(|&[_, latest]| now.since(latest) < RECENT);
+        self.calls[responder] = Some([run.map_or(now, |[first, _]| first), now]);
         let home = self.homes[responder].filter(|home| home.remote != from.remote);
         let fanned_out = (home.is_none() || is_retry) && attempt.may_fan_out(now);
         to.extend(home);
@@ -213,7 +220,10 @@ impl State {
     /// Routes a data message, which confirms the sessions that it belongs to.
     pub fn route_data(&mut self, from: UdpPath, index: u32, now: Moment) -> Option<DataRoute> {
         let route = self.sessions.route(from, index, now, |half, initiator_index| {
-            [half.sender, half.receiver].into_iter().for_each(|member| self.candidates[member].clear());
+            for member in [half.sender, half.receiver] {
+ self.candidates[member].clear();
+ self.calls[member] = None;
+}
             self.attempts.entry((from.remote, half.receiver)).and_modify(Attempt::succeed);
             self.homes[half.sender] = Some(from);
             self.homes[half.receiver] = Some(half.to);
@@ -249,6 +259,7 @@ impl State {
 
     pub fn disconnect(&mut self, member: usize) -> bool {
         self.homes[member] = None;
+        self.calls[member] = None;
         self.candidates[member].clear();
         self.offers.values_mut().for_each(|offers| offers.retain(|offer| offer.responder != member));
         self.sessions.disconnect(member)

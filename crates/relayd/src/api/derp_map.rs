@@ -14,9 +14,10 @@ const HTTPS_PORT: u16 = 443;
 /// A DERP map of one region and one node, which tells clients how to reach a relay.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DerpMap {
-    host: Host,
-    derp_port: Option<u16>,
-    stun_port: Option<u16>,
+    pub(crate) region: u32,
+    pub(crate) host: Host,
+    pub(crate) derp_port: Option<u16>,
+    pub(crate) stun_port: Option<u16>,
     pin: Option<String>,
 }
 
@@ -46,6 +47,7 @@ impl DerpMap {
         let proxied = is_plain && named.is_some();
         let local = if bound.is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { bound };
         Ok(Self {
+            region: REGION.into(),
             host: named.unwrap_or(Host::Ip(local)),
             derp_port: derp.map(|address| if proxied { HTTPS_PORT } else { address.port() }),
             stun_port: stun.map(|address| address.port()),

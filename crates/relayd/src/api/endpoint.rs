@@ -1,7 +1,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::{DiscoKey, NodeKey, Traffic};
+use crate::{DiscoKey, Machine, NodeKey, Traffic};
 
 /// What two clients need in order to meet at the peer relay.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,12 +45,15 @@ pub struct EndpointSession {
 pub struct EndpointSide {
     /// The client's key.
     pub disco_key: DiscoKey,
+    /// Its name, if a netmap or a source of admission knows whose that key is.
+    pub machine: Option<Machine>,
     /// The address that it has bound, if it has.
     pub address: Option<SocketAddr>,
     /// How long it has been silent, if it has bound.
     pub idle: Option<Duration>,
     /// What it sent for the other side, Geneve headers included.
     pub received: Traffic,
+    pub(crate) node_key: Option<NodeKey>,
 }
 
 impl EndpointSession {
@@ -75,6 +78,8 @@ pub struct EndpointRecord {
     pub tenant: Option<String>,
     /// The key that asked, unless the admin API or the handle did.
     pub requester: Option<NodeKey>,
+    /// The name of that key.
+    pub machine: Option<Machine>,
     /// The same label as in the log.
     pub reason: &'static str,
     /// The endpoint as it was at its end. `None` for a denial.

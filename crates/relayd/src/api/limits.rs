@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 /// Rates and quotas. Nothing is limited until it is set here, and `u64::MAX` means no limit.
 ///
-/// Bytes are charged to the key that sends them over DERP, or that asked for the peer-relay endpoint which
+/// Bytes are charged to the key that sends them, or else to the one that asked for the peer-relay endpoint which
 /// carries them. A DERP sender over its rate is slowed, and datagrams over it are dropped.
 ///
 /// ```
@@ -22,6 +22,8 @@ pub struct Limits {
     pub(crate) connection_rate: Option<(f64, u64)>,
     pub(crate) each_tenant: TenantLimits,
     pub(crate) tenants: BTreeMap<String, TenantLimits>,
+    pub(crate) machines: Vec<(String, TenantLimits)>,
+    pub(crate) blocked: Vec<String>,
 }
 
 impl Limits {
@@ -71,6 +73,22 @@ impl Limits {
     /// One tenant's values, in place of those for every tenant and key.
     pub fn tenant(mut self, name: impl Into<String>, limits: TenantLimits) -> Self {
         self.tenants.insert(name.into(), limits);
+        self
+    }
+
+    /// A rate and a quota that the machines which `who` names share, besides their tenant's. A key rate
+    /// here replaces their tenant's.
+    ///
+    /// `who` is a machine's name, `user:LOGIN`, `tag:TAG`, a node key or a WireGuard key, each with an optional
+    /// `TENANT/` in front.
+    pub fn machines(mut self, who: impl Into<String>, limits: TenantLimits) -> Self {
+        self.machines.push((who.into(), limits));
+        self
+    }
+
+    /// Keeps out the machines that `who` names, whatever admission says. A reload ends their traffic at once.
+    pub fn block(mut self, who: impl Into<String>) -> Self {
+        self.blocked.push(who.into());
         self
     }
 }

@@ -10,11 +10,13 @@ mod error;
 mod event;
 mod host;
 mod limits;
+mod problem;
 mod reloaded;
 mod sessions;
 mod stats;
 #[cfg(feature = "tailnet")]
 mod tailnet;
+mod usage;
 
 pub use self::acme::Acme;
 pub(crate) use self::acme::ExternalAccount;
@@ -29,8 +31,10 @@ pub(crate) use self::error::{invalid, storage};
 pub use self::event::{Event, Events};
 pub(crate) use self::host::Host;
 pub use self::limits::{Limits, TenantLimits};
+pub use self::problem::Problem;
 pub use self::reloaded::Reloaded;
-pub use self::sessions::{ClientSession, ForwardedPort, HubMember, MeshLink, Sessions, TailnetSession};
+pub use self::sessions::{ClientSession, FlowSession, ForwardedPort, HubMember, MeshLink, Sessions, TailnetSession};
 pub use self::stats::{DropCount, MonthlyUsage, Stats, Traffic};
 #[cfg(feature = "tailnet")]
 pub use self::tailnet::Tailnet;
+pub use self::usage::MachineUsage;

@@ -1,7 +1,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::{EndpointRecord, EndpointSession, NodeKey, Traffic};
+use crate::{EndpointRecord, EndpointSession, Machine, NodeKey, Traffic};
 
 /// Who is using the relay now.
 #[derive(Clone, Debug)]
@@ -21,6 +21,27 @@ pub struct Sessions {
     pub forwarded_ports: Vec<ForwardedPort>,
     /// The members of the WireGuard hub.
     pub hub_members: Vec<HubMember>,
+    /// The hub's sessions, and the clients of forwarded ports whose target has answered.
+    pub flows: Vec<FlowSession>,
+}
+
+/// One session of the hub, or one client of a forwarded port. Each array has its two sides, a client before its target.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct FlowSession {
+    /// `wireguard_hub` or `wireguard_forward`.
+    pub service: &'static str,
+    /// The group of a hub session.
+    pub tenant: Option<String>,
+    /// A member's name or else its public key, a client's address, or a forwarded port's name.
+    pub names: [String; 2],
+    /// Where each side sends from.
+    pub addresses: [SocketAddr; 2],
+    /// What each side has sent.
+    pub received: [Traffic; 2],
+    /// How long both have been silent.
+    pub idle: Duration,
+    pub(crate) id: u64,
 }
 
 /// The relay's membership of one tailnet.
@@ -53,6 +74,8 @@ pub struct TailnetSession {
 pub struct ClientSession {
     /// The client's key.
     pub key: NodeKey,
+    /// Its name, if a source of admission knows one.
+    pub machine: Option<Machine>,
     /// Where it connects from.
     pub address: SocketAddr,
     /// The tenant that admission gave it.
@@ -77,7 +100,9 @@ pub struct ClientSession {
     /// Tells it from every other connection since the start.
     pub(crate) generation: u32,
     pub(crate) is_mesh: bool,
-    /// Whether its key is a side of an endpoint that is relaying.
+    /// The generation of the connection that it last sent to.
+    pub(crate) last_peer: Option<u32>,
+    /// Whether its key is a side of an endpoint that is relaying now.
     pub(crate) on_peer_relay: bool,
 }
 
@@ -91,6 +116,7 @@ impl Sessions {
             mesh: Vec::new(),
             forwarded_ports: Vec::new(),
             hub_members: Vec::new(),
+            flows: Vec::new(),
         }
     }
 }
@@ -126,6 +152,7 @@ pub struct ForwardedPort {
     pub address: Option<SocketAddr>,
     /// The clients that have a session.
     pub clients: usize,
+    pub(crate) is_silent: bool,
 }
 
 /// One member of the WireGuard hub.
@@ -134,6 +161,8 @@ pub struct ForwardedPort {
 pub struct HubMember {
     /// Its public key, in base64.
     pub public_key: String,
+    /// Its name, if it was given one.
+    pub machine: Option<Machine>,
     /// Its group.
     pub group: String,
     /// Where its last handshake was confirmed.

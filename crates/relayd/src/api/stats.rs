@@ -45,7 +45,7 @@ pub struct Stats {
     /// Days until the certificate expires: negative once it has, 0 until ACME gives the first, and none
     /// without TLS.
     pub certificate_days_left: Option<f64>,
-    /// The relay's bytes in this month. With a quota they include those from before a restart.
+    /// The relay's bytes in this month. With a state directory they include those from before a restart.
     pub usage: MonthlyUsage,
     /// The same for each tenant.
     pub tenant_usage: BTreeMap<String, MonthlyUsage>,
@@ -117,7 +117,7 @@ pub struct DropCount {
     pub packets: u64,
 }
 
-/// What the relay or one tenant has carried in this calendar month of UTC, while any limit on bytes was set.
+/// What the relay or one tenant has carried in this calendar month of UTC. Without a limit on bytes it is up to 10 s old.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MonthlyUsage {

@@ -5,12 +5,14 @@ use relayd_sessions::{FlowEvent, FlowListener, Table};
 use tokio::sync::{Notify, broadcast};
 use tokio_util::sync::CancellationToken;
 
+use super::blocks::Blocks;
 use crate::Event;
 
 /// What every service of one relay has in common.
 pub(crate) struct Core {
     pub clock: Clock,
     pub table: Table,
+    pub blocks: Blocks,
     pub driver: Driver,
     pub shards: usize,
     pub events: broadcast::Sender<Event>,

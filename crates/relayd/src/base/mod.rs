@@ -1,5 +1,6 @@
 //! What every service stands on.
 
+pub(crate) mod blocks;
 pub(crate) mod budget;
 pub(crate) mod core;
 pub(crate) mod flow_file;

@@ -147,7 +147,7 @@ impl Builder {
     }
 
     /// Adds a member to the hub, by its public key in base64. Only members of one group reach each other, and
-    /// the group is their tenant.
+    /// the group is their tenant. `NAME=KEY` gives it a name.
     pub fn wireguard_peer(mut self, group: impl Into<String>, public_key: impl Into<String>) -> Self {
         self.0.hub_members.push((group.into(), public_key.into()));
         self

@@ -1,3 +1,5 @@
+use relayd_common::limits::metering::MACHINE_RULES;
+use relayd_sessions::Selector;
 use relayd_sessions::metering::{ByteRate, Rules, TenantRules};
 
 use super::settings::Settings;
@@ -8,6 +10,7 @@ pub(crate) struct MeteringOptions {
     pub rules: Rules,
     /// New connections a second.
     pub connections: Option<ByteRate>,
+    pub blocked: Vec<Selector>,
 }
 
 impl MeteringOptions {
@@ -24,6 +27,21 @@ impl MeteringOptions {
                 .tenants
                 .insert(name.clone(), tenant_rules(own, &limits.each_tenant, &format!(" of {name:?}"))?);
         }
+        if limits.machines.len() + limits.blocked.len() > MACHINE_RULES {
+            return Err(invalid(format!("keep at most {MACHINE_RULES} limits and blocks; go by user or tag")));
+        }
+        for (who, own) in &limits.machines {
+            let selector: Selector = who.parse().map_err(|problem| invalid(format!("a limit: {problem}")))?;
+            if rules.groups.iter().any(|(earlier, _)| *earlier == selector) {
+                return Err(invalid(format!("{selector} has two limits; merge them")));
+            }
+            let mut group = tenant_rules(own, &TenantLimits::new(), &format!(" of {selector}"))?;
+            // Lifting a key rate takes a value, since none means the tenant's.
+            group.key_rate = group.key_rate.or(own.key_rate.map(|_| ByteRate::of_bytes(f64::MAX, f64::MAX)));
+            rules.groups.push((selector, group));
+        }
+        let block = |who: &String| who.parse().map_err(|problem| invalid(format!("block: {problem}")));
+        let blocked = limits.blocked.iter().map(block).collect::<Result<_, _>>()?;
         let connections = match limits.connection_rate {
             None | Some((f64::INFINITY, _)) => None,
             Some((rate, burst)) if rate >= 0.0 => Some(ByteRate { rate, burst: burst as f64 }),
@@ -33,7 +51,7 @@ impl MeteringOptions {
                 )));
             }
         };
-        Ok(Self { rules, connections })
+        Ok(Self { rules, connections, blocked })
     }
 }
 

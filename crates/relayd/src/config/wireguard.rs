@@ -7,7 +7,7 @@ use relayd_wire::wireguard::parse_key;
 
 use super::host_and_port::split;
 use super::settings::{ForwardSetting, Settings};
-use crate::Error;
+use crate::{Error, Machine};
 use crate::api::invalid;
 
 #[derive(Clone, PartialEq)]
@@ -39,7 +39,9 @@ pub(crate) struct HubOptions {
     pub members: Vec<Member>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Member {
+    pub machine: Option<Machine>,
     pub key: [u8; KEY_LEN],
     pub group: String,
 }
@@ -68,10 +70,14 @@ fn parse_members(configured: &[(String, String)]) -> Result<Vec<Member>, Error> 
         let next = groups.len();
         let (number, count) = groups.entry(group).or_insert((next, 0));
         *count += 1;
+        // Base64 has `=` only at its end.
+        let named = text.split_once('=').filter(|(_, key)| parse_key(text).is_err() && parse_key(key).is_ok());
+        let machine = named.map(|(name, _)| Machine::new(name.trim(), None, &[]));
+        let text = named.map_or(text.as_str(), |(_, key)| key);
         let key = parse_key(text)
             .map_err(|cause| invalid(format!("WireGuard peer {count} of the group {group:?}: {cause}")))?;
         match numbers.insert(key, *number) {
-            None => members.push(Member { key, group: group.clone() }),
+            None => members.push(Member { machine, key, group: group.clone() }),
             Some(earlier) if earlier == *number => {}
             Some(_) => {
                 let key = text.trim();

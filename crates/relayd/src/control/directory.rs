@@ -1,11 +1,12 @@
 //! What admission, the allocator and the reports need to know of the relay's tailnets.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 
-use crate::{NodeKey, Stats, TailnetSession};
+use crate::{Machine, NodeKey, Stats, TailnetSession};
 
 /// The defaults describe a relay that is in no tailnet.
 pub(crate) trait Directory: Send + Sync {
@@ -18,7 +19,17 @@ pub(crate) trait Directory: Send + Sync {
         None
     }
 
-    /// The same, after giving a node that has just joined the time to appear.
+    /// Its name in that tailnet.
+    fn machine_of(&self, _key: &NodeKey) -> Option<Machine> {
+        None
+    }
+
+    /// The tailnets whose netmap is current.
+    fn views(&self) -> Vec<TailnetView> {
+        Vec::new()
+    }
+
+    /// The name of the first tailnet that lists `key`, after giving a node that has just joined the time to appear.
     fn await_tenant_of(&self, _key: NodeKey) -> BoxFuture<'_, Option<Arc<str>>> {
         Box::pin(async { None })
     }
@@ -46,6 +57,32 @@ pub(crate) trait Directory: Send + Sync {
     }
 
     fn add_stats(&self, _stats: &mut Stats) {}
+}
+
+/// What a tailnet's netmap says of how nodes find relays.
+#[derive(Clone, Default)]
+pub(crate) struct TailnetView {
+    pub name: Arc<str>,
+    pub servers: Vec<MapServer>,
+    /// The region in which the relay has found itself by dialling.
+    pub own_region: Option<u32>,
+    pub online: usize,
+    /// The nodes that have come online since the start.
+    pub arrivals: u64,
+}
+
+/// A node of a DERP map.
+#[derive(Clone, Default)]
+pub(crate) struct MapServer {
+    pub region: u32,
+    /// The nodes that are online and have that region as their home.
+    pub at_home: usize,
+    pub host: String,
+    pub ips: Vec<IpAddr>,
+    pub cert_name: Option<String>,
+    pub derp_port: Option<u16>,
+    pub stun_port: Option<u16>,
+    pub is_unchecked: bool,
 }
 
 #[cfg(not(feature = "tailnet"))]

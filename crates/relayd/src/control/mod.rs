@@ -3,6 +3,7 @@
 pub(crate) mod admission;
 pub(crate) mod allocator;
 pub(crate) mod directory;
+pub(crate) mod kick;
 pub(crate) mod mesh;
 pub(crate) mod stored_endpoints;
 #[cfg(feature = "tailnet")]

@@ -19,7 +19,7 @@ use super::directory::{Directory, Lease};
 use crate::base::core::Core;
 use crate::base::flow_file::{Loaded, Now, StoredPath, WallTime};
 use crate::dataplane::peer_relay::PeerRelay;
-use crate::{Applicant, DiscoKey, NodeKey};
+use crate::{Applicant, DiscoKey, Machine, NodeKey};
 
 #[derive(Deserialize, Serialize)]
 struct Stored {
@@ -45,8 +45,9 @@ struct StoredEndpoint {
     sides: [StoredSide; 2],
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 struct Owner {
+    machine: Option<Machine>,
     key: NodeKey,
     tenant: Option<String>,
     /// Charged apart from the key's own account.
@@ -56,6 +57,8 @@ struct Owner {
 #[derive(Deserialize, Serialize)]
 struct StoredSide {
     key: DiscoKey,
+    /// Whose key that is, if that is known.
+    account: Option<Owner>,
     path: Option<StoredPath>,
     binds: u64,
     last_seen: WallTime,
@@ -122,12 +125,19 @@ impl StoredEndpoints {
             admitted.push(account);
         }
         let table = &self.core.table;
-        let owner = stored.owner.map(|Owner { key, tenant, is_detached }| match tenant.map(Arc::from) {
-            Some(tenant) if is_detached => Account::detached(key, tenant),
-            tenant => {
-                table.account(key, tenant.filter(|_| admitted.iter().all(|account| account.key != key)))
+        let account_of = |Owner { key, tenant, is_detached, machine }| {
+            let is_admitted = admitted.iter().any(|account| account.key == key);
+            let account = match tenant.map(Arc::from) {
+                Some(tenant) if is_detached => Account::detached(key, tenant, &table.usage),
+                tenant => table.account(key, tenant.filter(|_| !is_admitted)),
+            };
+            if account.machine().is_none() {
+                account.set_machine(machine);
             }
-        });
+            account
+        };
+        let owner = stored.owner.map(account_of);
+        let accounts = stored.sides.each_ref().map(|side| side.account.clone().map(account_of));
         let now = Now::at(self.core.clock.now());
         let side = |side: &StoredSide| SideImage {
             path: side.path.map(Into::into),
@@ -151,8 +161,15 @@ impl StoredEndpoints {
         {
             return false;
         }
+        if let Some(endpoint) = table.endpoints.get(stored.vni) {
+            for (side, account) in accounts.iter().enumerate() {
+                account.iter().for_each(|account| endpoint.set_account(side, account.clone()));
+            }
+        }
+        let is_blocked = |account: &Arc<Account>| self.core.blocks.refusal(&account.who(), now.moment).is_some();
         // A removal that ran since the checks has missed this endpoint, and shows now.
         let holds = admitted.iter().all(|account| account.pass().is_some())
+            && !accounts.iter().flatten().any(is_blocked)
             && self.directory.restore_leases(stored.vni, &stored.leases);
         if !holds {
             self.peer_relay.end_endpoint(stored.vni, EndpointEnd::Revoked);
@@ -186,10 +203,18 @@ impl StoredEndpoints {
 
     fn describe(&self, image: EndpointImage, server: usize, now: Now) -> StoredEndpoint {
         let table = &self.core.table;
+        let owner = |account: &Arc<Account>| Owner {
+            machine: account.machine(),
+            key: account.key,
+            tenant: account.tenant().as_deref().map(str::to_owned),
+            is_detached: table.find(&account.key).is_none_or(|own| !Arc::ptr_eq(&own, account)),
+        };
+        let endpoint = table.endpoints.get(image.vni);
         let side = |number: usize| {
             let SideImage { path, binds, last_seen, received } = image.sides[number];
             StoredSide {
                 key: image.keys[number],
+                account: endpoint.as_ref().and_then(|endpoint| endpoint.account(number)).map(owner),
                 path: path.map(Into::into),
                 binds,
                 last_seen: now.to_wall(last_seen),
@@ -200,11 +225,7 @@ impl StoredEndpoints {
             vni: image.vni,
             lamport_id: image.lamport_id,
             server,
-            owner: image.owner.as_ref().map(|owner| Owner {
-                key: owner.key,
-                tenant: owner.tenant().as_deref().map(str::to_owned),
-                is_detached: table.find(&owner.key).is_none_or(|own| !Arc::ptr_eq(&own, owner)),
-            }),
+            owner: image.owner.as_ref().map(owner),
             parties: image
                 .parties
                 .iter()

@@ -7,10 +7,12 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
+use relayd_common::Moment;
 use relayd_common::limits::wireguard::SWEEP;
 use relayd_runtime::spawn_vital;
 use relayd_runtime::udp::Train;
-use relayd_sessions::{Account, Flow, Match};
+use relayd_sessions::{Account, Flow, Match, Who};
+use relayd_wire::key::KEY_LEN;
 use relayd_wire::wireguard::key_text;
 use relayd_wireguard::{Hub, HubDrop, Member, Router};
 use serde::{Deserialize, Serialize};
@@ -27,6 +29,8 @@ pub(crate) struct HubService {
     hub: Hub,
     /// In the order of the options: each member's group, and the account of its public key.
     members: Mutex<Vec<(String, Arc<Account>)>>,
+    /// The members that the hub itself was last given: all that are not blocked.
+    admitted: Mutex<Vec<([u8; KEY_LEN], usize)>>,
     /// A group keeps its number over a reload.
     groups: Mutex<BTreeMap<String, usize>>,
 }
@@ -47,7 +51,7 @@ impl HubService {
             port.address.map_or(0, |address| address.port()),
             Vec::new(),
         );
-        let service = Self { port, hub, members: Mutex::default(), groups: Mutex::default() };
+        let service = Self { port, hub, members: Mutex::default(), admitted: Mutex::default(), groups: Mutex::default() };
         service.set_members(options);
         service.restore();
         Ok(Arc::new(service))
@@ -65,19 +69,44 @@ impl HubService {
         let mut free = (0..).filter(|number| !taken.contains(number));
         groups.retain(|name, _| wanted.contains(name));
         let mut listed = Vec::new();
-        let mut members = Vec::new();
         for member in &options.members {
             let tenant: Arc<str> = member.group.as_str().into();
             let payer =
                 self.port.env.core.table.account(NodeKey::from_bytes(member.key), Some(tenant.clone()));
             payer.set_default_tenant(tenant);
-            let group =
-                *groups.entry(member.group.clone()).or_insert_with(|| free.next().unwrap_or_default());
-            listed.push((member.group.clone(), payer.clone()));
-            members.push(Member { key: member.key, group, payer });
+            payer.set_default_machine(member.machine.clone());
+            groups.entry(member.group.clone()).or_insert_with(|| free.next().unwrap_or_default());
+            listed.push((member.group.clone(), payer));
         }
-        self.hub.set_members(members);
         *self.members.lock() = listed;
+        drop(groups);
+        self.apply_blocks();
+    }
+
+    /// Takes out the members that are blocked, and puts back those that no longer are.
+    pub fn apply_blocks(&self) {
+        let core = &self.port.env.core;
+        let groups = self.groups.lock();
+        let admit = |(group, payer): &(String, Arc<Account>)| {
+            let group = *groups.get(group).filter(|_| core.blocks.refusal(&payer.who(), core.clock.now()).is_none())?;
+            Some(Member { key: *payer.key.as_bytes(), group, payer: payer.clone() })
+        };
+        let members: Vec<_> = self.members.lock().iter().filter_map(admit).collect();
+        let admitted: Vec<_> = members.iter().map(|member| (member.key, member.group)).collect();
+        if std::mem::replace(&mut *self.admitted.lock(), admitted.clone()) != admitted {
+            self.hub.set_members(members);
+        }
+    }
+
+    /// The members that are being called and do not answer, each with the first and the latest call.
+    pub fn unanswered_calls(&self) -> Vec<(String, [Moment; 2])> {
+        let numbers = self.hub.numbers();
+        let calls = self.hub.unanswered_calls();
+        let of_member = |(_, account): &(String, Arc<Account>)| {
+            let calls = (*calls.get(*numbers.get(account.key.as_bytes())?)?)?;
+            Some((member_name(&account.who()), calls))
+        };
+        self.members.lock().iter().filter_map(of_member).collect()
     }
 
     fn restore(&self) {
@@ -98,6 +127,11 @@ impl HubService {
             "hub sessions carry on"
         );
     }
+}
+
+/// Its name, or else its key as WireGuard writes it.
+pub(crate) fn member_name(who: &Who) -> String {
+    who.key.filter(|_| who.machine.is_none()).map_or_else(|| who.name(), |key| key_text(key.as_bytes()))
 }
 
 fn stored(flow: &Flow, now: Now) -> Option<StoredSession> {
@@ -155,6 +189,7 @@ impl UdpService for HubService {
         let addresses = self.hub.addresses();
         sessions.hub_members.extend(self.members.lock().iter().map(|(group, account)| HubMember {
             public_key: key_text(account.key.as_bytes()),
+            machine: account.machine(),
             group: group.clone(),
             address: numbers.get(account.key.as_bytes()).and_then(|&number| *addresses.get(number)?),
             received: Traffic::of(&account.relayed),

@@ -1,11 +1,15 @@
 //! STUN: tells clients their public address.
 
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
-use relayd_common::Counter;
+use relayd_common::limits::problems::STUN_SOURCES;
+use relayd_common::{Counter, Moment, UdpPath};
 use relayd_peer::{StunDrop, StunServer};
 use relayd_runtime::spawn_vital;
 use relayd_runtime::udp::Train;
@@ -17,9 +21,47 @@ pub(super) const NAME: &str = "STUN";
 
 pub(crate) struct Stun {
     pub port: UdpPort<StunDrop>,
-    server: StunServer,
+    pub(super) server: StunServer,
+    pub askers: Askers,
     /// For each shard, the requests that got a reply over IPv4 and over IPv6.
     families: Box<[CachePadded<[Counter; 2]>]>,
+}
+
+/// When other hosts last asked, which shows that their UDP gets here. Addresses may share a slot.
+pub(crate) struct Askers {
+    latest: AtomicU64,
+    by_network: Box<[AtomicU64]>,
+    seed: RandomState,
+}
+
+impl Default for Askers {
+    fn default() -> Self {
+        let by_network = (0..STUN_SOURCES).map(|_| AtomicU64::new(0)).collect();
+        Self { latest: AtomicU64::new(0), by_network, seed: RandomState::new() }
+    }
+}
+
+impl Askers {
+    fn slot(&self, address: &SocketAddr) -> &AtomicU64 {
+        &self.by_network[self.seed.hash_one(relayd_common::network(address)) as usize % STUN_SOURCES]
+    }
+
+    fn note(&self, from: &UdpPath, now: Moment) {
+        if from.remote.ip().is_loopback() || from.local == Some(from.remote.ip()) {
+            return;
+        }
+        for slot in [&self.latest, self.slot(&from.remote)] {
+            // All shards share these.
+            if now.since(Moment::from_micros(slot.load(Relaxed))) > Duration::from_secs(1) {
+                slot.store(now.as_micros(), Relaxed);
+            }
+        }
+    }
+
+    /// Of any host, or of the one at `address`. [`Moment::START`] is never.
+    pub fn last_asked(&self, address: Option<&SocketAddr>) -> Moment {
+        Moment::from_micros(address.map_or(&self.latest, |address| self.slot(address)).load(Relaxed))
+    }
 }
 
 impl Stun {
@@ -27,6 +69,7 @@ impl Stun {
         Ok(Arc::new(Self {
             port: UdpPort::bind(PortSpec { name: NAME, label: "stun", forwards: false }, listen, env)?,
             server: StunServer::default(),
+            askers: Askers::default(),
             families: (0..env.core.shards).map(|_| CachePadded::default()).collect(),
         }))
     }
@@ -40,7 +83,7 @@ impl UdpService for Stun {
     fn serve(self: Arc<Self>, shard: usize) -> io::Result<()> {
         if let Some((socket, receiver)) = ShardSocket::take(&self.port, shard)? {
             spawn_vital(move || async move {
-                let handler = Responder { server: &self.server, families: &self.families[shard] };
+                let handler = Responder { stun: &self, families: &self.families[shard] };
                 socket.serve(&self.port, receiver, handler).await;
             });
         }
@@ -54,7 +97,7 @@ impl UdpService for Stun {
 }
 
 struct Responder<'s> {
-    server: &'s StunServer,
+    stun: &'s Stun,
     families: &'s [Counter; 2],
 }
 
@@ -65,8 +108,11 @@ impl Handler for Responder<'_> {
         let request = std::mem::take(&mut train.bytes);
         let client = train.from.remote;
         let now = batch.now;
-        match batch.reply(train.from, |out| self.server.answer(client, request, now, out)) {
-            Ok(()) => self.families[usize::from(client.is_ipv6())].add(1),
+        match batch.reply(train.from, |out| self.stun.server.answer(client, request, now, out)) {
+            Ok(()) => {
+ self.families[usize::from(client.is_ipv6())].add(1);
+ self.stun.askers.note(&train.from, now);
+}
             Err(why) => batch.discard(why, request, train.segment),
         }
     }

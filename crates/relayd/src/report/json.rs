@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ClientSession, DiscoKey, Endpoint, EndpointRecord, EndpointSession, EndpointSide, NodeKey, Sessions,
+    ClientSession, DiscoKey, Endpoint, EndpointRecord, EndpointSession, EndpointSide, FlowSession, Machine, NodeKey, Sessions,
     TailnetSession, Traffic,
 };
 
@@ -70,6 +70,17 @@ pub(super) struct SessionList<'a> {
     mesh: Vec<MeshLink<'a>>,
     forwarded_ports: Vec<Port<'a>>,
     hub_members: Vec<Member<'a>>,
+    flows: Vec<Flow<'a>>,
+}
+
+#[derive(Serialize)]
+struct Flow<'a> {
+    service: &'static str,
+    tenant: Option<&'a str>,
+    names: &'a [String; 2],
+    addresses: [SocketAddr; 2],
+    received: [Volume; 2],
+    idle_seconds: u64,
 }
 
 #[derive(Serialize)]
@@ -83,6 +94,7 @@ struct Port<'a> {
 #[derive(Serialize)]
 struct Member<'a> {
     public_key: &'a str,
+    machine: Option<Machine>,
     group: &'a str,
     address: Option<SocketAddr>,
     received: Volume,
@@ -105,6 +117,7 @@ struct Record<'a> {
     reason: &'static str,
     tenant: Option<&'a str>,
     requester: Option<NodeKey>,
+    machine: Option<Machine>,
     vni: Option<u32>,
     stage: Option<&'static str>,
     sides: Option<[Side; 2]>,
@@ -124,6 +137,7 @@ struct Tailnet<'a> {
 #[derive(Serialize)]
 struct Client<'a> {
     key: NodeKey,
+    machine: Option<Machine>,
     address: SocketAddr,
     tenant: Option<&'a str>,
     admission: Option<&'static str>,
@@ -149,6 +163,7 @@ struct Pair<'a> {
 #[derive(Serialize)]
 struct Side {
     disco_key: DiscoKey,
+    machine: Option<Machine>,
     address: Option<SocketAddr>,
     idle_seconds: Option<u64>,
     received: Volume,
@@ -170,6 +185,7 @@ impl<'a> From<&'a Sessions> for SessionList<'a> {
             mesh: sessions.mesh.iter().map(link).collect(),
             forwarded_ports: sessions.forwarded_ports.iter().map(port).collect(),
             hub_members: sessions.hub_members.iter().map(member).collect(),
+ flows: sessions.flows.iter().map(flow).collect(),
         }
     }
 }
@@ -177,6 +193,7 @@ impl<'a> From<&'a Sessions> for SessionList<'a> {
 fn client(session: &ClientSession) -> Client<'_> {
     Client {
         key: session.key,
+ machine: session.machine.clone(),
         address: session.address,
         tenant: session.tenant.as_deref(),
         admission: session.admission,
@@ -209,6 +226,7 @@ fn record(record: &EndpointRecord) -> Record<'_> {
         reason: record.reason,
         tenant: record.tenant.as_deref(),
         requester: record.requester,
+ machine: record.machine.clone(),
         vni: endpoint.map(|endpoint| endpoint.vni),
         stage: endpoint.map(EndpointSession::stage),
         sides: endpoint.map(|endpoint| endpoint.sides.each_ref().map(side)),
@@ -238,12 +256,24 @@ fn port(port: &crate::ForwardedPort) -> Port<'_> {
 
 fn member(member: &crate::HubMember) -> Member<'_> {
     let (address, received) = (member.address, volume(member.received));
-    Member { public_key: &member.public_key, group: &member.group, address, received }
+    Member { public_key: &member.public_key, machine: member.machine.clone(), group: &member.group, address, received }
+}
+
+fn flow(flow: &FlowSession) -> Flow<'_> {
+    Flow {
+        service: flow.service,
+        tenant: flow.tenant.as_deref(),
+        names: &flow.names,
+        addresses: flow.addresses,
+        received: flow.received.map(volume),
+        idle_seconds: flow.idle.as_secs(),
+    }
 }
 
 fn side(side: &EndpointSide) -> Side {
     Side {
         disco_key: side.disco_key,
+ machine: side.machine.clone(),
         address: side.address,
         idle_seconds: side.idle.map(|idle| idle.as_secs()),
         received: volume(side.received),

@@ -8,8 +8,10 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
+use relayd_common::Reason;
 use relayd_runtime::Driver;
 
+use super::problems::Kind;
 use super::snapshot::{MemoryPart, Snapshot};
 
 pub(super) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -61,6 +63,14 @@ pub(super) fn render(snapshot: &Snapshot) -> Result<String, fmt::Error> {
     let links: Vec<_> = snapshot.sessions.mesh.iter().map(|link| link.state).collect();
     let links = by_state(&["connecting", "up", "down", "self", "standby"], &links);
     registry.register("mesh_links", "Links to other servers of the region", links);
+    let problems = Family::<Labels<2>, Gauge>::default();
+    for kind in Kind::ALL.iter().map(|kind| kind.label()) {
+        for (severity, is_failure) in [("fail", true), ("warn", false)] {
+            let count = snapshot.problems.iter().filter(|it| (it.kind, it.is_failure) == (kind, is_failure)).count();
+            problems.get_or_create(&[("kind", kind), ("severity", severity)]).set(count as i64);
+        }
+    }
+    registry.register("problems", "What is wrong now", problems);
     let tailnets: Vec<_> = snapshot.sessions.tailnets.iter().map(|tailnet| tailnet.state).collect();
     let states = ["connecting", "needs_login", "needs_approval", "rejected", "connected", "unreachable"];
     registry.register("tailnets", "Tailnets that the relay is a node of", by_state(&states, &tailnets));

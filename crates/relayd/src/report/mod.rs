@@ -3,10 +3,12 @@
 pub(crate) mod admin;
 mod json;
 mod metrics;
+mod problems;
 mod reporter;
 mod snapshot;
 mod status;
 pub(crate) mod varz;
 
+pub(crate) use self::problems::Monitor;
 pub(crate) use self::reporter::{Detail, Reporter};
 pub(crate) use self::snapshot::Facts;

@@ -1,11 +1,12 @@
-//! Takes snapshots. It is the only part of the reports that reads the running services.
+//! Takes snapshots. Only this and the monitor of problems read the running services.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use relayd_common::limits::operator::PATH_IN_USE;
 use relayd_common::{Moment, Reason, Tally};
-use relayd_sessions::Connection;
+use relayd_sessions::{Connection, Flow, FlowKind};
 
 use super::snapshot::{Facts, KeyCounts, MemoryPart, Process, Snapshot};
 use crate::base::budget::Shares;
@@ -16,11 +17,11 @@ use crate::control::admission::Admission;
 use crate::control::allocator::Allocator;
 use crate::control::directory::Directory;
 use crate::control::mesh::Mesh;
-use crate::dataplane::UdpServices;
+use crate::dataplane::{UdpServices, member_name};
 use crate::dataplane::derp::Derp;
 use crate::edge::front_door::Proxies;
 use crate::edge::site::{Bootstrap, Upgrades};
-use crate::{ClientSession, NodeKey, ProxyHeader, Sessions, Stats, Traffic};
+use crate::{ClientSession, EndpointSession, FlowSession, NodeKey, Problem, ProxyHeader, Sessions, Stats, Traffic};
 
 relayd_common::reasons! {
     /// Why the admin listener refused a request or closed a connection.
@@ -38,7 +39,7 @@ relayd_common::reasons! {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Detail {
     Counts,
-    /// Reads `/proc`, and lists the mesh links and the tailnets.
+    /// Reads `/proc`, and lists the mesh links, the tailnets and the forwarded ports.
     Process,
     /// Walks every key, connection and endpoint.
     Sessions,
@@ -61,6 +62,9 @@ pub(crate) struct Reporter {
     pub proxies: Arc<Proxies>,
     /// The settings that the last reload could not change.
     pub needs_restart: Mutex<Vec<&'static str>>,
+    /// Why the last reload was refused.
+    pub refused_reload: Mutex<Option<String>>,
+    pub problems: Mutex<Vec<Problem>>,
 }
 
 impl Reporter {
@@ -95,6 +99,9 @@ impl Reporter {
             memory: self.shares.parts().map(part).collect(),
             proxy_protocol: self.proxies.options().header == Some(ProxyHeader::ProxyProtocol),
             needs_restart: self.needs_restart.lock().clone(),
+            problems: self.problems.lock().clone(),
+            advertised: self.udp.peer_relay.advertised(),
+            blocks: self.derp.core.blocks.list(at),
             kernel: self.udp.kernel.condition(),
             room: self.shares.condition(self.identity.tls.is_some()),
             process: if detail >= Detail::Process { read_process() } else { Process::default() },
@@ -117,13 +124,17 @@ impl Reporter {
         if detail >= Detail::Process {
             sessions.mesh = self.mesh.links();
             sessions.tailnets = self.directory.sessions();
+            self.udp.forwards.all().for_each(|port| port.add_sessions(&mut sessions));
         }
         if detail == Detail::Sessions {
             let table = &self.derp.core.table;
+            sessions.forwarded_ports.clear();
             self.udp.all().for_each(|service| service.add_sessions(&mut sessions));
+            let flows = table.flows.all().into_iter().filter(|flow| flow.kind != FlowKind::PeerRelay);
+            sessions.flows = flows.map(|flow| describe_flow(&flow, now)).collect();
             sessions.endpoints = self.udp.peer_relay.endpoints(now);
             sessions.endpoint_history = self.udp.peer_relay.history.records(now);
-            let relaying = sessions.endpoints.iter().filter(|endpoint| endpoint.stage() == "relaying");
+            let relaying = sessions.endpoints.iter().filter(|endpoint| is_in_use(endpoint));
             let on_peer_relay = relaying.flat_map(|endpoint| table.endpoints.parties(endpoint.vni)).collect();
             let connections = table.connections().into_iter();
             sessions.clients = connections
@@ -152,6 +163,28 @@ impl Reporter {
     }
 }
 
+/// An endpoint outlives its use by minutes.
+pub(super) fn is_in_use(endpoint: &EndpointSession) -> bool {
+    endpoint.stage() == "relaying" && endpoint.sides.iter().all(|side| side.idle < Some(PATH_IN_USE))
+}
+
+fn describe_flow(flow: &Flow, now: Moment) -> FlowSession {
+    let [first, second] = &flow.legs;
+    let first_name = match flow.kind {
+        FlowKind::Forward => first.path.remote.to_string(),
+        _ => member_name(&first.payer.who()),
+    };
+    FlowSession {
+        service: flow.kind.label(),
+        tenant: first.payer.tenant().as_deref().map(str::to_owned),
+        names: [first_name, member_name(&second.payer.who())],
+        addresses: [first.path.remote, second.path.remote],
+        received: [0, 1].map(|side| Traffic::of(flow.activity.received(side))),
+        idle: now.since(flow.activity.last_seen(0).max(flow.activity.last_seen(1))),
+        id: flow.id,
+    }
+}
+
 fn describe(
     connection: &Connection,
     shard: usize,
@@ -161,6 +194,8 @@ fn describe(
 ) -> ClientSession {
     ClientSession {
         key: connection.account.key,
+        machine: connection.account.machine(),
+        last_peer: connection.last_peer().map(|peer| peer.generation()),
         address: connection.address,
         tenant: connection.account.tenant().as_deref().map(str::to_owned),
         admission: connection.account.pass().map(|pass| pass.admitted_by.label()),

@@ -1,15 +1,16 @@
 //! Everything that any report shows, as plain data. A rendering reads nothing else.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use relayd_common::Moment;
 use relayd_runtime::Driver;
 use relayd_sessions::metering::ByteRate;
-use relayd_wire::status::Condition;
+use relayd_wire::status::{Block, Condition};
 
 use crate::dataplane::derp::DerpCounts;
-use crate::{Addresses, NodeKey, Sessions, Stats};
+use crate::{Addresses, DerpMap, NodeKey, Problem, Sessions, Stats};
 
 /// What is fixed at the start.
 pub(crate) struct Facts {
@@ -19,6 +20,8 @@ pub(crate) struct Facts {
     pub addresses: Addresses,
     pub server_key: NodeKey,
     pub derp_url: Option<String>,
+    /// The relay's own entry. Its pin may have changed since.
+    pub map: Option<DerpMap>,
     /// What the host granted.
     pub conditions: Vec<Condition>,
 }
@@ -51,6 +54,10 @@ pub(crate) struct Snapshot {
     pub kernel: Condition,
     pub proxy_protocol: bool,
     pub needs_restart: Vec<&'static str>,
+    /// As of the monitor's last look.
+    pub problems: Vec<Problem>,
+    pub advertised: Vec<SocketAddr>,
+    pub blocks: Vec<Block>,
     /// Empty if only the counts were asked for.
     pub process: Process,
 }

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use relayd_common::limits::problems::LOOK;
 use relayd_common::limits::restart::RESTORE_WAIT;
 use relayd_common::limits::shard::DRAIN;
 use relayd_runtime::vital;
@@ -16,7 +17,7 @@ use crate::base::ktls::Offload;
 use crate::base::listen::Listeners;
 #[cfg(feature = "tailnet")]
 use crate::control::tailnet;
-use crate::control::{allocator, mesh};
+use crate::control::{allocator, kick, mesh};
 use crate::edge::site::Pages;
 use crate::edge::{front_door, plain_http};
 use crate::report::admin;
@@ -69,6 +70,14 @@ impl FrontDoor {
         }
         let udp_services = udp.clone();
         tokio::spawn(vital(async move { udp_services.kernel.maintain().await }));
+        let services = self.services.clone();
+        tokio::spawn(vital(async move {
+            loop {
+                tokio::time::sleep(LOOK).await;
+                kick::enforce(&services.derp, &services.udp);
+                services.monitor.look();
+            }
+        }));
         self.pages.bootstrap.keep_fresh();
         self.services.metering.spawn();
         #[cfg(feature = "tailnet")]
@@ -97,6 +106,7 @@ impl FrontDoor {
             tokio::spawn(vital(admin::serve(
                 services.admin_token.clone(),
                 services.reporter.clone(),
+                services.monitor.clone(),
                 TcpListener::from_std(listener)?,
             )));
         }

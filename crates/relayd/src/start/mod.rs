@@ -42,7 +42,7 @@ use crate::dataplane::udp::UdpEnv;
 use crate::edge::front_door::Proxies;
 use crate::edge::site::{Bootstrap, Pages};
 use crate::flow_store::FlowStore;
-use crate::report::{Detail, Facts, Reporter, varz};
+use crate::report::{Detail, Facts, Monitor, Reporter, varz};
 use crate::services::{self, Services};
 use crate::{Addresses, Error};
 
@@ -78,6 +78,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
     let core = Arc::new(Core {
         clock: Clock::start(),
         table: Table::new(peers.clone(), budget.udp_sessions),
+        blocks: Default::default(),
         driver,
         shards,
         events: broadcast::Sender::new(EVENT_BACKLOG),
@@ -85,8 +86,9 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         stopping: running.stopping.clone(),
     });
     core.table.flows.subscribe(Arc::<FlowsChanged>::downgrade(&core.flows_changed));
+    core.blocks.configure(config.metering.blocked.clone());
     let identity = Arc::new(identity);
-    let metering = Arc::new(Metering::new(policy, core.clock));
+    let metering = Arc::new(Metering::new(policy, core.clone()));
     // The clients of forwarded ports have a socket each, and get at most half of the descriptors.
     let forward_sockets = (budget.descriptors / 2).min(budget.udp_sessions);
     let set_aside = if config.forwards.is_empty() { 0 } else { forward_sockets };
@@ -131,7 +133,8 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
             shards,
             addresses,
             server_key: identity.key.node_key(),
-            derp_url: map.and_then(|map| map.url(identity.tls.is_some())),
+            derp_url: map.as_ref().and_then(|map| map.url(identity.tls.is_some())),
+            map,
             conditions,
         }),
         shares: shares.clone(),
@@ -148,6 +151,8 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         admin_refusals: Tally::default(),
         proxies: Arc::new(Proxies::new(proxies)),
         needs_restart: Mutex::default(),
+        refused_reload: Mutex::default(),
+        problems: Mutex::default(),
     });
     let pages = Arc::new(Pages {
         options: site,
@@ -158,6 +163,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
     let (added_services, additions): (_, Vec<_>) = (0..shards).map(|_| mpsc::channel(2 * FORWARDS)).unzip();
     let services = Arc::new(Services {
         flow_store: FlowStore::new(core.clone(), udp.clone(), endpoints),
+        monitor: Monitor::new(reporter.clone()),
         admin_token: Arc::new(RwLock::new(admin.and_then(|admin| admin.token))),
         #[cfg(feature = "tailnet")]
         tailnet: Arc::new(crate::control::tailnet::Handles {

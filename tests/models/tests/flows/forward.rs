@@ -48,7 +48,7 @@ fn a_flow_lasts_from_the_first_answer_until_no_path_has_seen_traffic() {
                     model.entry(port).and_modify(|client| *client = (now, true));
                     if is_first {
                         let (session, _) = clients.hear(&address, false, now).unwrap();
-                        let payer = Account::keyless();
+                        let payer = Account::keyless(&Default::default());
                         let legs = [port, 51820].map(|remote| Leg {
                             path: path(remote),
                             port: RELAY_PORT,

@@ -105,7 +105,7 @@ async fn connect(report: &mut Report, addresses: &[SocketAddr], from_inside: boo
     let fix = "Check that the server, or its proxy, listens on this port and that the firewall lets TCP in.";
     for (address, attempt) in attempts {
         match attempt {
-            Ok(time) => report.pass("TCP", format!("{address} answers in {time:.1?}")),
+            Ok(time) => report.pass_port("TCP", format!("{address} answers in {time:.1?}")),
             Err(cause) => report.note(outcome, "TCP", format!("{address}: {cause}. {fix}{doubt}")),
         }
     }

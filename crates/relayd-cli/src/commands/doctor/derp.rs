@@ -18,7 +18,7 @@ use super::report::Report;
 const PACKET_BYTES: usize = 1400;
 
 pub struct Client {
-    key: NodeKey,
+    pub key: NodeKey,
     pub server: NodeKey,
     pub allocator: Option<DiscoKey>,
     stream: Transport,

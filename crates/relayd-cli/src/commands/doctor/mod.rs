@@ -4,9 +4,12 @@ mod connect;
 mod derp;
 mod health;
 mod local;
+mod nat;
 mod report;
+mod speed;
 mod udp;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -15,7 +18,7 @@ use relayd_wire::key::SecretKey;
 use relayd_wire::status::Status;
 
 use self::connect::Target;
-pub use self::health::problems;
+pub use self::health::{advice, describe};
 use self::local::Local;
 use self::report::Report;
 use crate::options::Options;
@@ -45,6 +48,12 @@ pub struct Doctor {
     #[arg(long, value_name = "PORT")]
     stun_port: Option<u16>,
 
+    /// The server's peer-relay port, for when no key gets an endpoint [default: a try at 7777]
+    #[arg(long, value_name = "PORT")]
+    peer_relay_port: Option<u16>,
+    /// Also measure throughput, delay and loss, for 3 s on each path
+    #[arg(long)]
+    speed: bool,
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
@@ -59,6 +68,7 @@ impl Doctor {
         let keys: Vec<SecretKey> = keys.collect::<Result<_, _>>().map_err(Failure::Usage)?;
 
         let mut report = Report::new(self.json);
+        report.is_inside = url.is_none();
         if let Some(url) = url {
             self.examine(
                 &mut report,
@@ -113,8 +123,23 @@ impl Doctor {
             Some(route) => derp::check(report, route, keys, local).await,
             None => None,
         };
-        udp::check_stun(report, server, self.stun_port, local);
-        udp::check_peer_relay(report, client.as_mut(), local).await;
+        let stun = udp::check_stun(report, server, self.stun_port, local);
+        let peer_relay = udp::check_peer_relay(report, client.as_mut(), local).await;
+        match (local, server) {
+            (Some(_), _) => report.skip(
+                "firewall",
+                "nothing above crossed it. The relay's evidence follows; `relayd doctor URL` on another host tests it",
+            ),
+            (None, Some(server)) => {
+                let given = self.peer_relay_port.map(|port| SocketAddr::new(server, port));
+                nat::check(report, server, stun, peer_relay.address.or(given), route.is_some());
+            }
+            (None, None) => {}
+        }
+        if self.speed {
+            speed::over_derp(report, client.as_mut()).await;
+            speed::over_udp(report, peer_relay.pair).await;
+        }
     }
 }
 

@@ -28,12 +28,14 @@ pub struct Finding {
 pub struct Report {
     /// Whether findings are kept back until the end.
     quiet: bool,
-    pub findings: Vec<Finding>,
+    /// Whether it runs on the relay's own host.
+    pub is_inside: bool,
+    findings: Vec<Finding>,
 }
 
 impl Report {
     pub fn new(quiet: bool) -> Self {
-        Self { quiet, findings: Vec::new() }
+        Self { quiet, is_inside: false, findings: Vec::new() }
     }
 
     pub fn note(&mut self, outcome: Outcome, check: &str, detail: impl ToString) {
@@ -54,6 +56,12 @@ impl Report {
 
     pub fn pass(&mut self, check: &str, detail: impl ToString) {
         self.note(Outcome::Ok, check, detail);
+    }
+
+    /// For a step that reached a port.
+    pub fn pass_port(&mut self, check: &str, detail: impl ToString) {
+        let doubt = if self.is_inside { " (from this host: it did not cross the firewall)" } else { "" };
+        self.pass(check, detail.to_string() + doubt);
     }
 
     pub fn skip(&mut self, check: &str, detail: impl ToString) {

@@ -3,13 +3,14 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
+use relayd_common::is_private;
 use relayd_common::limits::operator::{DOCTOR_ADDRESSES, DOCTOR_ATTEMPTS};
 use relayd_common::limits::udp::{STUN_REQUEST_BYTES, STUN_WAIT};
 use relayd_load::{Allocation, PeerPair};
 use relayd_wire::allocation::{Request, Response};
 use relayd_wire::disco;
 use relayd_wire::key::{DiscoKey, SecretKey};
-use relayd_wire::stun::{BindingResponse, binding_request};
+use relayd_wire::stun::{BindingResponse, TransactionId, binding_request};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -22,13 +23,16 @@ const USUAL_STUN_PORT: u16 = 3478;
 const FIREWALL: &str = "Check that the firewall and any port forward let UDP in.";
 const HAIRPIN: &str = "Behind NAT a host may not reach its own public address: test from another.";
 
-pub fn check_stun(report: &mut Report, server: Option<IpAddr>, port: Option<u16>, local: Option<&Local>) {
+/// Returns the address that answered.
+pub fn check_stun(report: &mut Report, server: Option<IpAddr>, port: Option<u16>, local: Option<&Local>) -> Option<SocketAddr> {
     let listener = local.and_then(|local| local.status.listeners.stun).map(from_this_host);
     if local.is_some() && listener.is_none() {
-        return report.skip("STUN", "it is off, so this relay helps no client to find a direct path");
+        report.skip("STUN", "it is off, so this relay helps no client to find a direct path");
+ return None;
     }
     let Some(ip) = server.or(listener.map(|listener| listener.ip())) else {
-        return report.skip("STUN", "the steps above found no server");
+        report.skip("STUN", "the steps above found no server");
+ return None;
     };
     let known_port = port.or(listener.map(|listener| listener.port()));
     let address = SocketAddr::new(ip, known_port.unwrap_or(USUAL_STUN_PORT));
@@ -38,7 +42,7 @@ pub fn check_stun(report: &mut Report, server: Option<IpAddr>, port: Option<u16>
                 "If you are not on its network, a container gateway hides clients: use the host's network.";
             report.warn("STUN", format!("{address} sees this host at the private address {mapped}. {fix}"));
         }
-        Ok(mapped) => report.pass("STUN", format!("{address} sees this host at {mapped}")),
+        Ok(mapped) => report.pass_port("STUN", format!("{address} sees this host at {mapped}")),
         Err(cause) => {
             let (outcome, doubt) = match known_port {
                 None => (Outcome::Warn, "If STUN is on another port, give --stun-port."),
@@ -46,27 +50,29 @@ pub fn check_stun(report: &mut Report, server: Option<IpAddr>, port: Option<u16>
                 _ => (Outcome::Fail, "Without STUN clients find no direct path."),
             };
             report.note(outcome, "STUN", format!("{address}: {cause}. {FIREWALL} {doubt}"));
+            return None;
         }
     }
-}
-
-fn is_private(ip: IpAddr) -> bool {
-    match ip {
-        IpAddr::V4(ip) => ip.is_private() || ip.is_loopback(),
-        IpAddr::V6(ip) => ip.is_unique_local() || ip.is_loopback(),
-    }
+    Some(address)
 }
 
 fn ask_stun(server: SocketAddr) -> io::Result<SocketAddr> {
-    let any: IpAddr =
-        if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0))?;
+    exchange(&socket_for(server)?, server, binding_request)
+}
+
+pub fn socket_for(server: SocketAddr) -> io::Result<UdpSocket> {
+    let any: IpAddr = if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    UdpSocket::bind((any, 0))
+}
+
+/// The address at which `server` sees the socket.
+pub fn exchange(socket: &UdpSocket, server: SocketAddr, request: fn(TransactionId) -> Vec<u8>) -> io::Result<SocketAddr> {
     let id = rand::random();
     let mut reply = [0; STUN_REQUEST_BYTES];
     socket.connect(server)?;
     socket.set_read_timeout(Some(STUN_WAIT))?;
     for _ in 0..DOCTOR_ATTEMPTS {
-        socket.send(&binding_request(id))?;
+        socket.send(&request(id))?;
         match socket.recv(&mut reply).map(|length| BindingResponse::parse(&reply[..length])) {
             Ok(Some(response)) if response.id == id => return Ok(response.mapped),
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
@@ -74,6 +80,14 @@ fn ask_stun(server: SocketAddr) -> io::Result<SocketAddr> {
         }
     }
     Err(io::Error::other("no answer"))
+}
+
+/// What came of asking for an endpoint.
+#[derive(Default)]
+pub struct PeerRelay {
+    /// One that it advertises, and that works if any does.
+    pub address: Option<SocketAddr>,
+    pub pair: Option<PeerPair>,
 }
 
 /// What the admin listener and the allocator both say of a new endpoint.
@@ -86,7 +100,7 @@ struct Endpoint {
     vni: u32,
 }
 
-pub async fn check_peer_relay(report: &mut Report, client: Option<&mut Client>, local: Option<&Local>) {
+pub async fn check_peer_relay(report: &mut Report, client: Option<&mut Client>, local: Option<&Local>) -> PeerRelay {
     let keys = [(); 2].map(|()| SecretKey::generate());
     let listener = local.and_then(|local| local.status.listeners.peer_relay).map(from_this_host);
     let endpoint = match (local, client) {
@@ -100,7 +114,10 @@ pub async fn check_peer_relay(report: &mut Report, client: Option<&mut Client>, 
     };
     match endpoint {
         Ok(endpoint) => bind_everywhere(report, &keys, &endpoint, listener),
-        Err((outcome, why)) => report.note(outcome, "peer relay", why),
+        Err((outcome, why)) => {
+ report.note(outcome, "peer relay", why);
+ PeerRelay::default()
+}
     }
 }
 
@@ -122,7 +139,7 @@ fn bind_everywhere(
     keys: &[SecretKey; 2],
     endpoint: &Endpoint,
     listener: Option<SocketAddr>,
-) {
+) -> PeerRelay {
     let Endpoint { server_disco, vni, .. } = *endpoint;
     let bind =
         |address| PeerPair::with_keys(keys, Allocation { address, server_disco, vni }, DOCTOR_ATTEMPTS);
@@ -139,12 +156,18 @@ fn bind_everywhere(
     } else {
         (Outcome::Fail, "Behind NAT, set advertise to the public address and port.")
     };
+    let best = attempts.iter().min_by_key(|(address, attempt)| (attempt.is_err(), is_private(address.ip())));
+    let found = PeerRelay {
+        address: best.map(|(address, _)| *address),
+        pair: best.filter(|(_, attempt)| attempt.is_ok()).and_then(|(address, _)| bind(*address).ok()),
+    };
     for (address, attempt) in attempts {
         match attempt {
             Ok(()) => {
-                report.pass("peer relay", format!("two clients bound at {address}, and a packet passed"))
+                report.pass_port("peer relay", format!("two clients bound at {address}, and a packet passed"))
             }
             Err(cause) => report.note(outcome, "peer relay", format!("{cause} {doubt}")),
         }
     }
+    found
 }

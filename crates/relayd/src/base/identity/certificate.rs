@@ -53,6 +53,11 @@ impl Certificate {
             .is_some_and(|(leaf, name)| rustls::client::verify_server_name(&leaf, &name).is_ok())
     }
 
+    /// Whether clients would refuse it for that host. Beside a pin they check a name, but not an address.
+    pub fn misses(&self, host: &Host) -> bool {
+        (self.pin.is_none() || matches!(host, Host::Name(_))) && !self.names(host)
+    }
+
     /// Says now what clients would otherwise say only in their own logs.
     pub fn warn_if_refused(&self, host: Option<&Host>) {
         let Some(leaf) = self.certified.cert.first() else { return };
@@ -62,10 +67,7 @@ impl Certificate {
             let (from, to) = (parsed.validity().not_before, parsed.validity().not_after);
             tracing::warn!("clients will refuse the certificate: it is valid from {from} to {to}; renew it");
         }
-        let checked = host.filter(|host| self.pin.is_none() || matches!(host, Host::Name(_)));
-        if let Some(host) = checked
-            && !self.names(host)
-        {
+        if let Some(host) = host.filter(|host| self.misses(host)) {
             tracing::warn!("clients may refuse the certificate: it does not name {host}; use one that does");
         }
     }

@@ -52,6 +52,7 @@ impl Files {
         if parsed.is_ok() || wanted == *paths {
             *judged = texts;
             *paths = wanted;
+            *self.resolver.renewal_error.lock() = parsed.as_ref().err().map(ToString::to_string);
         }
         let certificate = parsed?;
         if changed {

@@ -15,7 +15,7 @@ use relayd_wire::key::SecretKey;
 use rustls::ServerConfig;
 
 use self::acme::Issuer;
-use self::certificate::Certificate;
+use self::certificate::{Certificate, unix_now};
 use self::files::Files;
 use self::tls::Resolver;
 use super::state_dir::StateDir;
@@ -29,6 +29,16 @@ pub(crate) struct Identity {
     pub tls: Option<Arc<ServerConfig>>,
     pub host: Option<Host>,
     source: Source,
+}
+
+#[derive(Default)]
+pub(crate) struct CertificateHealth {
+    /// In seconds from now. None until ACME gives the first.
+    pub valid: Option<std::ops::Range<i64>>,
+    /// The hostname, if clients check it and the certificate lacks it.
+    pub misses: Option<Host>,
+    /// Why the last new certificate could not be had, or used.
+    pub renewal_error: Option<String>,
 }
 
 enum Source {
@@ -97,6 +107,15 @@ impl Identity {
 
     pub fn certificate_days_left(&self) -> Option<f64> {
         Some(self.source.resolver()?.days_left())
+    }
+
+    pub fn certificate_health(&self) -> Option<CertificateHealth> {
+        let resolver = self.source.resolver()?;
+        Some(CertificateHealth {
+            valid: resolver.valid().map(|valid| valid.start - unix_now()..valid.end - unix_now()),
+            misses: self.host.clone().filter(|host| resolver.misses(host)),
+            renewal_error: resolver.renewal_error.lock().clone(),
+        })
     }
 
     /// The answer to the HTTP-01 challenge with this token, while it is under way.

@@ -1,7 +1,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use rustls::ServerConfig;
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::CertificateDer;
@@ -11,6 +11,7 @@ use rustls::version::{TLS12, TLS13};
 
 use super::certificate::{Certificate, unix_now};
 use super::generate;
+use crate::api::Host;
 use crate::{Error, ErrorKind, NodeKey};
 
 /// The application protocol of a TLS-ALPN-01 check.
@@ -31,6 +32,7 @@ pub(super) struct Resolver {
     current: RwLock<Certificate>,
     meta: CertificateDer<'static>,
     proof: RwLock<Option<Proof>>,
+    pub renewal_error: Mutex<Option<String>>,
 }
 
 impl Resolver {
@@ -40,11 +42,13 @@ impl Resolver {
             current: RwLock::new(certificate.with_meta(&meta)),
             meta,
             proof: RwLock::default(),
+            renewal_error: Mutex::default(),
         }))
     }
 
     /// Connections that exist are not touched.
     pub fn replace(&self, certificate: Certificate) {
+        *self.renewal_error.lock() = None;
         let pin = certificate.pin.clone();
         let old = std::mem::replace(&mut *self.current.write(), certificate.with_meta(&self.meta));
         tracing::info!(days_left = self.days_left().round(), "serving a new certificate");
@@ -58,6 +62,10 @@ impl Resolver {
 
     pub fn pin(&self) -> Option<String> {
         self.current.read().pin.clone()
+    }
+
+    pub fn misses(&self, host: &Host) -> bool {
+        self.current.read().misses(host)
     }
 
     pub fn valid(&self) -> Option<Range<i64>> {

@@ -1,21 +1,27 @@
-//! Rates and quotas: the clock and the disk of [`relayd_sessions::metering`].
+//! Usage, rates and quotas: the clock and the disk of [`relayd_sessions::metering`].
 
+mod months;
 mod policy;
 mod store;
 
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use relayd_common::limits::metering::{SAVE_USAGE, TICK};
+use relayd_common::limits::metering::{SAVE_MACHINE_USAGE, SAVE_USAGE, TICK};
 use relayd_common::{Counter, Moment};
-use relayd_runtime::{Clock, vital};
+use relayd_runtime::vital;
+use relayd_sessions::Who;
+use relayd_wire::status::{UsageReport, UsageRow};
 use relayd_sessions::metering::{Limiter, Month, Terms, Tokens};
 use time::UtcDateTime;
 use tokio::sync::watch;
 
 pub(crate) use self::policy::Policy;
+use self::months::Months;
 use self::store::Store;
-use crate::{MonthlyUsage, Stats};
+use super::core::Core;
+use crate::api::invalid;
+use crate::{Error, MonthlyUsage, Stats};
 
 pub(crate) struct Metering {
     pub limiter: Limiter,
@@ -28,11 +34,21 @@ pub(crate) struct Metering {
     quotas: watch::Sender<Arc<Terms>>,
     /// Wakes the tasks, which sleep while no limit needs them.
     replaced: watch::Sender<()>,
-    clock: Clock,
+    /// Locked while the disk is written.
+    months: Mutex<Months>,
+    core: Arc<Core>,
+}
+
+fn this_month() -> Month {
+    let today = UtcDateTime::now();
+    Month { year: today.year(), number: today.month().into() }
 }
 
 impl Metering {
-    pub fn new(policy: Policy, clock: Clock) -> Self {
+    pub fn new(policy: Policy, core: Arc<Core>) -> Self {
+        // Only a quota makes a fault in that file matter, and the policy has then found it.
+        let of_quota = policy.state.as_ref().and_then(|state| store::load(state).ok()).unwrap_or_default();
+        let months = Months::open(policy.state.clone(), core.table.usage.clone(), this_month(), of_quota);
         let limiter = Limiter::default();
         let metering = Self {
             quotas: watch::Sender::new(limiter.terms()),
@@ -42,7 +58,8 @@ impl Metering {
             store: OnceLock::new(),
             save_failures: Counter::default(),
             replaced: watch::Sender::default(),
-            clock,
+            months: Mutex::new(months),
+            core,
         };
         metering.replace(policy);
         metering.quotas.send_replace(metering.limiter.terms());
@@ -51,11 +68,12 @@ impl Metering {
 
     /// Puts `policy` in force. Usage and overdrafts carry over.
     pub fn replace(&self, policy: Policy) {
-        let Policy { rules, connections, stored } = policy;
+        let Policy { rules, connections, stored, .. } = policy;
+        let rows = self.collect(&mut self.months.lock());
         if let Some((state, usage)) = stored {
             // Later, the file only repeats what is counted here.
             self.store.get_or_init(|| {
-                self.limiter.add_usage(usage.clone());
+                self.limiter.raise_usage(usage.clone());
                 Mutex::new(Store::new(state, usage))
             });
         } else if rules.has_quota() {
@@ -65,9 +83,49 @@ impl Metering {
             (Some(tokens), Some(flow)) => tokens.set_flow(flow),
             (tokens, flow) => *tokens = flow.map(Tokens::new),
         }
-        self.limiter.set_rules(rules);
+        self.limiter.set_rules(rules, |selector| {
+            let who = |row: &UsageRow| Who {
+                key: row.key,
+                tenant: row.tenant.as_deref().map(Arc::from),
+                machine: Some(row.machine.clone()),
+            };
+            let matching = rows.iter().filter(|row| selector.matches(&who(row)));
+            matching.fold(0, |sum, row| sum.saturating_add(row.total()))
+        });
         self.tick();
         self.replaced.send_replace(());
+    }
+
+    /// Brings the machines' usage up to date, and returns it.
+    fn collect(&self, months: &mut Months) -> Vec<UsageRow> {
+        self.core.table.payers().iter().for_each(|payer| payer.collect_usage());
+        months.turn_to(this_month());
+        let rows = self.core.table.usage.rows();
+        // While a limit is set the limiter counts for itself, and sooner.
+        if self.limiter.if_on().is_none() {
+            self.limiter.raise_usage(months::totals(months.month, &rows));
+        }
+        rows
+    }
+
+    /// The usage of a month such as `2027-01`, or of this one. It may wait for the disk.
+    pub fn usage(&self, month: Option<&str>) -> Result<UsageReport, Error> {
+        let mut months = self.months.lock();
+        let rows = self.collect(&mut months);
+        let current = months::label(months.month);
+        let month = month.unwrap_or(&current).to_owned();
+        let kept = months.labels();
+        if !kept.contains(&month) {
+            return Err(invalid(format!("no usage is kept for {month:?}; there is {}", kept.join(", "))));
+        }
+        let machines = if month == current { rows } else { months.read(&month)? };
+        Ok(UsageReport { month, months: kept, machines })
+    }
+
+    fn save_months(&self) {
+        let mut months = self.months.lock();
+        self.collect(&mut months);
+        months.save();
     }
 
     /// Whether the rate for new connections allows one more.
@@ -101,6 +159,7 @@ impl Metering {
     pub fn finish(&self) {
         self.tick();
         self.save();
+        self.save_months();
     }
 
     /// Waits for the disk.
@@ -111,14 +170,22 @@ impl Metering {
     }
 
     fn tick(&self) -> bool {
-        let today = UtcDateTime::now();
-        self.limiter.tick(self.clock.now(), Month { year: today.year(), number: today.month().into() })
+        self.limiter.tick(self.core.clock.now(), this_month())
     }
 
     /// Starts the tasks on the front door's runtime. A slow disk holds up only the one that saves.
     pub fn spawn(self: &Arc<Self>) {
         tokio::spawn(vital(self.clone().keep_ticking()));
         tokio::spawn(vital(self.clone().keep_saving()));
+        tokio::spawn(vital(self.clone().keep_saving_months()));
+    }
+
+    async fn keep_saving_months(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(SAVE_MACHINE_USAGE).await;
+            let metering = self.clone();
+            let _ = tokio::task::spawn_blocking(move || metering.save_months()).await;
+        }
     }
 
     async fn keep_ticking(self: Arc<Self>) {

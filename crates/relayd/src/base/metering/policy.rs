@@ -11,12 +11,14 @@ pub(crate) struct Policy {
     pub(super) connections: Option<ByteRate>,
     /// Where usage is kept and what was found there, if there is a quota.
     pub(super) stored: Option<(StateDir, Usage)>,
+    pub(super) state: Option<StateDir>,
 }
 
 impl Policy {
     pub fn load(options: &MeteringOptions, storage: &StateOptions) -> Result<Self, Error> {
-        let state = if options.rules.has_quota() { StateDir::of(storage)? } else { None };
-        let stored = state.map(|state| store::load(&state).map(|usage| (state, usage))).transpose()?;
-        Ok(Self { rules: options.rules.clone(), connections: options.connections, stored })
+        let state = StateDir::of(storage)?;
+        let for_quota = state.clone().filter(|_| options.rules.has_quota());
+        let stored = for_quota.map(|state| store::load(&state).map(|usage| (state, usage))).transpose()?;
+        Ok(Self { rules: options.rules.clone(), connections: options.connections, stored, state })
     }
 }

@@ -17,8 +17,9 @@ impl Admission {
             let sources = self.sources();
             let findings = gather(self, &sources, &applicant, Occasion::Recheck, false).await;
             let Decision::Admit(pass) = conclude(&sources, &findings) else { return None };
+            ticket.account().set_machine(self.machine_of(&applicant.key));
             if ticket.grant(Some(pass)) {
-                return Some(ticket.account().clone());
+                return self.block(ticket.account()).is_none().then(|| ticket.account().clone());
             }
         }
     }
@@ -34,12 +35,30 @@ impl Admission {
                 let findings = gather(self, &sources, &applicant, Occasion::Login, true).await;
                 match conclude(&sources, &findings) {
                     Decision::Admit(pass) => Some(pass),
-                    Decision::Refuse { why } => return Err(why),
+                    Decision::Refuse { why } => {
+                        if findings.iter().any(|finding| finding.is_unlisted_by_tailnets()) {
+                            self.refused.lock().note(&applicant, self.core.clock.now());
+                        }
+                        return Err(why);
+                    }
                 }
             };
-            if self.derp.follow_tenant(ticket.account(), || ticket.grant(pass)) {
-                return Ok(ticket);
+            let account = ticket.account();
+            let is_exempt = pass.is_none();
+            let grant = || {
+                account.set_machine(self.machine_of(&applicant.key));
+                ticket.grant(pass)
+            };
+            if self.derp.follow_tenant(account, grant) {
+                self.refused.lock().forget(&applicant.key);
+                let refusal = self.block(account).filter(|_| !is_exempt);
+                return refusal.map_or(Ok(ticket), Err);
             }
         }
+    }
+
+    /// The words of the refusal, if the account is blocked.
+    fn block(&self, account: &Account) -> Option<String> {
+        self.core.blocks.refusal(&account.who(), self.core.clock.now())
     }
 }

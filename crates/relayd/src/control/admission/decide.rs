@@ -52,6 +52,10 @@ impl Finding {
         Self { tenant: tenant.or_else(|| source.tenant.clone()), ..Self::new(source, Outcome::Allowed) }
     }
 
+    pub fn is_unlisted_by_tailnets(&self) -> bool {
+        (self.kind, self.outcome) == (Kind::Tailnet, Outcome::Denied)
+    }
+
     fn admitted_by(&self) -> Option<AdmittedBy> {
         match (self.outcome, self.kind) {
             (Outcome::Denied | Outcome::Unavailable, _) => None,

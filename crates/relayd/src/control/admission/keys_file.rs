@@ -1,4 +1,4 @@
-//! A file of node keys: on each line a key, and after it a tenant if it has one.
+//! A file of node keys: on each line a key, and after it any of a tenant, `name=`, `user=` and tags.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 use relayd_common::limits::admission::{KEYS_FILE_BYTES, TENANT_BYTES};
 use relayd_common::{tenant, text};
 
-use crate::NodeKey;
+use crate::{Machine, NodeKey};
 
 type Tenant = Option<Arc<str>>;
 
@@ -16,6 +16,7 @@ pub(super) struct KeysFile {
     path: PathBuf,
     /// With the number of the key's line.
     keys: HashMap<NodeKey, (Tenant, usize)>,
+    machines: HashMap<NodeKey, Machine>,
 }
 
 impl KeysFile {
@@ -30,15 +31,21 @@ impl KeysFile {
     /// An error never quotes the line, which may be a private key pasted by mistake.
     fn parse(path: &Path, text: &str) -> Result<Self, String> {
         let mut keys = HashMap::new();
+        let mut machines = HashMap::new();
         for (line, number) in text.lines().zip(1..) {
             let at = |problem| format!("{}, line {number}: {problem}", path.display());
-            let Some((key, tenant)) = parse_line(line).map_err(at)? else { continue };
+            let Some((key, tenant, machine)) = parse_line(line).map_err(at)? else { continue };
+ machines.extend(machine.map(|machine| (key, machine)));
             let (first_tenant, first) = keys.entry(key).or_insert_with(|| (tenant.clone(), number));
             if *first_tenant != tenant {
                 return Err(at(format!("line {first} gives this key another tenant; keep one")));
             }
         }
-        Ok(Self { path: path.into(), keys })
+        Ok(Self { path: path.into(), keys, machines })
+    }
+
+    pub fn machine(&self, key: &NodeKey) -> Option<Machine> {
+        self.machines.get(key).cloned()
     }
 
     pub fn entry(&self, key: &NodeKey) -> Option<Tenant> {
@@ -52,23 +59,36 @@ impl fmt::Display for KeysFile {
     }
 }
 
-fn parse_line(line: &str) -> Result<Option<(NodeKey, Tenant)>, String> {
+fn parse_line(line: &str) -> Result<Option<(NodeKey, Tenant, Option<Machine>)>, String> {
     // What spreadsheets, JSON output and joined files leave around a field.
     let separates = |c: char| c.is_whitespace() || ",;\"'“”‘’\u{feff}\u{200b}".contains(c);
     let mut fields =
         line.split('#').next().unwrap_or_default().split(separates).filter(|field| !field.is_empty());
     let Some(key) = fields.next() else { return Ok(None) };
-    let key = key.parse().or_else(|_| format!("nodekey:{key}").parse());
+    let key: Result<NodeKey, _> = key.parse().or_else(|_| format!("nodekey:{key}").parse());
     let key = key.map_err(|error| format!("{error}, or a comment that starts with #"))?;
-    match (fields.next(), fields.next()) {
-        (tenant, None) if tenant.is_none_or(|name| tenant::is_name(name) && !is_bare_key(name)) => {
-            Ok(Some((key, tenant.map(Arc::from))))
+    let (mut tenant, mut name, mut user) = (None, None, None);
+    let mut tags = Vec::new();
+    for field in fields {
+        let is_sound = match field.split_once('=') {
+            Some(("name", value)) => !value.is_empty() && name.replace(value).is_none(),
+            Some(("user", value)) => !value.is_empty() && user.replace(value).is_none(),
+            None if field.starts_with("tag:") => {
+                tags.push(field.to_owned());
+                true
+            }
+            _ => tenant::is_name(field) && !is_bare_key(field) && tenant.replace(field).is_none(),
+        };
+        if !is_sound {
+            return Err(format!(
+                "only one tenant of up to {TENANT_BYTES} letters, digits, - or _, one name=NAME, one user=LOGIN and \
+                 tag:TAG may follow the key; give each key its own line, and start a comment with #"
+            ));
         }
-        _ => Err(format!(
-            "only a tenant of up to {TENANT_BYTES} letters, digits, - or _ may follow the key; give each key \
-             its own line, and start a comment with #"
-        )),
     }
+    let is_described = name.or(user).is_some() || !tags.is_empty();
+    let machine = is_described.then(|| Machine::new(name.unwrap_or(&key.to_string()), user, &tags));
+    Ok(Some((key, tenant.map(Arc::from), machine)))
 }
 
 fn is_bare_key(text: &str) -> bool {

@@ -9,6 +9,7 @@ mod ledger;
 mod outcome;
 mod recent;
 mod recheck;
+mod refused;
 mod service;
 mod sources;
 mod tailscaled;

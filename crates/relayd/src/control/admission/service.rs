@@ -7,13 +7,14 @@ use relayd_sessions::{Account, AdmittedBy};
 use tokio::sync::Notify;
 
 use super::outcome::{Kind, Outcome};
-use super::sources::Sources;
+use super::refused::Refused;
+use super::sources::{Method, Sources};
 use crate::api::invalid;
 use crate::base::core::Core;
 use crate::control::directory::Directory;
 use crate::dataplane::derp::Derp;
 use crate::dataplane::peer_relay::PeerRelay;
-use crate::{Error, NodeKey};
+use crate::{Error, Machine, NodeKey};
 
 pub(crate) struct Admission {
     pub(super) core: Arc<Core>,
@@ -23,6 +24,7 @@ pub(crate) struct Admission {
     sources: RwLock<Arc<Sources>>,
     pub(super) replaced: Notify,
     pub(super) guests: Mutex<BTreeSet<NodeKey>>,
+    pub(super) refused: Mutex<Refused>,
     /// One for each [`Kind`].
     pub(super) outcomes: Vec<Tally<Outcome>>,
 }
@@ -42,12 +44,28 @@ impl Admission {
             sources: RwLock::new(Arc::new(sources)),
             replaced: Notify::new(),
             guests: Mutex::default(),
+            refused: Mutex::default(),
             outcomes: Kind::ALL.iter().map(|_| Tally::default()).collect(),
         })
     }
 
     pub(super) fn sources(&self) -> Arc<Sources> {
         self.sources.read().clone()
+    }
+
+    /// From the first source that knows a name for it.
+    pub fn machine_of(&self, key: &NodeKey) -> Option<Machine> {
+        self.sources().list.iter().find_map(|source| match &source.method {
+            Method::Tailnets => self.directory.machine_of(key),
+            Method::KeysFile(file) => file.machine(key),
+            Method::Verifier(verifier) => verifier.machine(key),
+            Method::Hook(_) => None,
+        })
+    }
+
+    /// The keys that keep trying to log in, and that no tailnet lists.
+    pub fn unlisted_keys(&self) -> Vec<(NodeKey, std::net::SocketAddr)> {
+        self.refused.lock().persistent(self.core.clock.now())
     }
 
     pub fn verifiers_down(&self) -> Vec<String> {

@@ -11,7 +11,10 @@ use serde_json::Value;
 
 use super::http::{client, json_object};
 use super::ledger::Fault;
-use crate::NodeKey;
+use crate::{Machine, NodeKey};
+
+/// A node that it knows, which may still have no name.
+type Known = Option<Option<Machine>>;
 
 pub(super) struct Tailscaled(PathBuf);
 
@@ -27,10 +30,10 @@ impl Tailscaled {
     }
 
     /// Dials anew each time, because a tailscaled that restarts makes a new socket.
-    pub async fn knows(&self, key: NodeKey) -> Result<bool, Fault> {
+    pub async fn knows(&self, key: NodeKey) -> Result<Known, Fault> {
         let client = client(Route::Unix(self.0.clone()), None)?;
-        if whois(&client, key).await? {
-            return Ok(true);
+        if let Some(node) = whois(&client, key).await? {
+            return Ok(Some(node));
         }
         // Until it has a netmap it knows nobody, which must not read as everyone revoked.
         let status = json_object(&get(&client, "status?peers=false").await?)?;
@@ -49,12 +52,20 @@ impl fmt::Display for Tailscaled {
 }
 
 /// Follows `local.Client.WhoIsNodeKey`.
-async fn whois(client: &HttpClient, key: NodeKey) -> Result<bool, Fault> {
-    match get(client, &format!("whois?addr={key}")).await? {
-        reply if reply.status() == StatusCode::NOT_FOUND => Ok(false),
-        reply if json_object(&reply)?.contains_key("Node") => Ok(true),
-        _ => Err(Fault::Reply("its reply names no node; check the path".into())),
+async fn whois(client: &HttpClient, key: NodeKey) -> Result<Known, Fault> {
+    let reply = get(client, &format!("whois?addr={key}")).await?;
+    if reply.status() == StatusCode::NOT_FOUND {
+        return Ok(None);
     }
+    let reply = Value::Object(json_object(&reply)?);
+    let node = reply.get("Node").ok_or_else(|| Fault::Reply("its reply names no node; check the path".into()))?;
+    let tags: Vec<_> = node["Tags"].as_array().into_iter().flatten().filter_map(Value::as_str).map(String::from).collect();
+    let user = reply["UserProfile"]["LoginName"].as_str();
+    // The computed name has the domain only for a node of another tailnet.
+    Ok(Some(match node["ComputedName"].as_str().filter(|name| !name.is_empty()) {
+        Some(name) => Machine::of_node(name, Some(""), user, &tags),
+        None => Machine::of_node(node["Name"].as_str().unwrap_or_default(), None, user, &tags),
+    }))
 }
 
 async fn get(client: &HttpClient, call: &str) -> Result<Response<Bytes>, Fault> {

@@ -1,11 +1,12 @@
 //! Drives a [`Ledger`] with a real service and the real clock.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use relayd_common::limits::admission::CHECK;
+use relayd_common::limits::admission::{CHECK, NAMED_KEYS};
 use relayd_runtime::Clock;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
@@ -13,7 +14,9 @@ use tokio::time::timeout;
 use super::ledger::{Answer, Fault, Ledger, Occasion, Question, Step};
 use super::tailscaled::Tailscaled;
 use super::verify_url::VerifyUrl;
-use crate::NodeKey;
+use crate::{Machine, NodeKey};
+
+type Names = Mutex<BTreeMap<NodeKey, Machine>>;
 
 pub(super) enum Service {
     Url(VerifyUrl),
@@ -21,13 +24,26 @@ pub(super) enum Service {
 }
 
 impl Service {
-    async fn allows(&self, question: Question) -> Result<bool, Fault> {
+    async fn allows(&self, question: Question, names: &Names) -> Result<bool, Fault> {
         let reply = match self {
             Self::Url(url) => timeout(CHECK, url.allows(question)).await,
-            Self::Tailscaled(socket) => timeout(CHECK, socket.knows(question.key)).await,
+            Self::Tailscaled(socket) => {
+                let known = timeout(CHECK, socket.knows(question.key)).await;
+                known.map(|known| known.map(|node| remember(names, question.key, node)))
+            }
         };
         reply.unwrap_or_else(|_| Err(Fault::Transport(format!("no answer in {CHECK:?}"))))
     }
+}
+
+/// Keeps what a tailscaled calls a node, and says whether it knows the node.
+fn remember(names: &Names, key: NodeKey, node: Option<Option<Machine>>) -> bool {
+    let mut names = names.lock();
+    names.remove(&key);
+    if names.len() >= NAMED_KEYS {
+        names.pop_first();
+    }
+    node.map(|machine| names.extend(machine.map(|machine| (key, machine)))).is_some()
 }
 
 impl fmt::Display for Service {
@@ -42,17 +58,23 @@ impl fmt::Display for Service {
 pub(super) struct Verifier {
     pub service: Service,
     ledger: Arc<Mutex<Ledger<oneshot::Sender<Answer>>>>,
+    names: Arc<Names>,
     edition: u32,
 }
 
 impl Verifier {
     pub fn new(service: Service) -> Self {
-        Self { service, ledger: Arc::new(Mutex::new(Ledger::new())), edition: 0 }
+        Self { service, ledger: Arc::new(Mutex::new(Ledger::new())), names: Arc::default(), edition: 0 }
     }
 
     pub fn inherit(&mut self, before: &Self) {
         self.ledger = before.ledger.clone();
+        self.names = before.names.clone();
         self.edition = self.ledger.lock().next_edition();
+    }
+
+    pub fn machine(&self, key: &NodeKey) -> Option<Machine> {
+        self.names.lock().get(key).cloned()
     }
 
     pub fn is_down(&self) -> bool {
@@ -75,7 +97,7 @@ impl Verifier {
     async fn work(self: Arc<Self>, first: Question, clock: Clock) {
         let mut next = Some(first);
         while let Some(question) = next {
-            let reply = self.service.allows(question).await;
+            let reply = self.service.allows(question, &self.names).await;
             let was_down = {
                 let mut ledger = self.ledger.lock();
                 let was_down = ledger.is_down();

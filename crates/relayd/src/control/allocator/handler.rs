@@ -50,14 +50,7 @@ impl<'a> RequestHandler<'a> {
         self.decide(&account, packet).unwrap_or_else(|(why, fix)| {
             allocator.refusals.add(why, 1);
             if let Some(fix) = fix {
-                let tenant = account.tenant();
-                allocator.peer_relay.history.note_denial(
-                    tenant.as_deref(),
-                    from,
-                    why.label(),
-                    &fix,
-                    allocator.core.clock.now(),
-                );
+                allocator.peer_relay.history.note_denial(account.who(), why.label(), &fix, allocator.core.clock.now());
             }
             Vec::new()
         })
@@ -94,6 +87,8 @@ impl<'a> RequestHandler<'a> {
             .map_err(|error| denial(Refusal::NoEndpoint, &error.to_string()))?;
         allocator.core.table.endpoints.name_parties_once(endpoint.vni, [from, request.peer.unwrap_or(from)]);
         if let Some(made) = allocator.core.table.endpoints.get(endpoint.vni) {
+            // Nothing proves whose the other disco key is, so the owner pays for that side too.
+            made.set_account(usize::from(request.sender == made.keys[1]), account.clone());
             let parties = allocator.core.table.endpoints.parties(endpoint.vni);
             made.keep_alive(parties.iter().filter_map(|key| allocator.core.table.find(key)).collect());
         }

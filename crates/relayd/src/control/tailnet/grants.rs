@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use relayd_common::limits::node::DENIALS_OPENED;
 use relayd_common::{Bucket, Reason};
-use relayd_sessions::{Account, EndpointEnd};
+use relayd_sessions::{Account, EndpointEnd, Who};
 use relayd_tailnet::Denial;
 
 use super::handles::Handles;
@@ -14,6 +14,8 @@ use super::tailnets::{Ignored, STALE_NETMAP, advice};
 use crate::NodeKey;
 use crate::control::allocator::AllocationRequest;
 use crate::control::directory::Directory;
+
+const BLOCKED: &str = "The node or its peer is blocked or kicked.";
 
 /// Ends the endpoints of nodes that have left, expired, or lost the grant under which they asked.
 pub(super) fn revoke(handles: &Handles, node: &Node, now: SystemTime) {
@@ -67,10 +69,29 @@ impl<'a> GrantHandler<'a> {
         }
 
         let owner = self.payer(from);
+        let other = request.other_side().and_then(|key| Some((key, self.payer(netmap.node_with_disco(&key)?))));
+        let accounts: Vec<_> = other.into_iter().chain([(request.sender, owner.clone())]).collect();
+        let is_blocked = || {
+            let now = handles.core.clock.now();
+            accounts.iter().any(|(_, account)| handles.core.blocks.refusal(&account.who(), now).is_some())
+        };
+        if is_blocked() {
+            return self.ignore(from, Ignored::Blocked, BLOCKED);
+        }
         let endpoint = match handles.peer_relay.allocate(request.message.clients, Some(owner)) {
             Ok(endpoint) => endpoint,
             Err(error) => return self.ignore(from, Ignored::NoEndpoint, &error.to_string()),
         };
+        if let Some(made) = handles.core.table.endpoints.get(endpoint.vni) {
+            for (key, account) in &accounts {
+                made.set_account(usize::from(*key == made.keys[1]), account.clone());
+            }
+        }
+        // A kick that ran meanwhile has missed this endpoint.
+        if is_blocked() {
+            handles.peer_relay.end_endpoint(endpoint.vni, EndpointEnd::Disconnected);
+            return self.ignore(from, Ignored::Blocked, BLOCKED);
+        }
         let mut leases = node.leases.lock();
         let sides = leases.entry(endpoint.vni).or_default();
         sides.insert(from, true);
@@ -86,35 +107,29 @@ impl<'a> GrantHandler<'a> {
         let handles = self.handles;
         let name = &self.node.name;
         let tenant = handles.core.table.find(&key).and_then(|account| account.tenant());
-        if tenant.or_else(|| handles.tailnets.tenant_of(&key)).as_ref() == Some(name) {
+        let account = if tenant.or_else(|| handles.tailnets.tenant_of(&key)).as_ref() == Some(name) {
             handles.core.table.account(key, Some(name.clone()))
         } else {
-            Account::detached(key, name.clone())
-        }
+            Account::detached(key, name.clone(), &handles.core.table.usage)
+        };
+        account.set_machine(self.node.netmap.borrow().machine(&key));
+        account
     }
 
     fn deny(&self, from: NodeKey, denial: Denial) -> Option<Vec<u8>> {
         self.handles.tailnets.denied.add(denial, 1);
-        let now = self.handles.core.clock.now();
-        self.handles.peer_relay.history.note_denial(
-            Some(&self.node.name),
-            from,
-            denial.label(),
-            advice(denial),
-            now,
-        );
-        None
+        self.note(from, denial.label(), advice(denial))
     }
 
     fn ignore(&self, from: NodeKey, why: Ignored, fix: &str) -> Option<Vec<u8>> {
         self.handles.tailnets.ignored.add(why, 1);
-        self.handles.peer_relay.history.note_denial(
-            Some(&self.node.name),
-            from,
-            why.label(),
-            fix,
-            self.handles.core.clock.now(),
-        );
+        self.note(from, why.label(), fix)
+    }
+
+    fn note(&self, from: NodeKey, reason: &'static str, fix: &str) -> Option<Vec<u8>> {
+        let machine = self.node.netmap.borrow().machine(&from);
+        let who = Who { key: Some(from), tenant: Some(self.node.name.clone()), machine };
+        self.handles.peer_relay.history.note_denial(who, reason, fix, self.handles.core.clock.now());
         None
     }
 }

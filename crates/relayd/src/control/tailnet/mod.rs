@@ -82,6 +82,11 @@ async fn follow_netmap(handles: &Handles, node: &Node) {
             // The tenant finds a key that came and went between two looks.
             let was_listed =
                 before.0.admits(&account.key, before.1) || account.tenant().as_ref() == Some(&node.name);
+            if account.tenant().as_ref() == Some(&node.name)
+                && let Some(machine) = netmap.machine(&account.key)
+            {
+                handles.derp.follow_tenant(&account, || account.set_machine(Some(machine)));
+            }
             if was_listed && !netmap.admits(&account.key, now) {
                 handles.admission.recheck_soon(account);
             }

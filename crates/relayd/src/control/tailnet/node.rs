@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
@@ -26,6 +26,8 @@ pub(super) struct Node {
     pub netmap: watch::Receiver<Arc<Netmap>>,
     /// Zero while it is connected to none.
     pub home_region: AtomicU32,
+    /// Whether this relay serves that region.
+    pub is_own_home: AtomicBool,
     /// By VNI, the nodes whose place in the netmap an endpoint depends on, and whether each asked for it.
     pub leases: Mutex<BTreeMap<u32, BTreeMap<NodeKey, bool>>>,
 }
@@ -69,6 +71,7 @@ impl Node {
             netmap,
             control,
             home_region: AtomicU32::new(0),
+            is_own_home: AtomicBool::new(false),
             leases: Mutex::default(),
         })
     }

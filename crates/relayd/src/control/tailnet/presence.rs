@@ -177,6 +177,7 @@ async fn answer_requests(
     let server = home.server.as_ref().map_or("this relay", |server| &server.host);
     if role == Role::Home {
         tracing::info!(tailnet = %node.name, region = home.region, server, "reachable in the home region");
+        node.is_own_home.store(home.server.is_none(), Relaxed);
         node.home_region.store(home.region, Relaxed);
         node.control.set_home(home.region);
     }

@@ -16,8 +16,8 @@ use tokio::time::timeout;
 use super::node::Node;
 use crate::base::state_dir::StateDir;
 use crate::config::StateOptions;
-use crate::control::directory::{Directory, Lease};
-use crate::{Error, NodeKey, Stats, Tailnet, TailnetSession};
+use crate::control::directory::{Directory, Lease, MapServer, TailnetView};
+use crate::{Error, Machine, NodeKey, Stats, Tailnet, TailnetSession};
 
 reasons! {
     /// Why a packet for the node got no answer, other than the policy.
@@ -27,6 +27,7 @@ reasons! {
         WrongDiscoKey = "wrong_disco_key",
         NotInPair = "not_in_pair",
         NoEndpoint = "no_endpoint_available",
+        Blocked = "blocked",
     }
 }
 
@@ -77,6 +78,40 @@ impl Directory for Tailnets {
 
     fn tenant_of(&self, key: &NodeKey) -> Option<Arc<str>> {
         self.admitting(key).map(|node| node.name.clone())
+    }
+
+    fn machine_of(&self, key: &NodeKey) -> Option<Machine> {
+        self.admitting(key)?.netmap.borrow().machine(key)
+    }
+
+    fn views(&self) -> Vec<TailnetView> {
+        let view = |node: &Arc<Node>| {
+            let netmap = node.netmap.borrow().clone();
+            let census = node.control.census.lock();
+            let mut servers = Vec::new();
+            for region in netmap.regions() {
+                let at_home = census.online(Some(region.id));
+                servers.extend(region.nodes.iter().map(|server| MapServer {
+                    region: region.id,
+                    at_home,
+                    host: server.host.clone(),
+                    ips: server.ips.clone(),
+                    cert_name: server.cert_name.clone(),
+                    derp_port: server.derp_port,
+                    stun_port: server.stun_port,
+                    is_unchecked: server.insecure,
+                }));
+            }
+            let home = node.home_region.load(Relaxed);
+            TailnetView {
+                name: node.name.clone(),
+                servers,
+                own_region: (home != 0 && node.is_own_home.load(Relaxed)).then_some(home),
+                online: census.online(None),
+                arrivals: census.arrivals,
+            }
+        };
+        self.nodes.read().iter().filter(|node| node.control.is_following()).map(view).collect()
     }
 
     fn await_tenant_of(&self, key: NodeKey) -> BoxFuture<'_, Option<Arc<str>>> {

@@ -43,7 +43,6 @@ pub(super) struct Conn {
     pub watcher: OnceCell<Arc<Watcher>>,
     pub waker: RefCell<Waker>,
     pub affinity: RefCell<Affinity>,
-    pub last_peer: Cell<Option<Route>>,
     /// Whether it has been sent a packet since its last read.
     pub is_answered: Cell<bool>,
     /// From its first move on.
@@ -92,7 +91,6 @@ impl Conn {
             watcher: OnceCell::new(),
             waker: RefCell::new(Waker::noop().clone()),
             affinity: RefCell::default(),
-            last_peer: Cell::default(),
             is_answered: Cell::default(),
             claim: OnceCell::new(),
             seat,

@@ -14,6 +14,7 @@ use super::server::Derp;
 
 const RELAY_OVER_QUOTA: &str = "This relay has used its monthly traffic quota. Until the month ends (UTC) it only helps to find direct paths.";
 const TENANT_OVER_QUOTA: &str = "Your network has used its monthly traffic quota on this relay. Until the month ends (UTC) the relay only helps to find direct paths.";
+const MACHINE_OVER_QUOTA: &str = "This machine, or its user or tag, has used its monthly traffic quota on this relay. Until the month ends (UTC) the relay only helps to find direct paths.";
 const DUPLICATE: &str = "another client is using this node key, and packets go to whichever spoke last. If this \
     machine was cloned, give the copy a key of its own by resetting its state.";
 
@@ -73,7 +74,7 @@ impl Derp {
     pub fn follow_tenant<T>(&self, account: &Account, change: impl FnOnce() -> T) -> T {
         let Some(limiter) = self.metering.limiter.if_on() else { return change() };
         let terms = limiter.terms();
-        let is_over = || terms.is_over_quota(account.tenant().as_deref());
+        let is_over = || terms.stops(&account.who());
         let was_over = is_over();
         let outcome = change();
         if is_over() != was_over {
@@ -86,6 +87,10 @@ impl Derp {
 }
 
 fn notice(terms: &Terms, connection: &Connection) -> Option<&'static str> {
-    let is_over = !connection.is_mesh() && terms.is_over_quota(connection.account.tenant().as_deref());
-    is_over.then(|| if terms.is_over_quota(None) { RELAY_OVER_QUOTA } else { TENANT_OVER_QUOTA })
+    let who = connection.account.who();
+    (!connection.is_mesh() && terms.stops(&who)).then(|| match who.tenant.as_deref() {
+        _ if terms.is_over_quota(None) => RELAY_OVER_QUOTA,
+        tenant if terms.is_over_quota(tenant) => TENANT_OVER_QUOTA,
+        _ => MACHINE_OVER_QUOTA,
+    })
 }

@@ -1,13 +1,21 @@
-//! A sender's turn while some limit on bytes is set.
+//! What a sender has used, and its turn while some limit on bytes is set.
 
 use std::time::Duration;
 
 use relayd_common::Pool;
 use relayd_derp::{Close, Sender, Turn};
-use relayd_sessions::Connection;
+use relayd_sessions::{Connection, Protocol};
 use relayd_sessions::metering::Limiter;
 
 use super::shard::Shard;
+
+#[inline]
+pub(super) fn count(connection: &Connection, bytes: u64) {
+    // The relay's own tasks and nodes have no address.
+    if connection.address.port() != 0 || connection.is_mesh() {
+        connection.account.count(if connection.is_mesh() { Protocol::Mesh } else { Protocol::Derp }, bytes);
+    }
+}
 
 /// Routes what `deliver` feeds it, and charges for it. Returns how long to read no more.
 #[inline(never)]
@@ -37,6 +45,7 @@ pub(super) fn feed(
             true => sender.feed_over_quota(plaintext, turn, pool, &trickle),
         });
     });
+    count(connection, if over_quota { 0 } else { bytes });
     let pause = if is_mesh {
         limiter.count_from_mesh(if over_quota { 0 } else { bytes });
         None

@@ -41,7 +41,7 @@ impl Conn {
         // Votes from before a move may be for the shard that its peer has just left.
         let last_move = Moment::from_micros(derp.last_move_micros.load(Relaxed));
         let is_outdated =
-            self.last_peer.get().is_some_and(|peer| derp.places.shard_of(peer) != Some(plan.to));
+            self.connection.last_peer().is_some_and(|peer| derp.places.shard_of(peer) != Some(plan.to));
         if is_outdated && now.since(last_move) < 2 * MOVE_WINDOW {
             return None;
         }

@@ -107,8 +107,12 @@ impl Conn {
                 metered::feed(limiter, &self.connection, &mut sender, &mut turn, pool, deliver)
             } else {
                 let mut routed = Ok(());
-                let delivered =
-                    deliver(&mut |bytes| routed = routed.and_then(|()| sender.feed(bytes, &mut turn, pool)));
+                let mut read = 0;
+                let delivered = deliver(&mut |bytes| {
+                    read += bytes.len() as u64;
+                    routed = routed.and_then(|()| sender.feed(bytes, &mut turn, pool));
+                });
+                metered::count(&self.connection, read);
                 routed.and(delivered).map(|()| None)
             }
         };
@@ -139,7 +143,7 @@ impl Conn {
             let its_shard = shard.derp.places.of(parcel.to).shard;
             shard.has_crossed.update(|any| any || its_shard != shard.index);
             affinity.vote(its_shard, parcel.load.packets);
-            self.last_peer.set(Some(parcel.to));
+            self.connection.set_last_peer(parcel.to);
         }
     }
 

@@ -122,7 +122,8 @@ impl Derp {
         }
         self.note_presence(key);
         self.logins.add(1);
-        tracing::debug!(%key, %address, shard = connection.route.shard(), "client connected");
+        let machine = connection.account.machine().map(tracing::field::display);
+        tracing::debug!(%key, machine, %address, shard = connection.route.shard(), "client connected");
         self.core.announce(Event::Connected { key, address });
     }
 
@@ -140,7 +141,8 @@ impl Derp {
         let seconds = self.core.clock.now().since(connection.since).as_secs();
         let bytes_from = connection.received.bytes.get();
         let bytes_to = connection.sent.bytes.get();
-        tracing::info!(%key, %address, reason, seconds, bytes_from, bytes_to, "client left");
+        let machine = connection.account.machine().map(tracing::field::display);
+        tracing::info!(%key, machine, %address, reason, seconds, bytes_from, bytes_to, "client left");
         self.core.announce(Event::Disconnected { key, address, reason });
     }
 

@@ -100,6 +100,7 @@ impl UdpService for Forward {
             target: self.shared.target.name(),
             address: self.shared.target.destination().address,
             clients: self.clients(),
+            is_silent: self.shared.target.is_silent(self.shared.port.env.core.clock.now()),
         });
     }
 }

@@ -9,11 +9,12 @@ use std::sync::Arc;
 use relayd_common::limits::wireguard::UPSTREAM_SOCKET_BYTES;
 use relayd_common::{Charge, Moment, Share, UdpPath};
 use relayd_runtime::udp::{BatchSocket, SocketOptions, bind_group};
-use relayd_sessions::{Account, Activity, OpenFlow};
+use relayd_sessions::{Account, Activity, OpenFlow, Protocol};
 use socket2::Socket;
 use tokio::sync::Notify;
 
-use crate::dataplane::udp::UdpEnv;
+use crate::Machine;
+use crate::dataplane::udp::{UdpEnv, datagrams};
 
 /// The sides of a forward's flow.
 pub(super) const CLIENT: usize = 0;
@@ -24,7 +25,8 @@ pub(super) struct Upstream {
     /// Not connected, so that the target can move without the session changing its port.
     pub socket: Arc<Socket>,
     pub port: u16,
-    /// The relay never learns a forwarded client's key, so its session stands for one in the rates.
+    /// The relay never learns a forwarded client's key, so its session stands for one in the rates. It has the
+    /// name of its forwarded port.
     pub payer: Arc<Account>,
     pub activity: Arc<Activity>,
     _descriptor: (Charge, Option<Charge>),
@@ -32,19 +34,27 @@ pub(super) struct Upstream {
 
 impl Upstream {
     /// Port 0 is any.
-    pub fn bind(port: u16, env: &UdpEnv) -> io::Result<Arc<Self>> {
+    pub fn bind(port: u16, listen_port: u16, env: &UdpEnv) -> io::Result<Arc<Self>> {
         let take = |share: &Share| share.take(1).ok_or(io::ErrorKind::QuotaExceeded);
         let _descriptor = (take(&env.forward_sockets)?, env.borrowed_sockets.as_ref().map(take).transpose()?);
         let options =
             SocketOptions { buffer_bytes: env.buffer_bytes.min(UPSTREAM_SOCKET_BYTES), trains: true };
         let (bound, mut sockets) = bind_group((Ipv6Addr::UNSPECIFIED, port).into(), 1, options)?;
+        let payer = Account::keyless(&env.core.table.usage);
+        payer.set_machine(Some(Machine::new(&format!("forward-{listen_port}"), None, &[])));
         Ok(Arc::new(Self {
             socket: Arc::new(sockets.pop().ok_or(io::ErrorKind::NotFound)?),
             port: bound.port(),
-            payer: Account::keyless(),
+            payer,
             activity: Arc::default(),
             _descriptor,
         }))
+    }
+
+    #[inline]
+    pub fn record(&self, side: usize, run: &[u8], segment: usize, now: Moment) {
+        self.activity.record(side, datagrams(run, segment), run.len() as u64, now);
+        self.payer.count(Protocol::Forward, run.len() as u64);
     }
 }
 

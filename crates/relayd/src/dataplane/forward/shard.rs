@@ -88,12 +88,7 @@ impl Handler for Requests<'_> {
             .inspect_err(|&why| batch.discard(why, bytes, segment));
         let session = session.ok().filter(|session| batch.charge(&session.upstream.payer, bytes, segment));
         if let Some(session) = &session {
-            session.upstream.activity.record(
-                CLIENT,
-                datagrams(bytes, segment),
-                bytes.len() as u64,
-                batch.now,
-            );
+            session.upstream.record(CLIENT, bytes, segment, batch.now);
         }
         self.sessions.push(session);
         train.bytes = &[];
@@ -189,7 +184,7 @@ impl Forwarder {
             .is_some_and(|upstream| clients.adopt(client.remote, now, || self.open(client, upstream).ok()))
         {
             let open =
-                || Upstream::bind(0, &self.shared.port.env).and_then(|upstream| self.open(client, upstream));
+                || Upstream::bind(0, self.shared.listen.port(), &self.shared.port.env).and_then(|upstream| self.open(client, upstream));
             clients.admit(client.remote, now, || open().ok())?;
         }
         drop(clients);
@@ -264,7 +259,7 @@ impl Forwarder {
             }
             answered_by = Some(from);
             if counters.charge(env.metering.limiter.if_on(), &session.upstream.payer, bytes, segment, now) {
-                session.upstream.activity.record(TARGET, datagrams(bytes, segment), bytes.len() as u64, now);
+                session.upstream.record(TARGET, bytes, segment, now);
                 sending.push(&session.client.get(), bytes, segment);
             }
         }

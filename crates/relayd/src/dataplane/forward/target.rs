@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use relayd_common::Moment;
+use relayd_common::limits::problems::{ANSWER_TIME, RECENT};
 use relayd_common::limits::wireguard::{
     HANDSHAKE_PATIENCE, RESOLVE, RESOLVE_SOONEST, RESOLVE_TIME, RIVAL_LEAD, TARGET_ADDRESSES,
 };
@@ -37,6 +38,8 @@ struct State {
     addresses: Vec<SocketAddr>,
     /// Another address that has answered, and when it first did.
     rival: Option<(SocketAddr, Moment)>,
+    /// When a client last repeated a request that had no answer.
+    last_overdue: Moment,
 }
 
 impl Target {
@@ -102,12 +105,19 @@ impl Target {
     #[cold]
     pub fn doubt(&self, is_overdue: bool, now: Moment) -> Vec<SocketAddr> {
         if is_overdue {
+            self.state.lock().last_overdue = now;
             self.lookup_due.notify_one();
         }
         let is_silent = now.since(self.last_answer()) > HANDSHAKE_PATIENCE;
         let current = self.destination().address;
         let addresses = self.state.lock().addresses.clone();
         addresses.into_iter().filter(|&address| is_silent && Some(address) != current).collect()
+    }
+
+    /// Whether clients keep calling, and it answers none of them.
+    pub fn is_silent(&self, now: Moment) -> bool {
+        let last_overdue = self.state.lock().last_overdue;
+        now.since(last_overdue) < RECENT && last_overdue.since(self.last_answer()) > ANSWER_TIME
     }
 
     /// Hears an answer from an address other than the shard's. Says whether it is the target's now.

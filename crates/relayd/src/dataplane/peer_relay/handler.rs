@@ -1,10 +1,12 @@
 use std::convert::Infallible;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use relayd_common::{Moment, Tally, UdpPath};
-use relayd_peer::{Forwarder, PeerDrop, Verdict};
+use relayd_peer::{Forwarder, PeerDrop, StunServer, Verdict};
 use relayd_runtime::udp::{Receiver, Sender, Train};
+use relayd_sessions::Endpoints;
 use relayd_sessions::metering::Limiter;
-use relayd_wire::stun::BindingResponse;
+use relayd_wire::stun::{BindingResponse, PADDED_LEN};
 
 use super::advertise::{ProbeDrop, Probes};
 use crate::dataplane::udp::{Batch, Handler};
@@ -12,6 +14,9 @@ use crate::dataplane::udp::{Batch, Handler};
 pub(super) struct RelayHandler<'s> {
     pub forwarder: Forwarder<'s>,
     pub limiter: &'s Limiter,
+    pub endpoints: &'s Endpoints,
+    pub last_bind: &'s AtomicU64,
+    pub stun: &'s StunServer,
     pub probes: &'s Probes,
     pub probe_drops: &'s Tally<ProbeDrop>,
 }
@@ -33,7 +38,14 @@ impl Handler for RelayHandler<'_> {
             (run, Verdict::Drop(_)) if BindingResponse::parse(run).is_some() => {
                 self.take_responses(&from, run, segment)
             }
-            (run, Verdict::Drop(why)) => batch.discard(why, run, segment),
+            (run, Verdict::Drop(why)) => {
+                // `relayd doctor` tests this port with a request that is longer than any reply.
+                let now = batch.now;
+                let answer = |out: &mut _| self.stun.answer(from.remote, run, now, out);
+                if run.len() < PADDED_LEN || batch.reply(from, answer).is_err() {
+                    batch.discard(why, run, segment);
+                }
+            }
             (_, Verdict::Reply(challenge)) => {
                 let Ok(()) = batch.reply(from, |out| {
                     out.extend(challenge);
@@ -41,6 +53,10 @@ impl Handler for RelayHandler<'_> {
                 });
             }
             (_, Verdict::Bound { vni, side }) => {
+                // The doctor on this host binds too, without crossing the firewall. Its endpoint has no owner.
+                if self.endpoints.get(vni).is_some_and(|endpoint| endpoint.owner.is_some()) {
+                    self.last_bind.store(batch.now.as_micros(), Relaxed);
+                }
                 tracing::debug!(vni, side, address = %from.remote, "endpoint bound")
             }
         }

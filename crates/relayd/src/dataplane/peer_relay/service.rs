@@ -3,6 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use futures_util::future::BoxFuture;
 use relayd_common::limits::udp::{BIND_LIFETIME, STEADY_STATE_LIFETIME};
@@ -18,6 +19,7 @@ use super::history::History;
 use crate::api::Host;
 use crate::base::core::Core;
 use crate::config::PeerRelayOptions;
+use crate::dataplane::stun::Stun;
 use crate::dataplane::udp::{PortSpec, ShardSocket, UdpEnv, UdpPort, UdpService};
 use crate::{
     DiscoKey, Endpoint, EndpointSession, EndpointSide, Error, ErrorKind, Event, NodeKey, Stats, Traffic,
@@ -32,6 +34,8 @@ pub(crate) struct PeerRelay {
     pub history: History,
     core: Arc<Core>,
     binder: Binder,
+    stun: Arc<Stun>,
+    last_bind: AtomicU64,
     pub(super) probe_drops: Tally<ProbeDrop>,
     /// Wakes the expiry, which may be sleeping past a new endpoint's deadline.
     allocated: Notify,
@@ -42,6 +46,7 @@ impl PeerRelay {
     pub fn bind(
         options: Option<&PeerRelayOptions>,
         host: Option<&Host>,
+        stun: Arc<Stun>,
         env: &UdpEnv,
     ) -> Result<Arc<Self>, Error> {
         let spec = PortSpec { name: NAME, label: LABEL, forwards: true };
@@ -59,6 +64,8 @@ impl PeerRelay {
             history: History::default(),
             core: env.core.clone(),
             binder: Binder::generate(),
+            stun,
+            last_bind: AtomicU64::new(0),
             probe_drops: Tally::default(),
             allocated: Notify::new(),
         }))
@@ -72,7 +79,7 @@ impl PeerRelay {
                 "the peer relay is off; give peer-relay an address",
             ));
         }
-        let addresses = self.advertiser.advertised.read().clone();
+        let addresses = self.advertised();
         if addresses.is_empty() {
             return Err(Error::new(ErrorKind::Unavailable, NO_ADDRESS));
         }
@@ -85,7 +92,8 @@ impl PeerRelay {
             .map_err(refusal)?;
         if is_new {
             let requester = endpoint.owner.as_ref().map(|owner| tracing::field::display(owner.key));
-            tracing::info!(vni = endpoint.vni, requester, "endpoint allocated");
+            let machine = endpoint.owner.as_ref().and_then(|owner| owner.machine()).map(tracing::field::display);
+ tracing::info!(vni = endpoint.vni, requester, machine, "endpoint allocated");
             self.core.announce(Event::EndpointAllocated { vni: endpoint.vni });
             self.note_new_endpoints();
         }
@@ -98,6 +106,15 @@ impl PeerRelay {
             bind_lifetime: BIND_LIFETIME,
             steady_state_lifetime: STEADY_STATE_LIFETIME,
         })
+    }
+
+    pub fn advertised(&self) -> Vec<SocketAddr> {
+        self.advertiser.advertised.read().clone()
+    }
+
+    /// When a client last bound an endpoint that one had asked for.
+    pub fn last_bind(&self) -> Moment {
+        Moment::from_micros(self.last_bind.load(Relaxed))
     }
 
     pub fn note_new_endpoints(&self) {
@@ -139,7 +156,8 @@ impl PeerRelay {
     fn report_end(&self, endpoint: &relayd_sessions::Endpoint, why: EndpointEnd) {
         let now = self.core.clock.now();
         self.core.flows_changed.0.notify_one();
-        self.history.note_end(describe(endpoint, now), why.label(), now);
+        let requester = endpoint.owner.as_ref().and_then(|owner| owner.machine());
+        self.history.note_end(describe(endpoint, now), requester, why.label(), now);
         self.core.announce(Event::EndpointEnded { vni: endpoint.vni, reason: why.label() });
     }
 }
@@ -151,7 +169,10 @@ impl UdpService for PeerRelay {
                 let handler = RelayHandler {
                     forwarder: Forwarder::new(&self.core.table.endpoints, &self.binder),
                     limiter: &self.port.env.metering.limiter,
-                    probes: &self.advertiser.probes,
+                    endpoints: &self.core.table.endpoints,
+ last_bind: &self.last_bind,
+ stun: &self.stun.server,
+ probes: &self.advertiser.probes,
                     probe_drops: &self.probe_drops,
                 };
                 socket.serve(&self.port, receiver, handler).await;
@@ -197,6 +218,8 @@ fn describe(endpoint: &relayd_sessions::Endpoint, now: Moment) -> EndpointSessio
     let paths = endpoint.snapshot().paths;
     let side = |side: usize| EndpointSide {
         disco_key: endpoint.keys[side],
+        machine: endpoint.account(side).and_then(|account| account.machine()),
+        node_key: endpoint.account(side).map(|account| account.key),
         address: paths[side].map(|path| path.remote),
         idle: paths[side].map(|_| now.since(endpoint.last_seen(side))),
         received: Traffic::of(endpoint.received(side)),

@@ -46,7 +46,8 @@ impl Logins {
         let ticket = match within(deadline, admitting).await? {
             Ok(ticket) => ticket,
             Err(why) => {
-                tracing::info!(key = %login.key, %address, ?why, "client refused");
+                let machine = handles.admission.machine_of(&login.key).map(tracing::field::display);
+ tracing::info!(key = %login.key, machine, %address, ?why, "client refused");
                 self.refuse(handles, channel, &why).await;
                 return Err(Close::Refused);
             }

@@ -15,7 +15,7 @@ pub(super) async fn within<T>(
 pub(super) fn close_reason(error: io::Error) -> Close {
     match error.kind() {
         io::ErrorKind::InvalidData => {
-            tracing::debug!("TLS failed: {error}");
+            tracing::debug!("TLS failed: {}", relayd_dial::plain_io(&error));
             Close::TlsFailed
         }
         io::ErrorKind::OutOfMemory => Close::MemoryBudget,

@@ -19,13 +19,14 @@ use tokio::time::timeout;
 
 use self::routes::Admin;
 pub(crate) use self::routes::Token;
+use super::problems::Monitor;
 use super::reporter::{AdminRefusal as Refusal, Reporter};
 use super::status::Observer;
 
 /// Serves until it is dropped, which also ends its connections.
-pub(crate) async fn serve(token: Token, reporter: Arc<Reporter>, listener: TcpListener) {
+pub(crate) async fn serve(token: Token, reporter: Arc<Reporter>, monitor: Arc<Monitor>, listener: TcpListener) {
     let admin =
-        Arc::new(Admin { token, reporter, observer: Observer::default(), listing: Default::default() });
+        Arc::new(Admin { token, reporter, monitor, observer: Observer::default(), listing: Default::default() });
     tokio::join!(admin.observer.keep_sampling(&admin.reporter), accept(&admin, listener));
 }
 

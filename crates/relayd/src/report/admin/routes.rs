@@ -1,5 +1,6 @@
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
@@ -12,12 +13,14 @@ use hyper::{HeaderMap, Request, StatusCode};
 use relayd_common::Charge;
 use relayd_common::limits::admin::{BODY_BYTES, REQUEST_TIME, SMALL_ANSWER_BYTES};
 use relayd_common::limits::operator::{GUEST_LIFETIME, HEALTH_WAIT};
-use relayd_wire::status::Guests;
+use relayd_wire::status::{Guests, Kick, Kicked, UsageReport};
 use serde::Serialize;
 use tokio::time::timeout;
 
 use super::{guard, page};
-use crate::ErrorKind;
+use crate::control::kick;
+use crate::report::problems::Monitor;
+use crate::{Error, ErrorKind};
 use crate::report::reporter::{AdminRefusal as Refusal, Detail, Reporter};
 use crate::report::status::Observer;
 use crate::report::{json, metrics};
@@ -28,6 +31,7 @@ pub(crate) type Token = Arc<parking_lot::RwLock<Option<String>>>;
 pub(super) struct Admin {
     pub token: Token,
     pub reporter: Arc<Reporter>,
+    pub monitor: Arc<Monitor>,
     pub observer: Observer,
     /// Held while a list of all clients is made, which takes memory for each of them.
     pub listing: tokio::sync::Mutex<()>,
@@ -39,6 +43,8 @@ const HEALTH: &str = "/healthz";
 const METRICS: &str = "/metrics";
 const SESSIONS: &str = "/v1/sessions";
 const STATUS: &str = "/v1/status";
+const USAGE: &str = "/v1/usage";
+const KICK: &str = "/v1/kick";
 const GUESTS: &str = "/v1/guests";
 const ENDPOINTS: &str = "/v1/peer-relay/endpoints";
 
@@ -72,17 +78,25 @@ pub(super) async fn answer(admin: &Admin, request: Request<Incoming>) -> Respons
                 &json::SessionList::from(&admin.reporter.snapshot(Detail::Sessions).sessions),
             )
         }
-        ("POST", ENDPOINTS) => allocate(admin, body).await,
+        ("POST", ENDPOINTS) => with_body(admin, body, allocate).await,
+        ("POST", KICK) => with_body(admin, body, kick).await,
+        ("GET" | "HEAD", USAGE) => {
+            let _alone = admin.listing.lock().await;
+            let mut query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+            let month = query.find(|(name, _)| name == "month").map(|(_, month)| month.into_owned());
+            respond_result(usage(admin, month).await)
+        }
         ("GET" | "HEAD", STATUS) => {
             let _alone = admin.listing.lock().await;
-            respond_json(StatusCode::OK, &admin.observer.status(&admin.reporter).await)
+            let machines = usage(admin, None).await.map(|usage| usage.machines).unwrap_or_default();
+ respond_json(StatusCode::OK, &admin.observer.status(&admin.reporter, &admin.monitor, machines).await)
         }
         ("POST", GUESTS) => add_guests(admin),
-        (_, "/" | HEALTH | METRICS | SESSIONS | STATUS) => only("GET, HEAD"),
-        (_, ENDPOINTS | GUESTS) => only("POST"),
+        (_, "/" | HEALTH | METRICS | SESSIONS | STATUS | USAGE) => only("GET, HEAD"),
+        (_, ENDPOINTS | GUESTS | KICK) => only("POST"),
         _ => error(
             StatusCode::NOT_FOUND,
-            &format!("the routes are /, {HEALTH}, {METRICS}, {STATUS}, {SESSIONS}, {GUESTS} and {ENDPOINTS}"),
+            &format!("the routes are /, {HEALTH}, {METRICS}, {STATUS}, {SESSIONS}, {USAGE}, {KICK}, {GUESTS} and {ENDPOINTS}"),
         ),
     }
 }
@@ -152,7 +166,16 @@ fn add_guests(admin: &Admin) -> Response {
     respond_json(StatusCode::OK, &Guests { private_keys, lifetime_seconds: GUEST_LIFETIME.as_secs() })
 }
 
-async fn allocate(admin: &Admin, body: Incoming) -> Response {
+async fn usage(admin: &Admin, month: Option<String>) -> Result<UsageReport, Error> {
+    let reporter = admin.reporter.clone();
+    let read = tokio::task::spawn_blocking(move || {
+        reporter.udp.kernel.count();
+        reporter.metering.usage(month.as_deref())
+    });
+    read.await.map_err(|_| Error::new(ErrorKind::Unavailable, "the relay is stopping"))?
+}
+
+async fn with_body(admin: &Admin, body: Incoming, answer: fn(&Admin, &[u8]) -> Response) -> Response {
     let body = match timeout(REQUEST_TIME, Limited::new(body, BODY_BYTES).collect()).await {
         Ok(Ok(body)) => body.to_bytes(),
         Ok(Err(cause)) if cause.is::<LengthLimitError>() => {
@@ -166,15 +189,33 @@ async fn allocate(admin: &Admin, body: Incoming) -> Response {
             return refuse(admin, Refusal::Timeout, StatusCode::REQUEST_TIMEOUT, "the body came too slowly");
         }
     };
-    let pair = match json::requested_pair(&body) {
+    answer(admin, &body)
+}
+
+fn allocate(admin: &Admin, body: &[u8]) -> Response {
+    let pair = match json::requested_pair(body) {
         Ok(pair) => pair,
         Err(why) => return refuse(admin, Refusal::Malformed, StatusCode::BAD_REQUEST, &why),
     };
     match admin.reporter.udp.peer_relay.allocate(pair, None) {
         Ok(endpoint) => respond_json(StatusCode::OK, &json::ServerEndpoint::from(&endpoint)),
-        Err(cause) if cause.kind() == ErrorKind::Invalid => {
-            error(StatusCode::BAD_REQUEST, &cause.to_string())
-        }
+        Err(cause) => respond_result::<()>(Err(cause)),
+    }
+}
+
+fn kick(admin: &Admin, body: &[u8]) -> Response {
+    let Ok(Kick { who, seconds }) = serde_json::from_slice(body) else {
+        let why = r#"send {"who":"NAME","seconds":600}"#;
+        return refuse(admin, Refusal::Malformed, StatusCode::BAD_REQUEST, why);
+    };
+    let kicked = kick::kick(&admin.reporter.derp, &admin.reporter.udp, &who, Duration::from_secs(seconds));
+    respond_result(kicked.map(|machines| Kicked { machines }))
+}
+
+fn respond_result<T: Serialize>(result: Result<T, Error>) -> Response {
+    match result {
+        Ok(value) => respond_json(StatusCode::OK, &value),
+        Err(cause) if cause.kind() == ErrorKind::Invalid => error(StatusCode::BAD_REQUEST, &cause.to_string()),
         Err(cause) => error(StatusCode::SERVICE_UNAVAILABLE, &cause.to_string()),
     }
 }

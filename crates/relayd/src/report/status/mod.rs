@@ -1,21 +1,23 @@
 //! One picture of the whole relay, for the status page, `relayd status` and `relayd doctor`.
 
+mod drops;
 mod host;
+mod pairs;
 mod talkers;
 mod timeline;
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 use relayd_common::Moment;
 use relayd_common::limits::operator::{SAMPLE, STATUS_ROWS};
-use relayd_wire::status::{Client, Drops, Listeners, Status, Tailnet, Tenant, Usage};
+use relayd_wire::status::{self, Client, Forward, Listeners, Status, Tailnet, Tenant, Usage, UsageRow};
 
 use self::talkers::Rates;
 use self::timeline::Timeline;
+use super::problems::Monitor;
 use super::reporter::{Detail, Reporter};
-use crate::{Addresses, MeshLink, MonthlyUsage, Stats, TailnetSession};
+use crate::{Addresses, ForwardedPort, MeshLink, MonthlyUsage, Problem, Stats, TailnetSession};
 
 #[derive(Default)]
 pub(crate) struct Observer {
@@ -33,14 +35,19 @@ impl Observer {
     }
 
     /// Takes a second if nobody has asked lately, since a rate needs two looks.
-    pub async fn status(&self, reporter: &Reporter) -> Status {
+    pub async fn status(&self, reporter: &Reporter, monitor: &Monitor, mut machines: Vec<UsageRow>) -> Status {
+        monitor.look();
         let (snapshot, activity) = self.rates.measure(|| reporter.snapshot(Detail::Sessions)).await;
-        let talkers::Activity { mut clients, mut endpoints, top_talkers } = activity;
+        let talkers::Activity { mut clients, mut endpoints, mut flows, mut pairs, top_talkers } = activity;
         let stats = &snapshot.stats;
         let client_count = clients.len();
         let endpoint_count = endpoints.len();
         let tenants = tenants(stats, &clients);
-        let host = host::conditions(&snapshot, &clients);
+        let host = host::conditions(&snapshot);
+        let flow_count = flows.len();
+ flows.truncate(STATUS_ROWS);
+ pairs.truncate(STATUS_ROWS);
+ machines.truncate(STATUS_ROWS);
         clients.truncate(STATUS_ROWS);
         endpoints.truncate(STATUS_ROWS);
         let Addresses { derp, stun, peer_relay, wireguard_hub, .. } = snapshot.facts.addresses;
@@ -58,8 +65,16 @@ impl Observer {
             history: self.timeline.lock().samples(snapshot.at),
             usage: usage(&stats.usage),
             mesh: snapshot.sessions.mesh.into_iter().map(link).collect(),
-            tailnets: snapshot.sessions.tailnets.into_iter().map(tailnet).collect(),
-            drops: drops(stats),
+            tailnets: snapshot.sessions.tailnets.into_iter().map(|session| tailnet(session, monitor)).collect(),
+            drops: drops::describe(stats),
+            problems: snapshot.problems.into_iter().map(problem).collect(),
+            advertised: snapshot.advertised,
+            forwarded_ports: snapshot.sessions.forwarded_ports.into_iter().map(forward).collect(),
+            blocks: snapshot.blocks,
+            flow_count,
+            flows,
+            pairs,
+            machines,
             client_count,
             endpoint_count,
             clients,
@@ -92,18 +107,19 @@ fn link(MeshLink { peer, address, state, problem, .. }: MeshLink) -> relayd_wire
     relayd_wire::status::MeshLink { peer, address, state: state.into(), problem }
 }
 
-fn tailnet(session: TailnetSession) -> Tailnet {
+fn tailnet(session: TailnetSession, monitor: &Monitor) -> Tailnet {
     let TailnetSession {
         name, state, peers, home_region, login_url, problem, missing_grant, warnings, ..
     } = session;
     let missing_grant = missing_grant.map(String::from);
-    Tailnet { name, state: state.into(), peers, home_region, login_url, problem, missing_grant, warnings }
+    Tailnet { listed_in: monitor.listed_in(&name), name, state: state.into(), peers, home_region, login_url, problem, missing_grant, warnings }
 }
 
-fn drops(stats: &Stats) -> Vec<Drops> {
-    let mut rows: Vec<_> = stats.drops.iter().filter(|row| row.packets > 0).collect();
-    rows.sort_by_key(|row| Reverse(row.packets));
-    rows.iter()
-        .map(|row| Drops { service: row.service.into(), reason: row.reason.into(), packets: row.packets })
-        .collect()
+fn forward(ForwardedPort { listen, target, clients, .. }: ForwardedPort) -> Forward {
+    Forward { listen, target, clients }
+}
+
+fn problem(Problem { kind, check, is_failure, seen, cause, fix, age }: Problem) -> status::Problem {
+    let severity = if is_failure { "fail" } else { "warn" }.into();
+    status::Problem { kind: kind.into(), check: check.into(), severity, seen, cause, fix, age_seconds: age.as_secs() }
 }

@@ -4,17 +4,21 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use relayd_common::Moment;
-use relayd_common::limits::operator::{RATE_WINDOW, TOP_TALKERS};
-use relayd_wire::status::{Client, Endpoint, Talker};
+use relayd_common::limits::operator::{PATH_IN_USE, RATE_WINDOW, TOP_TALKERS};
+use relayd_wire::status::{Client, Endpoint, Flow, Pair, Talker};
 use tokio::sync::Mutex;
 
-use crate::Sessions;
+use super::pairs::Pairs;
+use crate::report::reporter::is_in_use;
+use crate::{ClientSession, EndpointSide, Machine, Sessions};
 use crate::report::snapshot::Snapshot;
 
 /// Each list is whole, the busiest first.
 pub(super) struct Activity {
     pub clients: Vec<Client>,
     pub endpoints: Vec<Endpoint>,
+    pub flows: Vec<Flow>,
+    pub pairs: Vec<Pair>,
     pub top_talkers: Vec<Talker>,
 }
 
@@ -22,7 +26,9 @@ pub(super) struct Activity {
 enum Sender {
     /// By its route's generation.
     Connection(u32),
-    Endpoint(u32),
+    /// By its VNI and its side.
+    Endpoint(u32, usize),
+    Flow(u64),
     /// By its place in the hub's list.
     Member(usize),
 }
@@ -74,27 +80,33 @@ fn look(snapshot: &Snapshot, before: &Look) -> (Activity, Look) {
         totals.insert(sender, bytes);
         rate(earlier, bytes, now.since(before.at))
     };
-    let endpoints = endpoints(&snapshot.sessions, &mut rate_of);
-    let clients = clients(&snapshot.sessions, &mut rate_of);
-
+    let mut pairs = Pairs::default();
     let mut top_talkers = Vec::new();
+    let endpoints = endpoints(&snapshot.sessions, &mut rate_of, &mut pairs, &mut top_talkers);
+    let clients = clients(&snapshot.sessions, &mut rate_of, &mut pairs);
+    let flows = flows(&snapshot.sessions, &mut rate_of, &mut pairs);
+
     top_talkers.extend(clients.iter().take(TOP_TALKERS).map(|client| Talker {
         name: client.key.to_string(),
+        machine: client.machine.clone(),
         address: Some(client.address),
         tenant: client.tenant.clone(),
         path: if client.path == "mesh" { "mesh" } else { "derp" }.into(),
         bytes_per_second: client.bytes_per_second,
     }));
-    top_talkers.extend(endpoints.iter().take(TOP_TALKERS).map(|endpoint| Talker {
-        name: format!("endpoint {}", endpoint.vni),
-        address: endpoint.addresses.into_iter().flatten().next(),
-        tenant: endpoint.tenant.clone(),
-        path: "peer_relay".into(),
-        bytes_per_second: endpoint.bytes_per_second,
+    let forwarded = flows.iter().filter(|flow| flow.path == "wireguard_forward");
+    top_talkers.extend(forwarded.take(TOP_TALKERS).map(|flow| Talker {
+        name: flow.names[0].clone(),
+        machine: None,
+        address: Some(flow.addresses[0]),
+        tenant: None,
+        path: flow.path.clone(),
+        bytes_per_second: flow.bytes_per_second,
     }));
     top_talkers.extend(snapshot.sessions.hub_members.iter().cloned().enumerate().map(|(place, member)| {
         Talker {
             name: member.public_key,
+ machine: member.machine,
             address: member.address,
             tenant: Some(member.group),
             path: "wireguard_hub".into(),
@@ -104,29 +116,77 @@ fn look(snapshot: &Snapshot, before: &Look) -> (Activity, Look) {
     top_talkers.retain(|talker| talker.bytes_per_second > 0.0);
     top_talkers.sort_by(|a, b| b.bytes_per_second.total_cmp(&a.bytes_per_second));
     top_talkers.truncate(TOP_TALKERS);
-    (Activity { clients, endpoints, top_talkers }, Look { at: now, totals })
+    (Activity { clients, endpoints, flows, pairs: pairs.finish(), top_talkers }, Look { at: now, totals })
 }
 
-fn endpoints(sessions: &Sessions, rate_of: &mut impl FnMut(Sender, u64) -> f64) -> Vec<Endpoint> {
+fn endpoints(
+    sessions: &Sessions,
+    rate_of: &mut impl FnMut(Sender, u64) -> f64,
+    pairs: &mut Pairs,
+    talkers: &mut Vec<Talker>,
+) -> Vec<Endpoint> {
+    let name = |side: &EndpointSide| match (&side.machine, side.node_key, side.address) {
+        (Some(machine), ..) => machine.name().to_owned(),
+        (None, Some(key), _) => key.to_string(),
+        (None, None, address) => address.map(|address| address.to_string()).unwrap_or_default(),
+    };
     let mut endpoints = Vec::new();
     for session in &sessions.endpoints {
         let vni = session.vni;
-        let bytes = session.sides.iter().map(|side| side.received.bytes).sum();
+        let rates = [0, 1].map(|side| rate_of(Sender::Endpoint(vni, side), session.sides[side].received.bytes));
+        let bytes_per_second = rates[0] + rates[1];
+        if is_in_use(session) {
+            pairs.add(session.sides.each_ref().map(name), "peer_relay", bytes_per_second);
+        }
+        let busier = &session.sides[usize::from(rates[1] > rates[0])];
+        talkers.extend((bytes_per_second > 0.0).then(|| Talker {
+            name: format!("endpoint {vni}"),
+            machine: busier.machine.clone(),
+            address: busier.address,
+            tenant: session.tenant.clone(),
+            path: "peer_relay".into(),
+            bytes_per_second,
+        }));
         endpoints.push(Endpoint {
             vni,
             stage: session.stage().into(),
             tenant: session.tenant.clone(),
             addresses: session.sides.each_ref().map(|side| side.address),
+            machines: session.sides.each_ref().map(|side| side.machine.clone()),
             age_seconds: session.age.as_secs(),
-            bytes,
-            bytes_per_second: rate_of(Sender::Endpoint(vni), bytes),
+            bytes: session.sides.iter().map(|side| side.received.bytes).sum(),
+            bytes_per_second,
         });
     }
     endpoints.sort_by(|a, b| b.bytes_per_second.total_cmp(&a.bytes_per_second).then(b.bytes.cmp(&a.bytes)));
     endpoints
 }
 
-fn clients(sessions: &Sessions, rate_of: &mut impl FnMut(Sender, u64) -> f64) -> Vec<Client> {
+fn flows(sessions: &Sessions, rate_of: &mut impl FnMut(Sender, u64) -> f64, pairs: &mut Pairs) -> Vec<Flow> {
+    let mut flows = Vec::new();
+    for session in &sessions.flows {
+        let bytes = session.received[0].bytes + session.received[1].bytes;
+        let bytes_per_second = rate_of(Sender::Flow(session.id), bytes);
+        if session.idle < PATH_IN_USE {
+            pairs.add(session.names.clone(), session.service, bytes_per_second);
+        }
+        flows.push(Flow {
+            path: session.service.into(),
+            names: session.names.clone(),
+            addresses: session.addresses,
+            tenant: session.tenant.clone(),
+            idle_seconds: session.idle.as_secs(),
+            bytes,
+            bytes_per_second,
+        });
+    }
+    flows.sort_by(|a, b| b.bytes_per_second.total_cmp(&a.bytes_per_second).then(b.bytes.cmp(&a.bytes)));
+    flows
+}
+
+fn clients(sessions: &Sessions, rate_of: &mut impl FnMut(Sender, u64) -> f64, pairs: &mut Pairs) -> Vec<Client> {
+    let name = |it: &ClientSession| it.machine.as_ref().map(Machine::name).map_or_else(|| it.key.to_string(), String::from);
+    let by_generation: HashMap<_, _> = sessions.clients.iter().map(|client| (client.generation, client)).collect();
     let mut clients = Vec::new();
     for session in &sessions.clients {
         let path = match (session.is_mesh, session.on_peer_relay) {
@@ -134,14 +194,20 @@ fn clients(sessions: &Sessions, rate_of: &mut impl FnMut(Sender, u64) -> f64) ->
             (false, true) => "peer_relay",
             (false, false) => "derp",
         };
+        let bytes_per_second = rate_of(Sender::Connection(session.generation), session.received.bytes);
+        let peer = session.last_peer.and_then(|generation| by_generation.get(&generation));
+        if let Some(peer) = peer.filter(|peer| bytes_per_second > 0.0 && !peer.is_mesh && !session.is_mesh) {
+            pairs.add([name(session), name(peer)], "derp", bytes_per_second);
+        }
         clients.push(Client {
             key: session.key,
+            machine: session.machine.clone(),
             address: session.address,
             tenant: session.tenant.clone(),
             path: path.into(),
             age_seconds: session.age.as_secs(),
             bytes: session.received.bytes,
-            bytes_per_second: rate_of(Sender::Connection(session.generation), session.received.bytes),
+            bytes_per_second,
         });
     }
     clients.sort_by(|a, b| {

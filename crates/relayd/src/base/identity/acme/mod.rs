@@ -103,6 +103,7 @@ impl Issuer {
                 let pause = backoff.after(&setback).mul_f64(rand::random_range(1.0..1.25));
                 let (Setback::Outage(why) | Setback::Refusal(why)) = setback;
                 let why = why.replace(char::is_control, " ");
+                *self.client.resolver.renewal_error.lock() = Some(why.clone());
                 tracing::warn!(
                     retry_in_seconds = pause.as_secs(),
                     "cannot get a certificate for {}: {why}",

@@ -2,6 +2,8 @@
 
 use std::net::SocketAddr;
 
+use relayd_common::is_private;
+
 use super::addresses::{distinct, serves};
 use super::interfaces;
 use super::names::Name;
@@ -24,7 +26,10 @@ impl Local {
         } else if bound.ip().is_unspecified() {
             (host.iter().map(|host| Name::new(&host.to_string(), bound.port())).collect(), Some(bound))
         } else {
-            (vec![Name::new(&bound.ip().to_string(), bound.port())], None)
+            // Behind 1:1 NAT the socket has a private address, and the hostname leads to it.
+            let is_behind_nat = is_private(bound.ip()) && !bound.ip().is_loopback();
+            let hosts = host.filter(|_| is_behind_nat).map(ToString::to_string).into_iter();
+            (hosts.chain([bound.ip().to_string()]).map(|host| Name::new(&host, bound.port())).collect(), None)
         };
         Self { names, wildcard, interfaces: Vec::new() }.refreshed()
     }

@@ -1,0 +1,40 @@
+//! `relayd kick`.
+
+use std::time::Duration;
+
+use clap::Args;
+use relayd_common::text::printable;
+use relayd_wire::status::{self, Kicked};
+
+use super::admin::Admin;
+use super::format;
+use crate::options::Options;
+use crate::process::{Failure, output};
+use crate::values::duration;
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Kick options")]
+pub struct Kick {
+    /// A machine's name, user:LOGIN, tag:TAG, or a key; TENANT/ in front narrows it
+    who: String,
+    /// How long it stays out, unless the relay restarts; 0 lets it back in
+    #[arg(long = "for", value_name = "TIME", default_value = "10m", value_parser = duration::parse)]
+    time: Duration,
+}
+
+impl Kick {
+    pub async fn run(&self, options: &Options) -> Result<(), Failure> {
+        let admin = Admin::of(options).map_err(Failure::Usage)?;
+        let seconds = self.time.as_secs_f64().ceil() as u64;
+        let body = serde_json::json!(status::Kick { who: self.who.clone(), seconds }).to_string();
+        let Kicked { machines } = admin.post("/v1/kick", body).await.map_err(Failure::Other)?;
+        let who = &self.who;
+        let time = format::duration(seconds);
+        let text = match (seconds, machines.is_empty()) {
+            (0, _) => format!("no kick keeps {who} out now"),
+            (_, true) => format!("nobody here matches {who}; any that comes is kept out for {time}"),
+            (_, false) => format!("kicked for {time}: {}", machines.join(", ")),
+        };
+        output(&(printable(&text) + "\n"))
+    }
+}

@@ -1,0 +1,114 @@
+//! `relayd usage`.
+
+use std::collections::BTreeMap;
+
+use clap::{Args, ValueEnum};
+use relayd_wire::status::{UsageReport, UsageRow};
+
+use super::admin::Admin;
+use super::format::{or_dash, short_key, size, table};
+use crate::options::Options;
+use crate::process::{Failure, output};
+
+const PROTOCOLS: [&str; 6] = ["derp", "mesh", "peer_relay", "wireguard_hub", "wireguard_forward", "unknown"];
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Usage options")]
+pub struct Usage {
+    /// A calendar month of UTC [default: this one]
+    #[arg(long, value_name = "YYYY-MM", value_parser = month)]
+    month: Option<String>,
+    /// How to print it
+    #[arg(long, ignore_case = true, default_value = "table")]
+    format: Format,
+    /// The same as --format json
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Format {
+    Table,
+    Json,
+    Csv,
+}
+
+fn month(text: &str) -> Result<String, &'static str> {
+    let parts = text.trim().split_once('-').and_then(|(year, month)| Some((year.parse().ok()?, month.parse().ok()?)));
+    match parts {
+        Some((year @ 0..=9999_u16, month @ 1..=12_u8)) => Ok(format!("{year:04}-{month:02}")),
+        _ => Err("expected a year and a month, such as 2027-01"),
+    }
+}
+
+impl Usage {
+    pub async fn run(&self, options: &Options) -> Result<(), Failure> {
+        let admin = Admin::of(options).map_err(Failure::Usage)?;
+        let query = self.month.as_ref().map(|month| format!("?month={month}")).unwrap_or_default();
+        let report: UsageReport = admin.get(&format!("/v1/usage{query}")).await.map_err(Failure::Other)?;
+        output(&match if self.json { Format::Json } else { self.format } {
+            Format::Table => to_text(&report),
+            Format::Json => format!("{:#}\n", serde_json::json!(report)),
+            Format::Csv => to_csv(&report).map_err(|cause| Failure::Other(cause.to_string()))?,
+        })
+    }
+}
+
+/// Those of DERP, the peer relay and WireGuard, and all.
+fn columns(row: &UsageRow) -> [u64; 4] {
+    let sum = |protocols: &[&str]| protocols.iter().filter_map(|name| row.bytes.get(*name)).sum();
+    [sum(&PROTOCOLS[..2]), sum(&PROTOCOLS[2..3]), sum(&PROTOCOLS[3..5]), row.total()]
+}
+
+pub(super) fn machine_table(title: &str, rows: &[UsageRow]) -> String {
+    let cells = |row: &UsageRow| {
+        let machine = &row.machine;
+        let owners: Vec<_> = machine.user().into_iter().chain(machine.tags().iter().map(String::as_str)).collect();
+        let owners = or_dash((!owners.is_empty()).then(|| owners.join(", ")));
+        let [derp, peer_relay, wireguard, all] = columns(row).map(size);
+        [short_key(machine.name()), owners, or_dash(row.tenant.as_ref()), derp, peer_relay, wireguard, all]
+    };
+    let heads = ["MACHINE", "USER OR TAGS", "TENANT", "DERP", "PEER RELAY", "WIREGUARD", "TOTAL"];
+    table(title, Some(heads), rows.iter().map(cells))
+}
+
+fn to_text(UsageReport { month, machines, .. }: &UsageReport) -> String {
+    if machines.is_empty() {
+        return format!("Nothing was sent in {month}.\n");
+    }
+    let mut tenants = BTreeMap::<_, [u64; 4]>::new();
+    for row in machines {
+        let sums = tenants.entry(&row.tenant).or_default();
+        sums.iter_mut().zip(columns(row)).for_each(|(sum, bytes)| *sum = sum.saturating_add(bytes));
+    }
+    let tenants = tenants.into_iter().map(|(tenant, sums)| {
+        let [derp, peer_relay, wireguard, all] = sums.map(size);
+        [or_dash(tenant.as_ref()), derp, peer_relay, wireguard, all]
+    });
+    machine_table(&format!("Sent by each machine in {month}"), machines)
+        + &table("By tenant", Some(["TENANT", "DERP", "PEER RELAY", "WIREGUARD", "TOTAL"]), tenants)
+}
+
+fn to_csv(report: &UsageReport) -> csv::Result<String> {
+    let mut bytes = Vec::new();
+    let mut writer = csv::Writer::from_writer(&mut bytes);
+    writer.write_record(["month", "tenant", "machine", "user", "tags", "key"].iter().chain(&PROTOCOLS).chain(&["total"]))?;
+    for row in &report.machines {
+        let machine = &row.machine;
+        let tenant = row.tenant.as_deref().unwrap_or_default();
+        let key = row.key.map(|key| key.to_string()).unwrap_or_default();
+        let tags = machine.tags().join(" ");
+        let texts = [&report.month, tenant, machine.name(), machine.user().unwrap_or_default(), &tags, &key];
+        let counts = PROTOCOLS.iter().map(|name| row.bytes.get(*name).copied().unwrap_or(0)).chain([row.total()]);
+        writer.write_record(texts.map(as_text).into_iter().chain(counts.map(|count| count.to_string())))?;
+    }
+    writer.flush()?;
+    drop(writer);
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// A spreadsheet runs a cell that starts like a formula.
+fn as_text(cell: &str) -> String {
+    let cell = relayd_common::text::printable(cell);
+    if cell.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{cell}") } else { cell }
+}

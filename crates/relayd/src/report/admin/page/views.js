@@ -1,0 +1,145 @@
+// @ts-check
+// What the page shows of /v1/status.
+
+import { duration, rate, shortKey, size, used } from "./format.js";
+
+/**
+ * @typedef {import("./table.js").Cell} Cell
+ * @typedef {import("./table.js").Content} Content
+ * @typedef {{name: string, user: ?string, tags: string[]}} Machine
+ * @typedef {{bytes: number, quota: ?number}} Usage
+ * @typedef {{tenant: ?string, bytes: number, bytes_per_second: number}} Session
+ * @typedef {{kind: string, check: string, severity: string, seen: string, cause: string, fix: string,
+ *   age_seconds: number}} Problem
+ * @typedef {object} Status
+ * @property {string} version
+ * @property {number} uptime_seconds
+ * @property {string} server_key
+ * @property {?string} derp_url
+ * @property {?string} pin
+ * @property {?number} certificate_days_left
+ * @property {Record<"derp" | "stun" | "peer_relay" | "wireguard_hub", ?string>} listeners
+ * @property {string[]} advertised
+ * @property {{listen: string, target: string, clients: number}[]} forwarded_ports
+ * @property {string} admission
+ * @property {Problem[]} problems
+ * @property {import("./chart.js").Sample[]} history
+ * @property {number} client_count
+ * @property {number} endpoint_count
+ * @property {number} flow_count
+ * @property {(Session & {key: string, machine: ?Machine, address: string, path: string, age_seconds: number})[]} clients
+ * @property {(Session & {vni: number, stage: string, addresses: (?string)[], machines: (?Machine)[],
+ *   age_seconds: number})[]} endpoints
+ * @property {(Session & {path: string, names: string[], addresses: string[], idle_seconds: number})[]} flows
+ * @property {{names: string[], path: string, bytes_per_second: number}[]} pairs
+ * @property {{name: string, machine: ?Machine, address: ?string, path: string, bytes_per_second: number}[]} top_talkers
+ * @property {(Machine & {tenant: ?string, key: ?string, bytes: Record<string, number>})[]} machines
+ * @property {{who: string, seconds_left: ?number}[]} blocks
+ * @property {Usage} usage
+ * @property {{name: string, clients: number, usage: Usage}[]} tenants
+ * @property {{peer: string, address: ?string, state: string}[]} mesh
+ * @property {{name: string, state: string, peers: number, home_region: ?number}[]} tailnets
+ * @property {{service: string, reason: string, packets: number, meaning: string, advice: string}[]} drops
+ * @property {{name: string, summary: string, problem: ?string}[]} host
+ */
+
+/** @type {Record<string, string>} */
+const PATHS = { derp: "DERP", peer_relay: "peer relay", wireguard_hub: "hub", wireguard_forward: "forward" };
+
+/** @type {(label: string) => string} */
+const path = (label) => PATHS[label] ?? label;
+/** @type {(show: (value: number) => string) => (value: number) => Cell} */
+const numeric = (show) => (value) => ({ text: show(value), order: value });
+const [bytes, speed, time, count] = [size, rate, duration, (/** @type {number} */ n) => n.toLocaleString("en")].map(numeric);
+/** @type {(whole: string) => Cell} */
+const key = (whole) => ({ text: shortKey(whole), whole });
+/** @type {(name: string) => Cell | string} */
+const nameOrKey = (name) => (name.startsWith("nodekey:") || name.endsWith("=") ? key(name) : name);
+/** @type {(machine: ?Machine) => ?string} */
+const owners = (machine) => [machine?.user, ...(machine?.tags ?? [])].filter(Boolean).join(", ") || null;
+
+/** @type {(status: Status) => [string, string][]} */
+export function figures(status) {
+  const { certificate_days_left: days } = status;
+  const last = status.history.at(-1);
+  const total = last ? last.derp_bytes_per_second + last.peer_relay_bytes_per_second + last.wireguard_bytes_per_second : 0;
+  return [
+    ["Throughput", rate(total)],
+    ["DERP clients", String(status.client_count)],
+    ["UDP sessions", String(status.endpoint_count + status.flow_count)],
+    ["This month", used(status.usage)],
+    ["Certificate", days === null ? "no TLS" : `${Math.floor(days).toLocaleString("en")} days left`],
+  ];
+}
+
+/** @type {(status: Status) => Content} */
+export function serving({ listeners, derp_url, advertised, forwarded_ports, pin, admission, server_key }) {
+  /** @type {(Cell | string | null)[][]} */
+  const rows = [
+    ["DERP", listeners.derp ? `TCP ${listeners.derp}, dialled as ${derp_url}` : "off"],
+    ["STUN", listeners.stun ? `UDP ${listeners.stun}` : "off"],
+    ["Peer relay", listeners.peer_relay ? `UDP ${listeners.peer_relay}, advertised as ${advertised.join(", ")}` : "off"],
+    ...(listeners.wireguard_hub ? [["WireGuard hub", `UDP ${listeners.wireguard_hub}`]] : []),
+    ...forwarded_ports.map(({ listen, target }) => ["Forward", `UDP ${listen} to ${target}`]),
+    ...(listeners.derp ? [["Who may connect", admission], ["Server key", key(server_key)]] : []),
+    ...(pin ? [["Pin", { text: `${pin.slice(0, 23)}…`, whole: pin }]] : []),
+  ];
+  return { id: "serving", title: "Serving", heads: ["What", "Where"], rows: rows.map((cells) => ({ id: String(cells[0]), cells })) };
+}
+
+/**
+ * `cells` gives a row's identity, and then its cells.
+ * @template Item
+ * @param {string} id
+ * @param {string} title
+ * @param {string[]} heads
+ * @param {Item[]} items
+ * @param {(item: Item) => [unknown, ...(Cell | string | null)[]]} cells
+ * @param {number} [total]
+ * @returns {Content}
+ */
+function table(id, title, heads, items, cells, total) {
+  const rows = items.map(cells).map(([identity, ...rest]) => ({ id: JSON.stringify(identity), cells: rest }));
+  return { id, title, heads, rows, count: total };
+}
+
+/** @type {(status: Status) => Content[]} */
+export function tables(status) {
+  /** @type {(counts: Record<string, number>, ...names: string[]) => Cell} */
+  const sum = (counts, ...names) => bytes(names.reduce((total, name) => total + (counts[name] ?? 0), 0));
+  return [
+    table("talkers", "Top talkers", ["Sender", "User or tags", "Address", "Path", "Rate"], status.top_talkers, (it) =>
+      [[it.name, it.path], nameOrKey(it.machine?.name ?? it.name), owners(it.machine), it.address, path(it.path),
+        speed(it.bytes_per_second)]),
+    table("pairs", "Talking now", ["Machine", "Peer", "Path", "Rate"], status.pairs, (it) =>
+      [it.names, ...it.names.map(nameOrKey), path(it.path), speed(it.bytes_per_second)]),
+    table("machines", "Sent this month", ["Machine", "User or tags", "Tenant", "DERP", "Peer relay", "WireGuard", "Total"],
+      status.machines, (it) =>
+        [[it.tenant, it.name], nameOrKey(it.name), owners(it), it.tenant, sum(it.bytes, "derp", "mesh"),
+          sum(it.bytes, "peer_relay"), sum(it.bytes, "wireguard_hub", "wireguard_forward"),
+          sum(it.bytes, ...Object.keys(it.bytes))]),
+    table("clients", "DERP clients", ["Machine", "User or tags", "Key", "Address", "Path", "Tenant", "Age", "Rate"],
+      status.clients, (it) =>
+        [[it.key, it.address], it.machine?.name ?? null, owners(it.machine), key(it.key), it.address, path(it.path),
+          it.tenant, time(it.age_seconds), speed(it.bytes_per_second)], status.client_count),
+    table("endpoints", "Peer-relay endpoints", ["VNI", "Side", "Other side", "Stage", "Age", "Sent", "Rate"],
+      status.endpoints, (it) =>
+        [it.vni, { text: String(it.vni) },
+          ...it.addresses.map((address, side) => `${it.machines[side]?.name ?? ""} ${address ?? "unbound"}`.trim()),
+          it.stage.replaceAll("_", " "), time(it.age_seconds), bytes(it.bytes), speed(it.bytes_per_second)],
+      status.endpoint_count),
+    table("flows", "WireGuard sessions", ["Side", "Other side", "Addresses", "Path", "Idle", "Sent", "Rate"], status.flows, (it) =>
+      [it.addresses, ...it.names.map(nameOrKey), it.addresses.join(" ↔ "), path(it.path), time(it.idle_seconds),
+        bytes(it.bytes), speed(it.bytes_per_second)], status.flow_count),
+    table("blocks", "Kept out", ["Who", "For"], status.blocks, (it) =>
+      [it.who, it.who, it.seconds_left === null ? "as long as the options say" : time(it.seconds_left)]),
+    table("tenants", "Tenants", ["Name", "Clients", "This month"], status.tenants, (it) =>
+      [it.name, it.name, count(it.clients), { text: used(it.usage), order: it.usage.bytes }]),
+    table("drops", "Drops since the start", ["Service", "Reason", "Packets", "Meaning", "What to do"], status.drops, (it) =>
+      [[it.service, it.reason], path(it.service), it.reason, count(it.packets), it.meaning, it.advice]),
+    table("tailnets", "Tailnets", ["Name", "State", "Nodes", "Home region"], status.tailnets, (it) =>
+      [it.name, it.name, it.state, count(it.peers), it.home_region?.toString() ?? null]),
+    table("mesh", "Mesh", ["Peer", "Address", "State"], status.mesh, (it) => [[it.peer, it.address], it.peer, it.address, it.state]),
+    table("host", "Host", ["What", "State", "Advice"], status.host, (it) => [it.name, it.name, it.summary, it.problem]),
+  ];
+}

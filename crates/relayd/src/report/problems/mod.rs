@@ -1,0 +1,220 @@
+//! The one list of problems. The monitor gathers evidence, and each other file has rules that touch no socket or clock.
+
+mod addresses;
+mod arrivals;
+mod binds;
+mod finding;
+mod map;
+mod services;
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use relayd_common::limits::problems::{PROBLEMS_OF_A_KIND, RECENT, UDP_PROOF};
+use relayd_common::text::printable;
+use relayd_common::{Moment, Reason};
+use relayd_sessions::{AdmittedBy, EndpointEnd, FlowKind};
+
+use self::arrivals::{Evidence, Members, Watch};
+pub(super) use self::finding::Kind;
+use self::finding::{Finding, list};
+use super::reporter::{Detail, Reporter};
+use super::snapshot::Snapshot;
+use crate::{EndpointSession, EndpointSide, Problem};
+
+pub(crate) struct Monitor {
+    reporter: Arc<Reporter>,
+    memory: Mutex<Memory>,
+}
+
+#[derive(Default)]
+struct Memory {
+    /// Since when each problem has stood, and its evidence, by kind and subject.
+    raised: BTreeMap<(usize, String), (Moment, String)>,
+    tailnets: HashMap<Arc<str>, Watch>,
+    turned_away: Rising,
+    overflows: Rising,
+}
+
+/// A counter, and when it was last seen to rise.
+#[derive(Default)]
+struct Rising(u64, Moment);
+
+impl Rising {
+    fn is_recent(&mut self, count: u64, now: Moment) -> bool {
+        if count > self.0 {
+            *self = Self(count, now);
+        }
+        now.since(self.1) < RECENT
+    }
+}
+
+impl Monitor {
+    pub fn new(reporter: Arc<Reporter>) -> Arc<Self> {
+        Arc::new(Self { reporter, memory: Mutex::default() })
+    }
+
+    /// Brings the list up to date, logs what has changed, and returns it.
+    pub fn look(&self) -> Vec<Problem> {
+        let mut memory = self.memory.lock();
+        let snapshot = self.reporter.snapshot(Detail::Process);
+        let mut findings = services::of_snapshot(&snapshot);
+        findings.extend(self.of_clients(&snapshot, &mut memory));
+        findings.extend(self.of_binds(&snapshot));
+        findings.extend(self.of_services(snapshot.at));
+        findings.extend(of_counters(&snapshot, &mut memory));
+        let problems = memory.raise(findings, snapshot.at);
+        self.reporter.problems.lock().clone_from(&problems);
+        problems
+    }
+
+    pub(super) fn listed_in(&self, tailnet: &str) -> Option<u32> {
+        self.memory.lock().tailnets.get(tailnet)?.listed_in
+    }
+
+    fn of_clients(&self, snapshot: &Snapshot, memory: &mut Memory) -> Vec<Finding> {
+        let Reporter { derp, udp, identity, directory, .. } = &*self.reporter;
+        let mut clients: Vec<IpAddr> = Vec::new();
+        let mut members = HashMap::<Arc<str>, Members>::new();
+        // Mesh peers, the doctor's guests and the relay's own nodes have no pass.
+        for (account, pass) in derp.core.table.accounts().iter().filter_map(|it| Some((it, it.pass()?))) {
+            for connection in account.connections().iter().filter(|connection| connection.address.port() != 0) {
+                clients.push(connection.address.ip().to_canonical());
+                if let Some(tailnet) = pass.tenant.clone().filter(|_| pass.admitted_by == AdmittedBy::Netmap) {
+                    let members = members.entry(tailnet).or_default();
+                    members.newest = members.newest.max(Some(connection.since));
+                    members.packets += if connection.is_home() { connection.received.packets.get() } else { 0 };
+                }
+            }
+        }
+        for flow in derp.core.table.flows.all() {
+            let sides = if flow.kind == FlowKind::Forward { 1 } else { 2 };
+            clients.extend(flow.legs[..sides].iter().map(|leg| leg.path.remote.ip()));
+        }
+
+        let routes = ["route", "ipv6_route"].map(|table| {
+            let text = (!clients.is_empty()).then(|| fs::read_to_string(format!("/proc/net/{table}")));
+            text.and_then(Result::ok).unwrap_or_default()
+        });
+        let mut findings = Vec::from_iter(addresses::gateway(&addresses::default_gateways(&routes.concat()), &clients));
+        if snapshot.facts.addresses.peer_relay.is_some() {
+            findings.extend(addresses::advertised(&snapshot.advertised, identity.host.as_ref(), &clients));
+        }
+
+        let mut watches = std::mem::take(&mut memory.tailnets);
+        let Some(own) = &snapshot.facts.map else { return findings };
+        for view in directory.views() {
+            let comparison = map::compare(own, &Vec::from_iter(identity.pin()), &view);
+            let evidence = Evidence {
+                now: snapshot.at,
+                members: members.get(&view.name).copied().unwrap_or_default(),
+                last_stun: udp.stun.askers.last_asked(None),
+                is_meshed: snapshot.sessions.mesh.iter().any(|link| link.state == "up"),
+            };
+            let mut watch = watches.remove(&view.name).unwrap_or_default();
+            findings.extend(watch.look(&view, comparison, &evidence));
+            memory.tailnets.insert(view.name.clone(), watch);
+        }
+        findings
+    }
+
+    fn of_binds(&self, snapshot: &Snapshot) -> Vec<Finding> {
+        let Reporter { derp, udp, .. } = &*self.reporter;
+        let Some(listener) = snapshot.facts.addresses.peer_relay else { return Vec::new() };
+        let now = snapshot.at;
+        let side = |side: &EndpointSide| {
+            let account = side.node_key.and_then(|key| derp.core.table.find(&key));
+            let connection = account.and_then(|account| account.connections().pop());
+            binds::Side {
+                name: connection.as_ref().map(|connection| connection.account.who().name()),
+                is_bound: side.address.is_some(),
+                reaches_stun: connection
+                    .is_some_and(|it| now.since(udp.stun.askers.last_asked(Some(&it.address))) < UDP_PROOF),
+            }
+        };
+        let attempt = |(end, endpoint): (Moment, EndpointSession)| {
+            endpoint.requester.map(|_| binds::Attempt { since: end - endpoint.age, sides: endpoint.sides.each_ref().map(side) })
+        };
+        let records = udp.peer_relay.history.records(now).into_iter();
+        let failed = records.filter(|record| record.age < RECENT && record.reason == EndpointEnd::NeverBound.label());
+        let ended = failed.filter_map(|record| Some((now - record.age, record.endpoint?)));
+        let live = udp.peer_relay.endpoints(now).into_iter().map(|endpoint| (now, endpoint));
+        let attempts: Vec<_> = live.chain(ended).filter_map(attempt).collect();
+        binds::check(&attempts, udp.peer_relay.last_bind(), listener.port(), &snapshot.advertised, now)
+    }
+
+    fn of_services(&self, now: Moment) -> Vec<Finding> {
+        let Reporter { udp, identity, metering, admission, directory, refused_reload, .. } = &*self.reporter;
+        let mut findings = identity.certificate_health().map(services::certificate).unwrap_or_default();
+        findings.extend(metering.limiter.terms().spent_groups().map(|who| services::over_quota(&who.to_string())));
+        let calls = udp.hub.iter().flat_map(|hub| hub.unanswered_calls());
+        findings.extend(calls.filter_map(|(name, calls)| services::hub_member(&name, calls, now)));
+        findings.extend(refused_reload.lock().as_ref().map(|why| {
+            let cause = "The relay runs on with its old options, and no key was revoked.";
+            Kind::RefusedReload.warning("", format!("a reload was refused: {why}"), cause, "Correct that, and reload.")
+        }));
+        let unlisted = admission.unlisted_keys().into_iter().filter(|(key, _)| directory.tenant_of(key).is_none());
+        let unlisted: Vec<_> = unlisted.map(|(key, address)| format!("{key} from {}", address.ip())).collect();
+        findings.extend((!unlisted.is_empty()).then(|| {
+            Kind::NodesHidden.warning(
+                "",
+                format!("keys that no netmap lists keep trying to log in: {}", list(&unlisted)),
+                "If they are your nodes, the policy hides them from the relay.",
+                "Give those nodes a grant to the relay.",
+            )
+        }));
+        findings
+    }
+}
+
+fn of_counters(Snapshot { stats, room, at, .. }: &Snapshot, memory: &mut Memory) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if memory.turned_away.is_recent(stats.closed("memory_budget") + stats.closed("open_file_limit"), *at) {
+        findings.push(Kind::Memory.warning(
+            "",
+            format!("clients are being turned away, at {}", room.summary),
+            "The memory budget, or the open-file limit, is spent.",
+            "If the clients are yours, give the relay more memory or raise LimitNOFILE.",
+        ));
+    }
+    let overflows = stats.drops.iter().filter(|row| row.reason.ends_with("_buffer_full"));
+    if memory.overflows.is_recent(overflows.map(|row| row.packets).sum(), *at) {
+        findings.push(Kind::UdpDrops.warning(
+            "",
+            "datagrams find a socket's buffer full",
+            "Bursts are larger than the buffer, or the relay is short of CPU.",
+            "Raise udp-buffer. If it goes on all the time, add CPU.",
+        ));
+    }
+    findings
+}
+
+impl Memory {
+    fn raise(&mut self, mut findings: Vec<Finding>, now: Moment) -> Vec<Problem> {
+        findings.sort_by_key(|finding| (!finding.is_failure, finding.kind.index()));
+        let mut before = std::mem::take(&mut self.raised);
+        let mut problems = Vec::new();
+        for alike in findings.chunk_by(|a, b| a.kind == b.kind) {
+            for Finding { kind, subject, is_failure, seen, cause, fix } in alike.iter().take(PROBLEMS_OF_A_KIND).cloned() {
+                let earlier = before.remove(&(kind.index(), subject.clone())).map(|(since, _)| since);
+                let since = earlier.unwrap_or(now);
+                self.raised.insert((kind.index(), subject), (since, seen.clone()));
+                let age = now.since(since);
+                let problem = Problem { kind: kind.label(), check: kind.check(), is_failure, seen, cause, fix, age };
+                match (earlier, is_failure) {
+                    (None, true) => tracing::error!(kind = problem.kind, "problem: {problem}"),
+                    (None, false) => tracing::warn!(kind = problem.kind, "problem: {problem}"),
+                    (Some(_), _) => {}
+                }
+                problems.push(problem);
+            }
+        }
+        for ((kind, _), (_, seen)) in before {
+            tracing::info!(kind = Kind::ALL[kind].label(), "problem cleared: {}", printable(&seen));
+        }
+        problems
+    }
+}

@@ -1,0 +1,131 @@
+//! What the services themselves know to be wrong.
+
+use relayd_common::Moment;
+use relayd_common::limits::operator::CERTIFICATE_OVERDUE;
+use relayd_common::limits::problems::{ANSWER_TIME, ARRIVAL_TIME, RECENT};
+
+use super::finding::{Finding, Kind};
+use crate::TailnetSession;
+use crate::base::identity::CertificateHealth;
+use crate::report::snapshot::Snapshot;
+
+pub(super) fn certificate(CertificateHealth { valid, misses, renewal_error }: CertificateHealth) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let kind = Kind::Certificate;
+    let cause = renewal_error.as_ref().map_or("It was not renewed.".into(), |error| format!("Renewal fails: {error}."));
+    let fix = "Renew it. relayd takes up new files by itself.";
+    match valid {
+        Some(valid) if valid.contains(&0) => {
+            let seen = format!("the certificate has {:.1} days left", valid.end as f64 / 86_400.0);
+            let is_late = (valid.end as f64) < CERTIFICATE_OVERDUE * (valid.end - valid.start) as f64;
+            findings.extend((is_late || renewal_error.is_some()).then(|| kind.warning("end", seen, &cause, fix)));
+        }
+        Some(valid) if valid.start > 0 => findings.push(kind.failure(
+            "start",
+            "the certificate is not valid yet, so clients refuse DERP",
+            "This host's clock, or its issuer's, is wrong.",
+            "Correct the clock.",
+        )),
+        Some(_) => findings.push(kind.failure("none", "the certificate has expired, so clients refuse DERP", &cause, fix)),
+        None => {
+            let cause = renewal_error.map_or("The first order is under way.".into(), |error| format!("The order fails: {error}."));
+            let fix = "Check that the name leads here, and that TCP port 443 or 80 is open.";
+            return vec![kind.failure("none", "there is no certificate yet, so clients refuse DERP", &cause, fix)];
+        }
+    }
+    findings.extend(misses.map(|host| {
+        kind.failure(
+            "name",
+            format!("the certificate does not name {host}"),
+            "It was issued for another name, so clients that dial this one refuse DERP.",
+            "Use a certificate for the hostname, or set hostname to a name that it has.",
+        )
+    }));
+    findings
+}
+
+pub(super) fn of_snapshot(snapshot: &Snapshot) -> Vec<Finding> {
+    let Snapshot { stats, sessions, .. } = snapshot;
+    let mut findings = Vec::new();
+    for verifier in &snapshot.verifiers_down {
+        let cause = "New nodes cannot be checked.";
+        findings.push(Kind::Verifier.failure(verifier, format!("{verifier} is down"), cause, "Start it; the log has its answer."));
+    }
+    let tenants = stats.tenant_usage.iter().map(|(name, usage)| (false, name.as_str(), usage));
+    for (is_failure, whose, usage) in [(true, "the relay", &stats.usage)].into_iter().chain(tenants) {
+        if usage.quota.is_some_and(|quota| usage.bytes >= quota) {
+            findings.push(Finding { is_failure, ..over_quota(whose) });
+        }
+    }
+    for link in &sessions.mesh {
+        let name = link.address.map_or(link.peer.clone(), |address| format!("{} at {address}", link.peer));
+        findings.extend(link.problem.as_ref().map(|problem| {
+            let seen = format!("the mesh link to {name} is down: {problem}");
+            Kind::Mesh.failure(&name, seen, "Clients of the two servers cannot reach each other.", "relayd keeps trying.")
+        }));
+    }
+    let has_settled = snapshot.at.since(Moment::BOOT) >= ARRIVAL_TIME;
+    for session in &sessions.tailnets {
+        findings.extend(tailnet(session, snapshot.facts.addresses.peer_relay.is_some(), has_settled));
+    }
+    for port in &sessions.forwarded_ports {
+        let seen = match port.address {
+            None if has_settled => format!("{}, the target of {}, does not resolve", port.target, port.listen),
+            Some(address) if port.is_silent => {
+                format!("clients call at {}, and its target {} does not answer at {address}", port.listen, port.target)
+            }
+            _ => continue,
+        };
+        let cause = "The target is down, a firewall is in the way, or it does not know these clients' keys.";
+        findings.push(Kind::SilentTarget.warning(port.listen, seen, cause, "Check its name, its port and its peers."));
+    }
+    if !snapshot.needs_restart.is_empty() {
+        let seen = format!("changes wait for a restart: {}", snapshot.needs_restart.join(", ").replace('_', "-"));
+        findings.push(Kind::Restart.warning("", seen, "A reload cannot apply them.", "Restart relayd, or undo them and reload."));
+    }
+    findings
+}
+
+pub(super) fn over_quota(whose: &str) -> Finding {
+    let seen = format!("{whose} has used this month's quota");
+    Kind::Quota.warning(whose, seen, "Only disco passes until the month ends.", "Raise it, and run `relayd reload`.")
+}
+
+fn tailnet(session: &TailnetSession, has_peer_relay: bool, has_settled: bool) -> Vec<Finding> {
+    let TailnetSession { name, state, home_region, problem, missing_grant, warnings, .. } = session;
+    if *state != "connected" {
+        let seen = format!("the tailnet {name} is in the state {state}");
+        let cause = "The relay hears of no new node and no removal.";
+        let fix = problem.as_deref().unwrap_or("Check that this host reaches the control server.");
+        return Vec::from_iter((problem.is_some() || has_settled).then(|| Kind::Tailnet.failure(name, seen, cause, fix)));
+    }
+    let mut findings = Vec::new();
+    if has_peer_relay && has_settled && home_region.is_none() {
+        findings.push(Kind::Tailnet.failure(
+            format!("{name} home"),
+            format!("the relay has no home region in {name}, so nodes cannot ask for endpoints"),
+            "No server of the DERP map answers this host; the log says why.",
+            "Check the DERP map.",
+        ));
+    }
+    if !warnings.is_empty() {
+        let seen = format!("the netmap of {name} shows a fault in the relay's node");
+        findings.push(Kind::Tailnet.warning(format!("{name} node"), seen, "Control says so:", &warnings.join("; ")));
+    }
+    findings.extend(missing_grant.filter(|_| has_peer_relay).map(|fix| {
+        Kind::NoGrant.failure(name, format!("no node of {name} may use the peer relay"), "The policy grants none.", fix)
+    }));
+    findings
+}
+
+/// `calls` has the first and the latest call that the member has not answered.
+pub(super) fn hub_member(name: &str, [first, latest]: [Moment; 2], now: Moment) -> Option<Finding> {
+    (latest.since(first) >= ANSWER_TIME && now.since(latest) < RECENT).then(|| {
+        Kind::SilentMember.warning(
+            name,
+            format!("the hub's member {name} is being called, and does not answer"),
+            "It is offline, sends no keep-alives, or does not know the caller's key.",
+            "Give its peers the hub as Endpoint, and PersistentKeepalive = 25.",
+        )
+    })
+}
