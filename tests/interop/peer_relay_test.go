@@ -50,10 +50,11 @@ func TestAllocation(t *testing.T) {
 			t.Errorf("%+v does not follow %+v", other, first)
 		}
 
-		// A client that sees the old key again skips the handshake.
+		// A client that sees a key again skips the handshake, so only an endpoint that carries on keeps its own.
 		relay.Restart()
-		if relay.Allocate(a, b).ServerDisco == first.ServerDisco {
-			t.Error("ServerDisco outlived its endpoints")
+		rig.Equal(t, "ServerDisco of the endpoint that carries on", relay.Allocate(a, b).ServerDisco, first.ServerDisco)
+		if relay.Allocate(b, key.NewDisco().Public()).ServerDisco == first.ServerDisco {
+			t.Error("a new endpoint has the ServerDisco of an earlier process")
 		}
 	})
 }

@@ -273,6 +273,8 @@ impl Entry {
             if packets > 0 || bytes > 0 {
                 side.counted = (total_packets, total_bytes);
                 side.uncharged += bytes;
+                // The program records only what it passes up, and has matched these against the shard's addresses.
+                side.is_untranslated = true;
                 self.flow.record(number, packets, bytes, now);
                 forwarded[self.flow.kind.index()].add(packets, bytes);
             }
