@@ -86,3 +86,10 @@ groups:
         labels: {severity: warning}
         annotations:
           description: "New clients will soon have to wait. Raise the open-file limit."
+
+      - alert: RelaydProblem
+        expr: relayd_problems > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          description: "The relay reports {{ $labels.kind }}. `relayd status` shows what it saw, and the fix."

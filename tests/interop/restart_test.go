@@ -38,6 +38,14 @@ func endpointsOf(relay *rig.Relay) string {
 	return text.String()
 }
 
+// vnisOf leaves out the addresses, since a client binds anew if a busy host makes the restart take seconds.
+func vnisOf(relay *rig.Relay) (text string) {
+	for _, endpoint := range relay.Sessions().Endpoints {
+		text += fmt.Sprintln(endpoint.VNI)
+	}
+	return text
+}
+
 func tailscaledTraffic(t testing.TB) traffic {
 	internet := rig.NewInternet(t)
 	tailnet := rig.NewTailnetOn(internet, &testcontrol.Server{PeerRelayGrants: true})
@@ -59,7 +67,7 @@ func tailscaledTraffic(t testing.TB) traffic {
 			delivered.Add(1)
 		}
 	}()
-	return traffic{relay, delivered.Load, func() string { return endpointsOf(relay) }, forwardedBytes}
+	return traffic{relay, delivered.Load, func() string { return vnisOf(relay) }, forwardedBytes}
 }
 
 func hubPair(t testing.TB) (relay *rig.Relay, nat *rig.Host, a, b *rig.WireGuard) {
@@ -98,7 +106,7 @@ func tunnelTraffic(t testing.TB) traffic {
 	flags := rig.Flags{"allow-keys-file": {rig.WriteFile(t, a.NodeKey+"\n"+b.NodeKey)}}
 	relay := rig.StartRelay(t, "auto", rig.Options{Host: internet, Flags: flags})
 	transfer := transferThrough(relay.Region().Nodes[0], a, b, func() { relay.AwaitMetric(2, derpClients) })
-	return traffic{relay, transfer.Done, func() string { return a.Handshakes() + endpointsOf(relay) }, forwardedBytes}
+	return traffic{relay, transfer.Done, func() string { return a.Handshakes() + vnisOf(relay) }, forwardedBytes}
 }
 
 // awaitKernel waits until the traffic arrives, and the kernel carries it.

@@ -2,10 +2,15 @@ package interop
 
 import (
 	"fmt"
+	"io"
+	"os"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"relayd/interop/rig"
+	"tailscale.com/tstest/integration/testcontrol"
 )
 
 func awaitText(t *testing.T, browser *rig.Browser, parts ...string) {
@@ -25,7 +30,8 @@ func TestStatusPage(t *testing.T) {
 		"config": {rig.WriteFile(t, config)}, "mesh-key-file": {rig.WriteFile(t, strings.Repeat("ab", 32))},
 	}})
 	browser := rig.OpenBrowser(t, relay.AdminURL())
-	awaitText(t, browser, "live", "days left", markup, "0 B of 2 TB", "Mesh link to http://127.0.0.1:1")
+	awaitText(t, browser, "live", "days left", markup, "0 B of 2 TB", "mesh link to http://127.0.0.1:1",
+		"anyone who can reach the listener", relayPort(relay.PeerRelayPort).String())
 
 	a, b := rig.Dial(t, relay.Region()), rig.Dial(t, relay.Region())
 	left, right := bindPair(t, relay, rig.HostV4, rig.HostV4)
@@ -33,13 +39,38 @@ func TestStatusPage(t *testing.T) {
 		a.Deliver(b, rig.RandomBytes(1000))
 		left.Deliver(right, rig.RandomBytes(1000))
 		right.Deliver(left, rig.RandomBytes(1000))
-		talkers := browser.Evaluate("document.querySelector('#tables section').innerText")
+		talkers := browser.Evaluate("document.querySelector('#talkers').innerText")
 		legend := browser.Evaluate("document.querySelector('#throughput .legend').innerText")
-		return strings.Contains(talkers, a.Key.String()[:20]) && strings.Contains(talkers, "endpoint 1") &&
+		return strings.Contains(talkers, a.Key.String()[:20]) && strings.Contains(talkers, "endpoint ") &&
 			!strings.Contains(legend, "DERP 0 ") && !strings.Contains(legend, "Peer relay 0 ")
 	})
 	left.Send([]byte("junk"))
-	awaitText(t, browser, "relaying", left.Address().String(), "malformed")
+	awaitText(t, browser, "relaying", left.Address().String(), "malformed", "scanners and strangers")
+
+	// Each script answers "ok" if its condition holds.
+	holds := func(what, condition string) {
+		t.Helper()
+		rig.Eventually(t, what, func() bool { return browser.Evaluate("("+condition+") ? 'ok' : ''") == "ok" })
+	}
+	const keys = "[...document.querySelectorAll('#clients tbody .copy:not([hidden])')].map((button) => button.title)"
+	sorted := slices.Sorted(slices.Values([]string{a.Key.String(), b.Key.String()}))
+	browser.Evaluate("var byKey = document.querySelectorAll('#clients th button')[2]; byKey.click(); var up = " + keys + ".join(); byKey.click()")
+	holds("a second click turns the order round", keys+".reverse().join() === up && up.length > 140")
+	browser.Evaluate(fmt.Sprintf("search.value = %q; search.dispatchEvent(new Event('input'))", sorted[0][30:]))
+	holds("a search by the hidden part of a key", fmt.Sprintf("%s.join() === %q", keys, sorted[0]))
+	browser.Evaluate(`addEventListener("copy", (event) => (window.copied = event.clipboardData.getData("text/plain")));
+		document.querySelector("#clients tbody .copy:not([hidden])").click()`)
+	holds("the whole key is copied", fmt.Sprintf("window.copied === %q", sorted[0]))
+
+	browser.Emulate(390, 600, "dark")
+	browser.Evaluate(`search.value = ""; search.dispatchEvent(new Event("input"));
+		var held = document.querySelector("#clients tbody .copy:not([hidden])"); held.focus();
+		getSelection().selectAllChildren(held.previousSibling);
+		var selected = String(getSelection()), uptime = identity.textContent; scrollTo(0, 200)`)
+	holds("a refresh", "identity.textContent !== uptime")
+	holds("the selection, the focus and the scroll position survive it",
+		"selected.length > 9 && String(getSelection()) === selected && document.activeElement === held && scrollY === 200")
+	holds("nothing is wider than a phone", "[document.documentElement, ...document.querySelectorAll('section')].every((it) => it.scrollWidth <= 390)")
 	relay.Stop()
 	awaitText(t, browser, "these figures are old")
 
@@ -51,10 +82,40 @@ func TestStatusPage(t *testing.T) {
 		awaitText(t, browser, attempt[1])
 	}
 
+	browser.Evaluate("window.isOld = true; location.reload()")
+	holds("the token outlasts a reload", "!window.isOld && document.querySelector('#liveness')?.textContent === 'live'")
 	rig.Equal(t, "complaints", strings.Join(browser.Complaints, "\n"), "")
 	for _, url := range browser.Requests {
 		if !strings.HasPrefix(url, relay.AdminURL()) && !strings.HasPrefix(url, "data:") || strings.HasSuffix(url, "/x") {
 			t.Errorf("the page fetched %s", url)
 		}
+	}
+}
+
+// BenchmarkScreenshots measures nothing. It renews the README's picture, and leaves two others for a look.
+func BenchmarkScreenshots(b *testing.B) {
+	internet := rig.NewInternet(b)
+	tailnet := rig.NewTailnetOn(internet, &testcontrol.Server{PeerRelayGrants: true, AllOnline: true})
+	relay := tailnet.StartRelay("auto", rig.Options{Flags: rig.Flags{"listen": {":443"}, "stun": {":3478"}, "peer-relay": {":7777"},
+		"advertise": {relayPort(7777).String()}, "key-rate": {"40Mbit"}}})
+	tailnet.AwaitRelay()
+	hotel := internet.AttachNAT()
+	hotel.BlockUDP()
+	nas, laptop := tailnet.JoinDaemon(internet.AttachNAT().Attach(), "nas"), tailnet.JoinDaemon(internet.AttachNAT().Attach(), "laptop")
+	phone := tailnet.JoinDaemon(hotel.Attach(), "phone")
+	laptop.AwaitPath(nas, true)
+	phone.AwaitPath(nas, false)
+	for _, sender := range []*rig.Daemon{laptop, phone} {
+		go io.Copy(io.Discard, sender.Stream(b, nas, rig.RandomBytes(1<<16)))
+		time.Sleep(20 * time.Second)
+	}
+	browser := rig.OpenBrowserOn(b, internet, relay.AdminURL())
+	for file, screen := range map[string]struct {
+		width, height int
+		scheme        string
+	}{"../../docs/status.png": {1200, 1150, "light"}, "../../target/phone.png": {390, 1900, "dark"}, "../../target/dark.png": {1200, 2300, "dark"}} {
+		browser.Emulate(screen.width, screen.height, screen.scheme)
+		time.Sleep(5 * time.Second)
+		rig.Check(b, os.WriteFile(file, browser.Screenshot(), 0o644))
 	}
 }

@@ -27,7 +27,10 @@ pub fn network(address: &SocketAddr) -> u64 {
 pub fn is_private(ip: IpAddr) -> bool {
     match ip.to_canonical() {
         IpAddr::V4(ip) => {
-            ip.is_private() || ip.is_loopback() || ip.is_link_local() || matches!(ip.octets(), [100, 64..128, ..])
+            ip.is_private()
+                || ip.is_loopback()
+                || ip.is_link_local()
+                || matches!(ip.octets(), [100, 64..128, ..])
         }
         IpAddr::V6(ip) => ip.is_unique_local() || ip.is_loopback() || ip.is_unicast_link_local(),
     }

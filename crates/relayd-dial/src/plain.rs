@@ -32,7 +32,9 @@ pub fn plain_io(error: &io::Error) -> String {
 fn of_certificate(fault: &CertificateError) -> String {
     use CertificateError::*;
     let words = match fault {
-        NotValidForNameContext { expected, .. } => return format!("the certificate does not name {}", expected.to_str()),
+        NotValidForNameContext { expected, .. } => {
+            return format!("the certificate does not name {}", expected.to_str());
+        }
         NotValidForName => "is for another name",
         Expired | ExpiredContext { .. } => "has expired",
         NotValidYet | NotValidYetContext { .. } => "is not valid yet",
@@ -56,7 +58,9 @@ fn of_alert(alert: Alert) -> &'static str {
             "the other side does not accept the certificate"
         }
         Alert::CertificateRequired => "the server wants a client certificate",
-        Alert::InternalError => "the other side failed, as a server does that has no certificate for this name",
+        Alert::InternalError => {
+            "the other side failed, as a server does that has no certificate for this name"
+        }
         _ => "the other side ended the handshake",
     }
 }

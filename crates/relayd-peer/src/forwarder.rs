@@ -156,7 +156,14 @@ impl<'a> Forwarder<'a> {
 impl Route {
     /// Clients leave a path whose disco pings are lost, so those may still pass when data is refused.
     #[inline(never)]
-    fn pay(&self, limiter: &Limiter, side: usize, first: &[u8], bytes: u64, now: Moment) -> Result<(), PeerDrop> {
+    fn pay(
+        &self,
+        limiter: &Limiter,
+        side: usize,
+        first: &[u8],
+        bytes: u64,
+        now: Moment,
+    ) -> Result<(), PeerDrop> {
         let paid = limiter.police(self.endpoint.payer(side), bytes, now, || looks_like_disco(first));
         paid.map_err(|refusal| match refusal {
             Refusal::OverRate => PeerDrop::OverRate,

@@ -64,7 +64,12 @@ impl State {
 }
 
 impl Account {
-    pub(crate) fn new(key: NodeKey, stripe: Weak<Stripe>, departed: Option<Charge>, book: &UsageBook) -> Self {
+    pub(crate) fn new(
+        key: NodeKey,
+        stripe: Weak<Stripe>,
+        departed: Option<Charge>,
+        book: &UsageBook,
+    ) -> Self {
         Self {
             key,
             relayed: Volume::default(),
@@ -110,7 +115,8 @@ impl Account {
     /// Moves its counts to the usage book.
     pub fn collect_usage(&self) {
         if self.uncollected.iter().any(|bytes| bytes.load(Ordering::Relaxed) > 0) {
-            self.book.add(&self.who(), self.uncollected.each_ref().map(|bytes| bytes.swap(0, Ordering::Relaxed)));
+            self.book
+                .add(&self.who(), self.uncollected.each_ref().map(|bytes| bytes.swap(0, Ordering::Relaxed)));
         }
     }
 

@@ -64,8 +64,12 @@ impl Table {
             let mut accounts = stripe.write();
             let entry = accounts.entry(key).or_default();
             entry.upgrade().unwrap_or_else(|| {
-                let account =
-                    Arc::new(Account::new(key, Arc::downgrade(stripe), Some(self.peer_memory.force(0)), &self.usage));
+                let account = Arc::new(Account::new(
+                    key,
+                    Arc::downgrade(stripe),
+                    Some(self.peer_memory.force(0)),
+                    &self.usage,
+                ));
                 *entry = Arc::downgrade(&account);
                 account
             })

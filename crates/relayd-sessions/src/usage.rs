@@ -89,7 +89,8 @@ impl UsageBook {
 }
 
 fn add_to_others(others: &mut Class, row: UsageRow) {
-    let is_apart = others.len() < METERED_TENANTS || others.contains_key(&(row.tenant.clone(), OTHERS.into()));
+    let is_apart =
+        others.len() < METERED_TENANTS || others.contains_key(&(row.tenant.clone(), OTHERS.into()));
     let tenant = row.tenant.map(|tenant| if is_apart { tenant } else { OTHERS.into() });
     merge(others, UsageRow { tenant, machine: Machine::new(OTHERS, None, &[]), key: None, bytes: row.bytes });
 }

@@ -54,8 +54,12 @@ impl Selector {
         let machine = who.machine.as_ref();
         let is_subject = match &self.subject {
             Subject::Name(name) => machine.is_some_and(|it| it.name().eq_ignore_ascii_case(name)),
-            Subject::User(user) => machine.and_then(Machine::user).is_some_and(|it| it.eq_ignore_ascii_case(user)),
-            Subject::Tag(tag) => machine.is_some_and(|it| it.tags().iter().any(|it| it.eq_ignore_ascii_case(tag))),
+            Subject::User(user) => {
+                machine.and_then(Machine::user).is_some_and(|it| it.eq_ignore_ascii_case(user))
+            }
+            Subject::Tag(tag) => {
+                machine.is_some_and(|it| it.tags().iter().any(|it| it.eq_ignore_ascii_case(tag)))
+            }
             Subject::KeyStart(start) => who.key.is_some_and(|key| key.to_string().starts_with(start)),
             Subject::Key(key) => who.key == Some(*key),
         };
@@ -70,7 +74,9 @@ impl FromStr for Selector {
         let text = text.trim();
         let (tenant, rest) = match text.split_once('/') {
             // Base64 has slashes too.
-            Some((tenant, rest)) if tenant::is_name(tenant) && parse_key(text).is_err() => (Some(tenant), rest),
+            Some((tenant, rest)) if tenant::is_name(tenant) && parse_key(text).is_err() => {
+                (Some(tenant), rest)
+            }
             _ => (None, text),
         };
         let lower = rest.to_ascii_lowercase();
@@ -103,7 +109,9 @@ impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.tenant.iter().try_for_each(|tenant| write!(f, "{tenant}/"))?;
         match &self.subject {
-            Subject::Name(text) | Subject::Tag(text) | Subject::KeyStart(text) => f.write_str(&printable(text)),
+            Subject::Name(text) | Subject::Tag(text) | Subject::KeyStart(text) => {
+                f.write_str(&printable(text))
+            }
             Subject::User(user) => write!(f, "user:{}", printable(user)),
             Subject::Key(key) => key.fmt(f),
         }
@@ -126,8 +134,14 @@ mod tests {
         let matches = |text: &str| text.parse::<Selector>().unwrap().matches(&who);
         let keys = [key.to_string(), key_text(key.as_bytes()), format!("lab/{}", key_text(key.as_bytes()))];
         assert!(keys.iter().all(|text| matches(text)));
-        assert!([" laptop", "lab/LAPTOP", "user:Ann@example.com", "tag:ci", "nodekey:FFFFFFFF"].into_iter().all(matches));
-        assert!(!["lap", "home/laptop", "user:ann", "tag:c", "ci", "nodekey:fffffffe"].into_iter().any(matches));
+        assert!(
+            [" laptop", "lab/LAPTOP", "user:Ann@example.com", "tag:ci", "nodekey:FFFFFFFF"]
+                .into_iter()
+                .all(matches)
+        );
+        assert!(
+            !["lap", "home/laptop", "user:ann", "tag:c", "ci", "nodekey:fffffffe"].into_iter().any(matches)
+        );
         for wrong in ["", "lab/", "tag:", "group:a", "nodekey:ff", "nodekey:gggggggg", "privkey:ab"] {
             assert!(wrong.parse::<Selector>().is_err(), "{wrong}");
         }

@@ -40,7 +40,11 @@ impl Census {
             self.update(node.id, node.online, node.home);
         }
         response.peers_changed_patch.iter().for_each(|patch| self.update(patch.id, patch.online, patch.home));
-        response.online_change.iter().flatten().for_each(|(&id, &online)| self.update(id, Some(online), None));
+        response
+            .online_change
+            .iter()
+            .flatten()
+            .for_each(|(&id, &online)| self.update(id, Some(online), None));
         self.is_begun |= response.node.is_some();
     }
 
@@ -53,7 +57,8 @@ impl Census {
 
     /// The nodes that are online, or only those of them whose home is `region`.
     pub fn online(&self, region: Option<u32>) -> usize {
-        let counts = |peer: &&Presence| peer.is_online && region.is_none_or(|region| peer.home == region.into());
+        let counts =
+            |peer: &&Presence| peer.is_online && region.is_none_or(|region| peer.home == i64::from(region));
         self.peers.values().filter(counts).count()
     }
 }
@@ -69,8 +74,14 @@ mod tests {
             census.apply(&serde_json::from_str(json).unwrap());
             (census.online(None), census.online(Some(900)), census.arrivals)
         };
-        assert_eq!(apply(r#"{"Node":{},"Peers":[{"ID":1,"Online":true,"HomeDERP":900},{"ID":2}]}"#), (1, 1, 0));
+        assert_eq!(
+            apply(r#"{"Node":{},"Peers":[{"ID":1,"Online":true,"HomeDERP":900},{"ID":2}]}"#),
+            (1, 1, 0)
+        );
         assert_eq!(apply(r#"{"OnlineChange":{"2":true,"7":true}}"#), (2, 1, 1));
-        assert_eq!(apply(r#"{"PeersRemoved":[1],"PeersChangedPatch":[{"NodeID":2,"DERPRegion":900}]}"#), (1, 1, 1));
+        assert_eq!(
+            apply(r#"{"PeersRemoved":[1],"PeersChangedPatch":[{"NodeID":2,"DERPRegion":900}]}"#),
+            (1, 1, 1)
+        );
     }
 }

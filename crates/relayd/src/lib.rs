@@ -42,9 +42,9 @@ mod start;
 pub use api::Tailnet;
 pub use api::{
     Acme, Addresses, Applicant, ClientSession, DerpMap, DerpMapFormat, DropCount, Endpoint, EndpointRecord,
-    EndpointSession, EndpointSide, Error, ErrorKind, Event, Events, FlowSession, MachineUsage, Problem, ForwardedPort, Home, HubMember, Io,
-    KernelForwarding, Ktls, Limits, MeshLink, MonthlyUsage, Pem, PinCpus, ProxyHeader, Reloaded, Sessions,
-    Stats, TailnetSession, TenantLimits, Tls, Traffic, Verdict,
+    EndpointSession, EndpointSide, Error, ErrorKind, Event, Events, FlowSession, ForwardedPort, Home,
+    HubMember, Io, KernelForwarding, Ktls, Limits, MachineUsage, MeshLink, MonthlyUsage, Pem, PinCpus,
+    Problem, ProxyHeader, Reloaded, Sessions, Stats, TailnetSession, TenantLimits, Tls, Traffic, Verdict,
 };
 pub use builder::Builder;
 pub use relay::Relay;

@@ -12,7 +12,8 @@ use crate::report::Detail;
 use crate::services::{self, Services};
 use crate::start::{self, Plan, Running};
 use crate::{
-    Addresses, Builder, DerpMap, DiscoKey, Endpoint, Error, Events, Io, MachineUsage, NodeKey, Problem, Sessions, Stats, Tls,
+    Addresses, Builder, DerpMap, DiscoKey, Endpoint, Error, Events, Io, MachineUsage, NodeKey, Problem,
+    Sessions, Stats, Tls,
 };
 
 impl Builder {
@@ -96,7 +97,12 @@ impl Relay {
         self.services.udp.kernel.count();
         let rows = self.services.metering.usage(month)?.machines.into_iter();
         Ok(rows
-            .map(|row| MachineUsage { tenant: row.tenant, machine: row.machine, key: row.key, bytes: row.bytes })
+            .map(|row| MachineUsage {
+                tenant: row.tenant,
+                machine: row.machine,
+                key: row.key,
+                bytes: row.bytes,
+            })
             .collect())
     }
 

@@ -56,7 +56,9 @@ impl Relay {
         services.admission.replace(sources);
         // A block may go by a name that this reload brings.
         for account in services.core.table.accounts().iter().filter(|account| account.pass().is_some()) {
-            services.derp.follow_tenant(account, || account.set_machine(services.admission.machine_of(&account.key)));
+            services
+                .derp
+                .follow_tenant(account, || account.set_machine(services.admission.machine_of(&account.key)));
         }
         services.core.blocks.configure(config.metering.blocked);
         services.allocator.set_for_anyone(config.allocate_for_anyone);

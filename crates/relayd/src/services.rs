@@ -17,8 +17,8 @@ use crate::dataplane::UdpServices;
 use crate::dataplane::derp::Derp;
 use crate::dataplane::udp::UdpService;
 use crate::flow_store::FlowStore;
-use crate::report::{Monitor, Reporter};
 use crate::report::admin::Token;
+use crate::report::{Monitor, Reporter};
 use crate::{Addresses, DerpMap, Error, Tls};
 
 pub(crate) struct Services {

@@ -2,6 +2,7 @@ package rig
 
 import (
 	"bufio"
+	"encoding/base64"
 	"encoding/json"
 	"os"
 	"syscall"
@@ -28,11 +29,16 @@ type object = map[string]any
 
 // OpenBrowser starts Chromium and loads a page.
 func OpenBrowser(t testing.TB, url string) *Browser {
+	return OpenBrowserOn(t, nil, url)
+}
+
+// OpenBrowserOn does that on a host.
+func OpenBrowserOn(t testing.TB, host *Host, url string) *Browser {
 	t.Helper()
 	// Chromium's helpers may still write there as the test ends, which would fail t.TempDir.
 	profile, err := os.MkdirTemp("", "chromium")
 	Check(t, err)
-	command := Command("chromium", "--headless", "--no-sandbox", "--disable-gpu", "--no-first-run",
+	command := host.Command("chromium", "--headless", "--no-sandbox", "--disable-gpu", "--no-first-run",
 		"--disable-background-networking", "--disable-component-update", "--disable-dev-shm-usage",
 		"--remote-debugging-pipe", "--user-data-dir="+profile)
 	command.Env = append(command.Env, "HOME="+profile)
@@ -66,8 +72,21 @@ func OpenBrowser(t testing.TB, url string) *Browser {
 // Evaluate runs JavaScript in the page, and returns its value if that is text.
 func (b *Browser) Evaluate(script string) string {
 	b.t.Helper()
-	text, _ := b.call("Runtime.evaluate", object{"expression": script})["result"].(object)["value"].(string)
+	text, _ := b.call("Runtime.evaluate", object{"expression": script, "userGesture": true})["result"].(object)["value"].(string)
 	return text
+}
+
+// Emulate gives the page a screen, and "light" or "dark".
+func (b *Browser) Emulate(width, height int, scheme string) {
+	b.call("Emulation.setDeviceMetricsOverride", object{"width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 600})
+	b.call("Emulation.setEmulatedMedia", object{"features": []object{{"name": "prefers-color-scheme", "value": scheme}}})
+}
+
+// Screenshot returns what is on the screen, as a PNG.
+func (b *Browser) Screenshot() []byte {
+	image, err := base64.StdEncoding.DecodeString(b.call("Page.captureScreenshot", object{})["data"].(string))
+	Check(b.t, err)
+	return image
 }
 
 func (b *Browser) call(method string, params object) object {

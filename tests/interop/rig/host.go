@@ -117,6 +117,15 @@ func (h *Host) BlockUDP() (unblock func()) {
 	return func() { h.nft("delete table ip firewall") }
 }
 
+// ClosePort makes the host's own firewall drop what other hosts send to a port, until the result is called.
+func (h *Host) ClosePort(protocol string, port uint16) (open func()) {
+	table := fmt.Sprint("inet closed_", protocol, port)
+	h.nft(fmt.Sprintf(`add table %s
+		add chain %[1]s in { type filter hook input priority filter; }
+		add rule %[1]s in iifname != lo %s dport %d drop`, table, protocol, port))
+	return func() { h.nft("delete table " + table) }
+}
+
 // Resolve makes this the only name that the host's programs know, including those that already run.
 func (h *Host) Resolve(name string, address netip.Addr) {
 	Check(h.t, os.WriteFile(h.hostsFile, fmt.Appendln(nil, address, name), 0o600))

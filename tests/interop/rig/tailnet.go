@@ -109,6 +109,12 @@ func (n *Tailnet) StartRelay(driver Driver, options Options) *Relay {
 	return relay
 }
 
+// Publish sends every node a new DERP map.
+func (n *Tailnet) Publish(derpMap *tailcfg.DERPMap) {
+	n.Control.DERPMap = derpMap
+	n.Control.SetGlobalAppCaps(nil)
+}
+
 // AwaitRelay returns control's entry for the relay, once that has all that clients need to call it.
 func (n *Tailnet) AwaitRelay() (relay *tailcfg.Node) {
 	n.t.Helper()

@@ -78,6 +78,16 @@ func (d *Daemon) AwaitPath(peer *Daemon, viaPeerRelay bool) (pong *ipnstate.Ping
 	return pong
 }
 
+// KeepPinging gives the node something to send until the test ends.
+func (d *Daemon) KeepPinging(peer *Daemon) {
+	socket := d.Host.DialUDP(netip.AddrPortFrom(peer.IP, 9))
+	go func() {
+		for ; d.t.Context().Err() == nil; time.Sleep(200 * time.Millisecond) {
+			socket.Write(make([]byte, 1000))
+		}
+	}()
+}
+
 // Stream returns the receiving end of a TCP connection that this node keeps full with a repeated chunk.
 func (d *Daemon) Stream(t testing.TB, to *Daemon, chunk []byte) (receiving net.Conn) {
 	sending, receiving := d.Connect(t, to)

@@ -6,8 +6,8 @@ use relayd_wire::status::{Sample, Status, Usage};
 
 use super::admin::Admin;
 use super::doctor;
-use super::usage::machine_table;
 use super::format::{duration, or_dash, rate, short_key, size, sparkline, table};
+use super::usage::machine_table;
 use crate::options::Options;
 use crate::process::{Failure, output};
 
@@ -32,7 +32,10 @@ fn describe(status: &Status) -> String {
         ["endpoints".into(), status.endpoint_count.to_string()],
     ];
     let usage = ["this month".into(), used(&status.usage)];
-    let problems = status.problems.iter().map(|it| [it.severity.replace("fail", "FAIL"), it.check.clone(), doctor::describe(it)]);
+    let problems = status
+        .problems
+        .iter()
+        .map(|it| [it.severity.replace("fail", "FAIL"), it.check.clone(), doctor::describe(it)]);
     let advice = doctor::advice(status).map(|(name, advice)| [name.to_owned(), advice]);
     let heaviest = &status.machines[..status.machines.len().min(TOP_TALKERS)];
     [
@@ -54,7 +57,11 @@ fn named(machine: &Option<Machine>, otherwise: &str) -> String {
 
 fn pairs_and_flows(status: &Status) -> String {
     let between = |names: &[String; 2]| names.each_ref().map(|name| short_key(name)).join(" <-> ");
-    let pairs = status.pairs.iter().take(TOP_TALKERS).map(|it| [between(&it.names), it.path.clone(), rate(it.bytes_per_second)]);
+    let pairs = status
+        .pairs
+        .iter()
+        .take(TOP_TALKERS)
+        .map(|it| [between(&it.names), it.path.clone(), rate(it.bytes_per_second)]);
     let flows = status.flows.iter().take(TOP_TALKERS).map(|it| {
         let addresses = it.addresses.map(|address| address.to_string());
         [between(&it.names), between(&addresses), it.path.clone(), duration(it.idle_seconds), size(it.bytes)]
@@ -98,7 +105,14 @@ fn sessions(status: &Status) -> String {
         let tenant = or_dash(it.tenant.as_ref());
         [it.vni.to_string(), path, it.stage.clone(), tenant, duration(it.age_seconds), size(it.bytes)]
     });
-    let drops = status.drops.iter().map(|it| [it.service.clone(), it.reason.clone(), it.packets.to_string(), format!("{} {}", it.meaning, it.advice)]);
+    let drops = status.drops.iter().map(|it| {
+        [
+            it.service.clone(),
+            it.reason.clone(),
+            it.packets.to_string(),
+            format!("{} {}", it.meaning, it.advice),
+        ]
+    });
     [
         table("Top talkers", Some(["SENDER", "ADDRESS", "PATH", "TENANT", "RATE"]), talkers),
         table("Busiest clients", Some(["MACHINE", "ADDRESS", "PATH", "TENANT", "AGE", "SENT"]), clients),
@@ -112,7 +126,10 @@ fn tenants_and_peers(status: &Status) -> String {
     let tenants = status.tenants.iter().map(|it| [it.name.clone(), it.clients.to_string(), used(&it.usage)]);
     let mesh = status.mesh.iter().map(|it| [it.peer.clone(), or_dash(it.address), it.state.clone()]);
     let tailnets = status.tailnets.iter().map(|it| [it.name.clone(), it.state.clone(), it.peers.to_string()]);
-    let blocks = status.blocks.iter().map(|it| [it.who.clone(), it.seconds_left.map_or("in the options".into(), duration)]);
+    let blocks = status
+        .blocks
+        .iter()
+        .map(|it| [it.who.clone(), it.seconds_left.map_or("in the options".into(), duration)]);
     [
         table("Kept out", Some(["WHO", "FOR"]), blocks),
         table("Tenants", Some(["NAME", "CLIENTS", "THIS MONTH"]), tenants),

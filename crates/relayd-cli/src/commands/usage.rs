@@ -34,7 +34,8 @@ enum Format {
 }
 
 fn month(text: &str) -> Result<String, &'static str> {
-    let parts = text.trim().split_once('-').and_then(|(year, month)| Some((year.parse().ok()?, month.parse().ok()?)));
+    let parts =
+        text.trim().split_once('-').and_then(|(year, month)| Some((year.parse().ok()?, month.parse().ok()?)));
     match parts {
         Some((year @ 0..=9999_u16, month @ 1..=12_u8)) => Ok(format!("{year:04}-{month:02}")),
         _ => Err("expected a year and a month, such as 2027-01"),
@@ -63,7 +64,8 @@ fn columns(row: &UsageRow) -> [u64; 4] {
 pub(super) fn machine_table(title: &str, rows: &[UsageRow]) -> String {
     let cells = |row: &UsageRow| {
         let machine = &row.machine;
-        let owners: Vec<_> = machine.user().into_iter().chain(machine.tags().iter().map(String::as_str)).collect();
+        let owners: Vec<_> =
+            machine.user().into_iter().chain(machine.tags().iter().map(String::as_str)).collect();
         let owners = or_dash((!owners.is_empty()).then(|| owners.join(", ")));
         let [derp, peer_relay, wireguard, all] = columns(row).map(size);
         [short_key(machine.name()), owners, or_dash(row.tenant.as_ref()), derp, peer_relay, wireguard, all]
@@ -92,14 +94,17 @@ fn to_text(UsageReport { month, machines, .. }: &UsageReport) -> String {
 fn to_csv(report: &UsageReport) -> csv::Result<String> {
     let mut bytes = Vec::new();
     let mut writer = csv::Writer::from_writer(&mut bytes);
-    writer.write_record(["month", "tenant", "machine", "user", "tags", "key"].iter().chain(&PROTOCOLS).chain(&["total"]))?;
+    writer.write_record(
+        ["month", "tenant", "machine", "user", "tags", "key"].iter().chain(&PROTOCOLS).chain(&["total"]),
+    )?;
     for row in &report.machines {
         let machine = &row.machine;
         let tenant = row.tenant.as_deref().unwrap_or_default();
         let key = row.key.map(|key| key.to_string()).unwrap_or_default();
         let tags = machine.tags().join(" ");
         let texts = [&report.month, tenant, machine.name(), machine.user().unwrap_or_default(), &tags, &key];
-        let counts = PROTOCOLS.iter().map(|name| row.bytes.get(*name).copied().unwrap_or(0)).chain([row.total()]);
+        let counts =
+            PROTOCOLS.iter().map(|name| row.bytes.get(*name).copied().unwrap_or(0)).chain([row.total()]);
         writer.write_record(texts.map(as_text).into_iter().chain(counts.map(|count| count.to_string())))?;
     }
     writer.flush()?;

@@ -164,7 +164,9 @@ pub const TABLES: &[Table] = &[
     },
     Table {
         command: rates::LimitTable::command,
-        add: |options, keys| FromArgMatches::from_arg_matches(keys).map(|it| options.rates.limit_tables.push(it)),
+        add: |options, keys| {
+            FromArgMatches::from_arg_matches(keys).map(|it| options.rates.limit_tables.push(it))
+        },
     },
     #[cfg(feature = "tailnet")]
     Table {

@@ -120,12 +120,16 @@ impl Rates {
                 limits.tenant(name, monthly_quota.iter().copied().fold(own, TenantLimits::monthly_quota));
         }
         for LimitTable { who, key, rate, monthly_quota } in &self.limit_tables {
-            let mut own = TenantLimits::new().rate(rate.unwrap_or(OFF)).monthly_quota(monthly_quota.unwrap_or(OFF));
-            let (key_rate, key_burst) = key.or(*key).map_err(|problem| format!("[[limit]] {who:?}: {problem}"))?;
+            let mut own =
+                TenantLimits::new().rate(rate.unwrap_or(OFF)).monthly_quota(monthly_quota.unwrap_or(OFF));
+            let (key_rate, key_burst) =
+                key.or(*key).map_err(|problem| format!("[[limit]] {who:?}: {problem}"))?;
             if key.key_rate.is_some() {
                 own = own.key_rate(key_rate, key_burst);
             } else if rate.or(*monthly_quota).is_none() {
-                return Err(format!("[[limit]] {who:?} limits nothing; give it a rate, a key-rate or a monthly-quota"));
+                return Err(format!(
+                    "[[limit]] {who:?} limits nothing; give it a rate, a key-rate or a monthly-quota"
+                ));
             }
             limits = limits.machines(who, own);
         }

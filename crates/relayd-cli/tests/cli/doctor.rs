@@ -22,8 +22,10 @@ impl Findings {
     }
 
     fn remote(home: &Home, summary: &str, options: &str) -> Self {
-        let (derp, stun) = (field(summary, "DERP"), field(summary, "STUN").rsplit(':').next().unwrap());
-        Self::of(&mut home.relayd(&format!("doctor https://{derp} --stun-port {stun} {options}")))
+        let derp = field(summary, "DERP");
+        let [stun, udp] = ["STUN", "peer relay"].map(|name| field(summary, name).rsplit(':').next().unwrap());
+        let ports = format!("--stun-port {stun} --peer-relay-port {udp}");
+        Self::of(&mut home.relayd(&format!("doctor https://{derp} {ports} {options}")))
     }
 
     fn with(&self, outcome: &str) -> Vec<&str> {
@@ -58,6 +60,7 @@ fn a_sound_relay_passes_every_step_in_order_even_if_it_is_private() {
             findings.0
         );
         findings.assert("admission", "ok", admission);
+        findings.assert("peer relay", "ok", "did not cross the firewall");
         let checked = [findings.with("ok"), findings.with("warn")].concat();
         let host =
             ["UDP buffers", "UDP drops", "congestion", "io_uring", "kTLS", "open files", "client addresses"];
@@ -78,7 +81,11 @@ fn from_outside_it_checks_the_pin_and_uses_a_key_that_is_admitted() {
     assert!(stranger.with("fail").is_empty());
 
     let members = Findings::remote(&home, &summary, &format!("--pin {pin} --client-key a --client-key b"));
-    assert_eq!(members.with("ok"), STEPS[1..]);
+    assert_eq!(members.with("ok"), [&STEPS[1..], &["peer relay port", "NAT", "path"]].concat());
+    stranger.assert("peer relay port", "ok", "answers from here");
+    stranger.assert("NAT", "ok", "there is no NAT");
+    let measured = Findings::remote(&home, &summary, "--client-key a --speed");
+    ["DERP speed", "UDP speed"].into_iter().for_each(|check| measured.assert(check, "ok", "% lost"));
     Findings::remote(&home, &summary, "--client-key a").assert("packet", "ok", "to itself");
 
     let wrong = Findings::remote(&home, &summary, &format!("--pin sha256-raw:{}", "0".repeat(64)));

@@ -9,6 +9,7 @@ mod derper;
 mod doctor;
 mod exhaustion;
 mod logs;
+mod machines;
 mod rates;
 mod reload;
 mod rig;

@@ -276,8 +276,10 @@ proptest! {
 fn a_users_machines_share_its_rate_and_leave_the_rest_to_others() {
     let of_ann = TenantRules { rate: Some(2 * MB), ..TenantRules::default() };
     let rules = Rules { groups: vec![("user:ann".parse().unwrap(), of_ann)], ..relay_rate(10 * MB) };
-    let mut world =
-        World::new(rules).with(1, "a", Stream, FLOOD).with(2, "a", Datagrams(1400), FLOOD).with(3, "a", Stream, FLOOD);
+    let mut world = World::new(rules)
+        .with(1, "a", Stream, FLOOD)
+        .with(2, "a", Datagrams(1400), FLOOD)
+        .with(3, "a", Stream, FLOOD);
     for (source, user) in world.sources.iter().zip(["ann", "ann", "bob"]) {
         source.account.set_machine(Some(relayd_wire::machine::Machine::new("pc", Some(user), &[])));
     }
@@ -289,7 +291,8 @@ fn a_users_machines_share_its_rate_and_leave_the_rest_to_others() {
 #[test]
 fn a_machines_quota_follows_it_to_a_new_key_and_ends_with_the_month() {
     let quota = TenantRules { quota: Some(MB), ..TenantRules::default() };
-    let mut world = World::new(Rules { groups: vec![("laptop".parse().unwrap(), quota)], ..Rules::default() });
+    let mut world =
+        World::new(Rules { groups: vec![("laptop".parse().unwrap(), quota)], ..Rules::default() });
     let [old, new, other] = [(1, "laptop"), (2, "laptop"), (3, "phone")].map(|(key, name)| {
         let account = world.account(key, "a");
         account.set_machine(Some(relayd_wire::machine::Machine::new(name, None, &[])));

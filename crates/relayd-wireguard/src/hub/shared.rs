@@ -45,7 +45,9 @@ impl Hub {
             state: Mutex::new(State::new()),
         };
         hub.set_members(
-            members.map(|(key, group)| Member { key, group, payer: Account::keyless(&Default::default()) }).collect(),
+            members
+                .map(|(key, group)| Member { key, group, payer: Account::keyless(&Default::default()) })
+                .collect(),
         );
         hub
     }

@@ -221,9 +221,9 @@ impl State {
     pub fn route_data(&mut self, from: UdpPath, index: u32, now: Moment) -> Option<DataRoute> {
         let route = self.sessions.route(from, index, now, |half, initiator_index| {
             for member in [half.sender, half.receiver] {
- self.candidates[member].clear();
- self.calls[member] = None;
-}
+                self.candidates[member].clear();
+                self.calls[member] = None;
+            }
             self.attempts.entry((from.remote, half.receiver)).and_modify(Attempt::succeed);
             self.homes[half.sender] = Some(from);
             self.homes[half.receiver] = Some(half.to);

@@ -33,7 +33,9 @@ pub(crate) use self::host::Host;
 pub use self::limits::{Limits, TenantLimits};
 pub use self::problem::Problem;
 pub use self::reloaded::Reloaded;
-pub use self::sessions::{ClientSession, FlowSession, ForwardedPort, HubMember, MeshLink, Sessions, TailnetSession};
+pub use self::sessions::{
+    ClientSession, FlowSession, ForwardedPort, HubMember, MeshLink, Sessions, TailnetSession,
+};
 pub use self::stats::{DropCount, MonthlyUsage, Stats, Traffic};
 #[cfg(feature = "tailnet")]
 pub use self::tailnet::Tailnet;

@@ -49,9 +49,11 @@ impl Blocks {
             return Some("this relay's operator has blocked this machine.".into());
         }
         let applies = |kick: &&Kick| {
-            now < kick.until && (kick.selector.matches(who) || who.key.is_some_and(|key| kick.keys.contains(&key)))
+            now < kick.until
+                && (kick.selector.matches(who) || who.key.is_some_and(|key| kick.keys.contains(&key)))
         };
-        let minutes = kicks.iter().filter(applies).map(|kick| kick.until).max()?.since(now).as_secs() / 60 + 1;
+        let minutes =
+            kicks.iter().filter(applies).map(|kick| kick.until).max()?.since(now).as_secs() / 60 + 1;
         Some(format!("this relay's operator has blocked this machine for the next {minutes} min."))
     }
 

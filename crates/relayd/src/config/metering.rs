@@ -28,7 +28,9 @@ impl MeteringOptions {
                 .insert(name.clone(), tenant_rules(own, &limits.each_tenant, &format!(" of {name:?}"))?);
         }
         if limits.machines.len() + limits.blocked.len() > MACHINE_RULES {
-            return Err(invalid(format!("keep at most {MACHINE_RULES} limits and blocks; go by user or tag")));
+            return Err(invalid(format!(
+                "keep at most {MACHINE_RULES} limits and blocks; go by user or tag"
+            )));
         }
         for (who, own) in &limits.machines {
             let selector: Selector = who.parse().map_err(|problem| invalid(format!("a limit: {problem}")))?;

@@ -7,8 +7,8 @@ use relayd_wire::wireguard::parse_key;
 
 use super::host_and_port::split;
 use super::settings::{ForwardSetting, Settings};
-use crate::{Error, Machine};
 use crate::api::invalid;
+use crate::{Error, Machine};
 
 #[derive(Clone, PartialEq)]
 pub(crate) struct ForwardOptions {
@@ -71,7 +71,8 @@ fn parse_members(configured: &[(String, String)]) -> Result<Vec<Member>, Error> 
         let (number, count) = groups.entry(group).or_insert((next, 0));
         *count += 1;
         // Base64 has `=` only at its end.
-        let named = text.split_once('=').filter(|(_, key)| parse_key(text).is_err() && parse_key(key).is_ok());
+        let named =
+            text.split_once('=').filter(|(_, key)| parse_key(text).is_err() && parse_key(key).is_ok());
         let machine = named.map(|(name, _)| Machine::new(name.trim(), None, &[]));
         let text = named.map_or(text.as_str(), |(_, key)| key);
         let key = parse_key(text)

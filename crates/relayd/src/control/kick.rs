@@ -24,7 +24,8 @@ pub(crate) fn kick(derp: &Derp, udp: &UdpServices, who: &str, time: Duration) ->
     let mut found: Vec<_> = core.table.payers().iter().map(|payer| payer.who()).collect();
     found.retain(|who| who.key.is_some() && selector.matches(who));
     let now = core.clock.now();
-    if !core.blocks.kick(selector.clone(), found.iter().filter_map(|who| who.key).collect(), now + time, now) {
+    if !core.blocks.kick(selector.clone(), found.iter().filter_map(|who| who.key).collect(), now + time, now)
+    {
         let problem = format!("{KICKS} kicks are in force; lift one, or list machines under block");
         return Err(Error::new(ErrorKind::Unavailable, problem));
     }

@@ -166,7 +166,8 @@ impl StoredEndpoints {
                 account.iter().for_each(|account| endpoint.set_account(side, account.clone()));
             }
         }
-        let is_blocked = |account: &Arc<Account>| self.core.blocks.refusal(&account.who(), now.moment).is_some();
+        let is_blocked =
+            |account: &Arc<Account>| self.core.blocks.refusal(&account.who(), now.moment).is_some();
         // A removal that ran since the checks has missed this endpoint, and shows now.
         let holds = admitted.iter().all(|account| account.pass().is_some())
             && !accounts.iter().flatten().any(is_blocked)

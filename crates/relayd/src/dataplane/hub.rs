@@ -51,7 +51,13 @@ impl HubService {
             port.address.map_or(0, |address| address.port()),
             Vec::new(),
         );
-        let service = Self { port, hub, members: Mutex::default(), admitted: Mutex::default(), groups: Mutex::default() };
+        let service = Self {
+            port,
+            hub,
+            members: Mutex::default(),
+            admitted: Mutex::default(),
+            groups: Mutex::default(),
+        };
         service.set_members(options);
         service.restore();
         Ok(Arc::new(service))
@@ -88,7 +94,9 @@ impl HubService {
         let core = &self.port.env.core;
         let groups = self.groups.lock();
         let admit = |(group, payer): &(String, Arc<Account>)| {
-            let group = *groups.get(group).filter(|_| core.blocks.refusal(&payer.who(), core.clock.now()).is_none())?;
+            let group = *groups
+                .get(group)
+                .filter(|_| core.blocks.refusal(&payer.who(), core.clock.now()).is_none())?;
             Some(Member { key: *payer.key.as_bytes(), group, payer: payer.clone() })
         };
         let members: Vec<_> = self.members.lock().iter().filter_map(admit).collect();
@@ -121,11 +129,8 @@ impl HubService {
             let [Some(first), Some(second)] = sides else { return false };
             self.hub.restore([first, second], now.to_moment(session.expires), now.moment)
         };
-        tracing::info!(
-            restored = flows.iter().filter(restore).count(),
-            stored = flows.len(),
-            "hub sessions carry on"
-        );
+        let restored = flows.iter().filter(restore).count();
+        tracing::info!(restored, stored = flows.len(), "hub sessions carry on");
     }
 }
 

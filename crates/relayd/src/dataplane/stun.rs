@@ -110,9 +110,9 @@ impl Handler for Responder<'_> {
         let now = batch.now;
         match batch.reply(train.from, |out| self.stun.server.answer(client, request, now, out)) {
             Ok(()) => {
- self.families[usize::from(client.is_ipv6())].add(1);
- self.stun.askers.note(&train.from, now);
-}
+                self.families[usize::from(client.is_ipv6())].add(1);
+                self.stun.askers.note(&train.from, now);
+            }
             Err(why) => batch.discard(why, request, train.segment),
         }
     }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ClientSession, DiscoKey, Endpoint, EndpointRecord, EndpointSession, EndpointSide, FlowSession, Machine, NodeKey, Sessions,
-    TailnetSession, Traffic,
+    ClientSession, DiscoKey, Endpoint, EndpointRecord, EndpointSession, EndpointSide, FlowSession, Machine,
+    NodeKey, Sessions, TailnetSession, Traffic,
 };
 
 pub(super) fn requested_pair(body: &[u8]) -> Result<[DiscoKey; 2], String> {
@@ -185,7 +185,7 @@ impl<'a> From<&'a Sessions> for SessionList<'a> {
             mesh: sessions.mesh.iter().map(link).collect(),
             forwarded_ports: sessions.forwarded_ports.iter().map(port).collect(),
             hub_members: sessions.hub_members.iter().map(member).collect(),
- flows: sessions.flows.iter().map(flow).collect(),
+            flows: sessions.flows.iter().map(flow).collect(),
         }
     }
 }
@@ -193,7 +193,7 @@ impl<'a> From<&'a Sessions> for SessionList<'a> {
 fn client(session: &ClientSession) -> Client<'_> {
     Client {
         key: session.key,
- machine: session.machine.clone(),
+        machine: session.machine.clone(),
         address: session.address,
         tenant: session.tenant.as_deref(),
         admission: session.admission,
@@ -226,7 +226,7 @@ fn record(record: &EndpointRecord) -> Record<'_> {
         reason: record.reason,
         tenant: record.tenant.as_deref(),
         requester: record.requester,
- machine: record.machine.clone(),
+        machine: record.machine.clone(),
         vni: endpoint.map(|endpoint| endpoint.vni),
         stage: endpoint.map(EndpointSession::stage),
         sides: endpoint.map(|endpoint| endpoint.sides.each_ref().map(side)),
@@ -256,7 +256,13 @@ fn port(port: &crate::ForwardedPort) -> Port<'_> {
 
 fn member(member: &crate::HubMember) -> Member<'_> {
     let (address, received) = (member.address, volume(member.received));
-    Member { public_key: &member.public_key, machine: member.machine.clone(), group: &member.group, address, received }
+    Member {
+        public_key: &member.public_key,
+        machine: member.machine.clone(),
+        group: &member.group,
+        address,
+        received,
+    }
 }
 
 fn flow(flow: &FlowSession) -> Flow<'_> {
@@ -273,7 +279,7 @@ fn flow(flow: &FlowSession) -> Flow<'_> {
 fn side(side: &EndpointSide) -> Side {
     Side {
         disco_key: side.disco_key,
- machine: side.machine.clone(),
+        machine: side.machine.clone(),
         address: side.address,
         idle_seconds: side.idle.map(|idle| idle.as_secs()),
         received: volume(side.received),

@@ -66,7 +66,8 @@ pub(super) fn render(snapshot: &Snapshot) -> Result<String, fmt::Error> {
     let problems = Family::<Labels<2>, Gauge>::default();
     for kind in Kind::ALL.iter().map(|kind| kind.label()) {
         for (severity, is_failure) in [("fail", true), ("warn", false)] {
-            let count = snapshot.problems.iter().filter(|it| (it.kind, it.is_failure) == (kind, is_failure)).count();
+            let count =
+                snapshot.problems.iter().filter(|it| (it.kind, it.is_failure) == (kind, is_failure)).count();
             problems.get_or_create(&[("kind", kind), ("severity", severity)]).set(count as i64);
         }
     }

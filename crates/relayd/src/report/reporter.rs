@@ -17,11 +17,13 @@ use crate::control::admission::Admission;
 use crate::control::allocator::Allocator;
 use crate::control::directory::Directory;
 use crate::control::mesh::Mesh;
-use crate::dataplane::{UdpServices, member_name};
 use crate::dataplane::derp::Derp;
+use crate::dataplane::{UdpServices, member_name};
 use crate::edge::front_door::Proxies;
 use crate::edge::site::{Bootstrap, Upgrades};
-use crate::{ClientSession, EndpointSession, FlowSession, NodeKey, Problem, ProxyHeader, Sessions, Stats, Traffic};
+use crate::{
+    ClientSession, EndpointSession, FlowSession, NodeKey, Problem, ProxyHeader, Sessions, Stats, Traffic,
+};
 
 relayd_common::reasons! {
     /// Why the admin listener refused a request or closed a connection.

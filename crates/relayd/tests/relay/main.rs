@@ -10,6 +10,7 @@ mod derp;
 mod embedding;
 mod identity;
 mod ktls;
+mod machines;
 mod mesh;
 mod moves;
 mod proxy;

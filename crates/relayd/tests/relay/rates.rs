@@ -188,5 +188,5 @@ fn a_reload_that_raises_or_lifts_the_quota_clears_the_notice_and_keeps_the_count
         assert_eq!([health(&mut a), health(&mut b)], ["", ""]);
     }
     a.pass(&mut b, &[1; 1000]);
-    assert_eq!(relay.stats().usage.bytes, 2 * 1037);
+    wait_until("the usage", || relay.usage(None).is_ok() && relay.stats().usage.bytes == 3 * 1037);
 }

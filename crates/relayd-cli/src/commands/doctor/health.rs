@@ -16,7 +16,9 @@ fn is_raised(status: &Status, check: &str) -> bool {
 /// What the host could do better, which is no problem yet.
 pub fn advice(status: &Status) -> impl Iterator<Item = (&str, String)> {
     let conditions = status.host.iter().filter(|condition| !is_raised(status, &condition.name));
-    conditions.filter_map(|Condition { name, summary, problem }| Some((&**name, format!("{summary}. {}", problem.as_ref()?))))
+    conditions.filter_map(|Condition { name, summary, problem }| {
+        Some((&**name, format!("{summary}. {}", problem.as_ref()?)))
+    })
 }
 
 pub fn check(report: &mut Report, status: &Status) {

@@ -18,7 +18,13 @@ enum Nat {
 }
 
 /// `stun` is the address that has answered STUN, and `known` the peer relay's, if that is more than a guess.
-pub fn check(report: &mut Report, server: IpAddr, stun: Option<SocketAddr>, known: Option<SocketAddr>, has_derp: bool) {
+pub fn check(
+    report: &mut Report,
+    server: IpAddr,
+    stun: Option<SocketAddr>,
+    known: Option<SocketAddr>,
+    has_derp: bool,
+) {
     let peer_relay = known.unwrap_or(SocketAddr::new(server, USUAL_PEER_RELAY_PORT));
     let Some(socket) = report.unless_failed("UDP", socket_for(peer_relay)) else { return };
     // One socket asks both ports, which shows whether the NAT maps it anew for each.
@@ -49,8 +55,12 @@ pub fn check(report: &mut Report, server: IpAddr, stun: Option<SocketAddr>, know
         Some((first, second)) if first != second => {
             (Nat::Hard, format!("the NAT is hard: two ports see this socket at {first} and at {second}"))
         }
-        Some(_) => (Nat::Easy, format!("the NAT looks easy: two ports of one host see this socket at {mapped}")),
-        None => (Nat::Unknown, format!("a NAT shows this host as {mapped}. Its kind needs two ports that answer")),
+        Some(_) => {
+            (Nat::Easy, format!("the NAT looks easy: two ports of one host see this socket at {mapped}"))
+        }
+        None => {
+            (Nat::Unknown, format!("a NAT shows this host as {mapped}. Its kind needs two ports that answer"))
+        }
     };
     let outcome = if nat == Nat::Unknown { Outcome::Skip } else { Outcome::Ok };
     report.note(outcome, "NAT", format!("UDP gets out, and {words}"));

@@ -23,15 +23,22 @@ struct Measured {
 }
 
 fn note(report: &mut Report, check: &str, Measured { sent, arrived, elapsed, delay }: Measured) {
-    let Some(delay) = delay else { return report.fail(check, "no packet came back. Check the relay's quota and its log.") };
+    let Some(delay) = delay else {
+        return report.fail(check, "no packet came back. Check the relay's quota and its log.");
+    };
     let speed = rate((arrived * PACKET_BYTES as u64) as f64 / elapsed.as_secs_f64());
     let loss = 100.0 * sent.saturating_sub(arrived) as f64 / sent as f64;
-    report.pass_port(check, format!("{speed} there and back, a round trip of {delay:.1?} under that load, {loss:.2}% lost"));
+    report.pass_port(
+        check,
+        format!("{speed} there and back, a round trip of {delay:.1?} under that load, {loss:.2}% lost"),
+    );
 }
 
 /// The key sends to itself, so one is enough.
 pub async fn over_derp(report: &mut Report, client: Option<&mut Client>) {
-    let Some(client) = client else { return report.skip("DERP speed", "it needs a key that is admitted: give --client-key") };
+    let Some(client) = client else {
+        return report.skip("DERP speed", "it needs a key that is admitted: give --client-key");
+    };
     let key = client.key;
     let start = Instant::now();
     let mut delays = Vec::new();
@@ -44,7 +51,8 @@ pub async fn over_derp(report: &mut Report, client: Option<&mut Client>) {
             packet[..8].copy_from_slice(&sent.to_be_bytes());
             packet[8..16].copy_from_slice(&(start.elapsed().as_micros() as u64).to_be_bytes());
             if let Err(cause) = client.send(key, &packet).await {
-                return report.fail("DERP speed", format!("sending failed: {cause}. The relay's log may say why."));
+                return report
+                    .fail("DERP speed", format!("sending failed: {cause}. The relay's log may say why."));
             }
         }
         let Ok(echo) = client.receive(key).await else { break };
@@ -56,7 +64,11 @@ pub async fn over_derp(report: &mut Report, client: Option<&mut Client>) {
         delays.push(elapsed.saturating_sub(Duration::from_micros(u64::from_be_bytes(*stamp))));
     }
     delays.sort();
-    note(report, "DERP speed", Measured { sent, arrived, elapsed, delay: delays.get(delays.len() / 2).copied() });
+    note(
+        report,
+        "DERP speed",
+        Measured { sent, arrived, elapsed, delay: delays.get(delays.len() / 2).copied() },
+    );
 }
 
 pub async fn over_udp(report: &mut Report, mut pair: Option<PeerPair>) {
@@ -64,14 +76,27 @@ pub async fn over_udp(report: &mut Report, mut pair: Option<PeerPair>) {
         return report.skip("UDP speed", "it needs an endpoint that works, as above");
     }
     let pace = Pace::Window(SPEED_WINDOW);
-    let workload = Workload { pairs: 1, size: PACKET_BYTES, burst: BENCH_BURST, pace, duration: SPEED_TIME, probe: false };
+    let workload = Workload {
+        pairs: 1,
+        size: PACKET_BYTES,
+        burst: BENCH_BURST,
+        pace,
+        duration: SPEED_TIME,
+        probe: false,
+    };
     let run = move || {
         let open = || Ok(pair.take().ok_or(std::io::Error::other("there is only one pair"))?.into());
         Load::datagrams(open, Datagrams::Single, workload)?.run()
     };
     let outcome = tokio::task::spawn_blocking(run).await.map_err(|error| error.to_string());
-    if let Some(ran) = report.unless_failed("UDP speed", outcome.and_then(|ran| ran.map_err(|error| error.to_string()))) {
+    if let Some(ran) =
+        report.unless_failed("UDP speed", outcome.and_then(|ran| ran.map_err(|error| error.to_string())))
+    {
         let delay = ran.delay.map(|delays| delays.p50);
-        note(report, "UDP speed", Measured { sent: ran.sent, arrived: ran.packets, elapsed: ran.elapsed, delay });
+        note(
+            report,
+            "UDP speed",
+            Measured { sent: ran.sent, arrived: ran.packets, elapsed: ran.elapsed, delay },
+        );
     }
 }

@@ -24,15 +24,20 @@ const FIREWALL: &str = "Check that the firewall and any port forward let UDP in.
 const HAIRPIN: &str = "Behind NAT a host may not reach its own public address: test from another.";
 
 /// Returns the address that answered.
-pub fn check_stun(report: &mut Report, server: Option<IpAddr>, port: Option<u16>, local: Option<&Local>) -> Option<SocketAddr> {
+pub fn check_stun(
+    report: &mut Report,
+    server: Option<IpAddr>,
+    port: Option<u16>,
+    local: Option<&Local>,
+) -> Option<SocketAddr> {
     let listener = local.and_then(|local| local.status.listeners.stun).map(from_this_host);
     if local.is_some() && listener.is_none() {
         report.skip("STUN", "it is off, so this relay helps no client to find a direct path");
- return None;
+        return None;
     }
     let Some(ip) = server.or(listener.map(|listener| listener.ip())) else {
         report.skip("STUN", "the steps above found no server");
- return None;
+        return None;
     };
     let known_port = port.or(listener.map(|listener| listener.port()));
     let address = SocketAddr::new(ip, known_port.unwrap_or(USUAL_STUN_PORT));
@@ -61,12 +66,17 @@ fn ask_stun(server: SocketAddr) -> io::Result<SocketAddr> {
 }
 
 pub fn socket_for(server: SocketAddr) -> io::Result<UdpSocket> {
-    let any: IpAddr = if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let any: IpAddr =
+        if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     UdpSocket::bind((any, 0))
 }
 
 /// The address at which `server` sees the socket.
-pub fn exchange(socket: &UdpSocket, server: SocketAddr, request: fn(TransactionId) -> Vec<u8>) -> io::Result<SocketAddr> {
+pub fn exchange(
+    socket: &UdpSocket,
+    server: SocketAddr,
+    request: fn(TransactionId) -> Vec<u8>,
+) -> io::Result<SocketAddr> {
     let id = rand::random();
     let mut reply = [0; STUN_REQUEST_BYTES];
     socket.connect(server)?;
@@ -100,7 +110,11 @@ struct Endpoint {
     vni: u32,
 }
 
-pub async fn check_peer_relay(report: &mut Report, client: Option<&mut Client>, local: Option<&Local>) -> PeerRelay {
+pub async fn check_peer_relay(
+    report: &mut Report,
+    client: Option<&mut Client>,
+    local: Option<&Local>,
+) -> PeerRelay {
     let keys = [(); 2].map(|()| SecretKey::generate());
     let listener = local.and_then(|local| local.status.listeners.peer_relay).map(from_this_host);
     let endpoint = match (local, client) {
@@ -115,9 +129,9 @@ pub async fn check_peer_relay(report: &mut Report, client: Option<&mut Client>, 
     match endpoint {
         Ok(endpoint) => bind_everywhere(report, &keys, &endpoint, listener),
         Err((outcome, why)) => {
- report.note(outcome, "peer relay", why);
- PeerRelay::default()
-}
+            report.note(outcome, "peer relay", why);
+            PeerRelay::default()
+        }
     }
 }
 

@@ -11,13 +11,13 @@ use relayd_common::limits::metering::{SAVE_MACHINE_USAGE, SAVE_USAGE, TICK};
 use relayd_common::{Counter, Moment};
 use relayd_runtime::vital;
 use relayd_sessions::Who;
-use relayd_wire::status::{UsageReport, UsageRow};
 use relayd_sessions::metering::{Limiter, Month, Terms, Tokens};
+use relayd_wire::status::{UsageReport, UsageRow};
 use time::UtcDateTime;
 use tokio::sync::watch;
 
-pub(crate) use self::policy::Policy;
 use self::months::Months;
+pub(crate) use self::policy::Policy;
 use self::store::Store;
 use super::core::Core;
 use crate::api::invalid;

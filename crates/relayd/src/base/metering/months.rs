@@ -66,7 +66,12 @@ impl Months {
             let [name, protocol] = UNATTRIBUTED;
             let machine = Machine::new(name, None, &[]);
             if bytes > 0 {
-                self.book.add_row(UsageRow { tenant, machine, key: None, bytes: [(protocol.into(), bytes)].into() });
+                self.book.add_row(UsageRow {
+                    tenant,
+                    machine,
+                    key: None,
+                    bytes: [(protocol.into(), bytes)].into(),
+                });
             }
         };
         let counted = totals(self.month, &self.book.rows());
@@ -103,13 +108,16 @@ impl Months {
         let damaged = |cause: String| state.damaged(&name, cause, "that month's usage at zero");
         match serde_json::from_str(&text).map_err(|cause| damaged(cause.to_string()))? {
             Stored { format: FORMAT, machines } => Ok(machines),
-            Stored { format, .. } => Err(damaged(format!("it has format {format}, and this relayd reads {FORMAT}"))),
+            Stored { format, .. } => {
+                Err(damaged(format!("it has format {format}, and this relayd reads {FORMAT}")))
+            }
         }
     }
 
     /// The oldest first.
     pub fn labels(&self) -> Vec<String> {
-        let is_label = |text: &&str| text.len() == 7 && text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
+        let is_label =
+            |text: &&str| text.len() == 7 && text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
         let of_file = |name: String| {
             Some(name.strip_prefix("usage.")?.strip_suffix(".json").filter(is_label)?.to_owned())
         };
@@ -144,7 +152,12 @@ mod tests {
         let month = |count: i32| Month { year: 2026 + count / 12, number: 1 + (count % 12) as u8 };
         let old = Usage { month: month(0), relay: 100, tenants: [("lab".into(), 70)].into() };
         let open = |count| {
-            Months::open(StateDir::open(directory.path()).ok(), UsageBook::default(), month(count), old.clone())
+            Months::open(
+                StateDir::open(directory.path()).ok(),
+                UsageBook::default(),
+                month(count),
+                old.clone(),
+            )
         };
         open(0).save();
         let mut months = open(1);

@@ -35,7 +35,7 @@ impl KeysFile {
         for (line, number) in text.lines().zip(1..) {
             let at = |problem| format!("{}, line {number}: {problem}", path.display());
             let Some((key, tenant, machine)) = parse_line(line).map_err(at)? else { continue };
- machines.extend(machine.map(|machine| (key, machine)));
+            machines.extend(machine.map(|machine| (key, machine)));
             let (first_tenant, first) = keys.entry(key).or_insert_with(|| (tenant.clone(), number));
             if *first_tenant != tenant {
                 return Err(at(format!("line {first} gives this key another tenant; keep one")));

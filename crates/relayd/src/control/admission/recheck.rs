@@ -87,15 +87,15 @@ async fn recheck(admission: Arc<Admission>, account: Arc<Account>) {
         let Ok(findings) = timeout(LOGIN, asked).await else { continue };
         admission.derp.follow_tenant(&account, || match conclude(&sources, &findings) {
             Decision::Admit(renewed) => {
- account.set_machine(admission.machine_of(&key));
- review.renew(address, &renewed);
-}
+                account.set_machine(admission.machine_of(&key));
+                review.renew(address, &renewed);
+            }
             Decision::Refuse { why } => {
                 if revokes(&findings, &pass, sources.require_all)
                     && let Some(revocation) = review.revoke(address, Close::Revoked)
                 {
                     let machine = account.machine().map(tracing::field::display);
- tracing::info!(%key, machine, %address, ?why, "client revoked");
+                    tracing::info!(%key, machine, %address, ?why, "client revoked");
                     carry_out(&admission, &key, &revocation);
                 }
             }

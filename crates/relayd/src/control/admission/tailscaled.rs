@@ -58,8 +58,10 @@ async fn whois(client: &HttpClient, key: NodeKey) -> Result<Known, Fault> {
         return Ok(None);
     }
     let reply = Value::Object(json_object(&reply)?);
-    let node = reply.get("Node").ok_or_else(|| Fault::Reply("its reply names no node; check the path".into()))?;
-    let tags: Vec<_> = node["Tags"].as_array().into_iter().flatten().filter_map(Value::as_str).map(String::from).collect();
+    let node =
+        reply.get("Node").ok_or_else(|| Fault::Reply("its reply names no node; check the path".into()))?;
+    let tags: Vec<_> =
+        node["Tags"].as_array().into_iter().flatten().filter_map(Value::as_str).map(String::from).collect();
     let user = reply["UserProfile"]["LoginName"].as_str();
     // The computed name has the domain only for a node of another tailnet.
     Ok(Some(match node["ComputedName"].as_str().filter(|name| !name.is_empty()) {

@@ -50,7 +50,12 @@ impl<'a> RequestHandler<'a> {
         self.decide(&account, packet).unwrap_or_else(|(why, fix)| {
             allocator.refusals.add(why, 1);
             if let Some(fix) = fix {
-                allocator.peer_relay.history.note_denial(account.who(), why.label(), &fix, allocator.core.clock.now());
+                allocator.peer_relay.history.note_denial(
+                    account.who(),
+                    why.label(),
+                    &fix,
+                    allocator.core.clock.now(),
+                );
             }
             Vec::new()
         })

@@ -69,7 +69,8 @@ impl<'a> GrantHandler<'a> {
         }
 
         let owner = self.payer(from);
-        let other = request.other_side().and_then(|key| Some((key, self.payer(netmap.node_with_disco(&key)?))));
+        let other =
+            request.other_side().and_then(|key| Some((key, self.payer(netmap.node_with_disco(&key)?))));
         let accounts: Vec<_> = other.into_iter().chain([(request.sender, owner.clone())]).collect();
         let is_blocked = || {
             let now = handles.core.clock.now();

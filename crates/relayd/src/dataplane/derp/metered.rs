@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use relayd_common::Pool;
 use relayd_derp::{Close, Sender, Turn};
-use relayd_sessions::{Connection, Protocol};
 use relayd_sessions::metering::Limiter;
+use relayd_sessions::{Connection, Protocol};
 
 use super::shard::Shard;
 

@@ -51,9 +51,8 @@ pub(super) fn serve(shared: Arc<Shared>, shard: usize) -> io::Result<()> {
         .for_each(|session| forwarder.restore(session));
     let [timers, server] = [forwarder.clone(), forwarder];
     spawn_vital(move || async move {
-        let work = async {
-            tokio::join!(timers.expire_clients(), timers.follow_target(), timers.release_claimed())
-        };
+        let work =
+            async { tokio::join!(timers.expire_clients(), timers.follow_target(), timers.release_claimed()) };
         timers.shared.removed.run_until_cancelled(work).await;
     });
     spawn_vital(move || async move {
@@ -183,8 +182,10 @@ impl Forwarder {
         if !claimed
             .is_some_and(|upstream| clients.adopt(client.remote, now, || self.open(client, upstream).ok()))
         {
-            let open =
-                || Upstream::bind(0, self.shared.listen.port(), &self.shared.port.env).and_then(|upstream| self.open(client, upstream));
+            let open = || {
+                Upstream::bind(0, self.shared.listen.port(), &self.shared.port.env)
+                    .and_then(|upstream| self.open(client, upstream))
+            };
             clients.admit(client.remote, now, || open().ok())?;
         }
         drop(clients);

@@ -65,7 +65,9 @@ pub(super) fn restore(shared: &Shared) {
     for session in &stored.sessions {
         let last_seen = now.to_past(session.last_seen);
         let is_alive = now.moment.since(last_seen) < CLIENT_IDLE && session.upstream_port != 0;
-        if let Some(Ok(upstream)) = is_alive.then(|| Upstream::bind(session.upstream_port, shared.listen.port(), env)) {
+        if let Some(Ok(upstream)) =
+            is_alive.then(|| Upstream::bind(session.upstream_port, shared.listen.port(), env))
+        {
             upstream.activity.record(CLIENT, 0, 0, last_seen);
             restored.push(Restored {
                 client: session.client.into(),

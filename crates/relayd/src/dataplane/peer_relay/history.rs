@@ -14,7 +14,13 @@ use crate::{EndpointRecord, EndpointSession, Machine};
 pub(crate) struct History(Mutex<VecDeque<(Moment, EndpointRecord)>>);
 
 impl History {
-    pub fn note_end(&self, endpoint: EndpointSession, machine: Option<Machine>, reason: &'static str, now: Moment) {
+    pub fn note_end(
+        &self,
+        endpoint: EndpointSession,
+        machine: Option<Machine>,
+        reason: &'static str,
+        now: Moment,
+    ) {
         let (tenant, requester) = (endpoint.tenant.clone(), endpoint.requester);
         let [a, b] = &endpoint.sides;
         tracing::info!(
@@ -27,7 +33,14 @@ impl History {
             "endpoint ended"
         );
         self.push(
-            EndpointRecord { age: Duration::ZERO, tenant, requester, machine, reason, endpoint: Some(endpoint) },
+            EndpointRecord {
+                age: Duration::ZERO,
+                tenant,
+                requester,
+                machine,
+                reason,
+                endpoint: Some(endpoint),
+            },
             now,
         );
     }
@@ -43,10 +56,13 @@ impl History {
         drop(records);
         if earlier.is_none() {
             let requester = requester.map(tracing::field::display);
- let machine = machine.as_ref().map(tracing::field::display);
- tracing::warn!(tenant, requester, machine, reason, "endpoint denied. {fix}");
+            let machine = machine.as_ref().map(tracing::field::display);
+            tracing::warn!(tenant, requester, machine, reason, "endpoint denied. {fix}");
         }
-        self.push(EndpointRecord { age: Duration::ZERO, tenant, requester, machine, reason, endpoint: None }, now);
+        self.push(
+            EndpointRecord { age: Duration::ZERO, tenant, requester, machine, reason, endpoint: None },
+            now,
+        );
     }
 
     fn push(&self, record: EndpointRecord, now: Moment) {

@@ -92,8 +92,9 @@ impl PeerRelay {
             .map_err(refusal)?;
         if is_new {
             let requester = endpoint.owner.as_ref().map(|owner| tracing::field::display(owner.key));
-            let machine = endpoint.owner.as_ref().and_then(|owner| owner.machine()).map(tracing::field::display);
- tracing::info!(vni = endpoint.vni, requester, machine, "endpoint allocated");
+            let machine =
+                endpoint.owner.as_ref().and_then(|owner| owner.machine()).map(tracing::field::display);
+            tracing::info!(vni = endpoint.vni, requester, machine, "endpoint allocated");
             self.core.announce(Event::EndpointAllocated { vni: endpoint.vni });
             self.note_new_endpoints();
         }
@@ -170,9 +171,9 @@ impl UdpService for PeerRelay {
                     forwarder: Forwarder::new(&self.core.table.endpoints, &self.binder),
                     limiter: &self.port.env.metering.limiter,
                     endpoints: &self.core.table.endpoints,
- last_bind: &self.last_bind,
- stun: &self.stun.server,
- probes: &self.advertiser.probes,
+                    last_bind: &self.last_bind,
+                    stun: &self.stun.server,
+                    probes: &self.advertiser.probes,
                     probe_drops: &self.probe_drops,
                 };
                 socket.serve(&self.port, receiver, handler).await;

@@ -1,5 +1,6 @@
 //! Tells the operator about connections that point to a wrong setting, here or in a proxy.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use parking_lot::Mutex;
@@ -9,7 +10,7 @@ use relayd_derp::Close;
 
 /// When each reason was last logged. Anyone can cause them, so each is logged rarely.
 #[derive(Default)]
-pub(super) struct Advice(Mutex<[Option<Moment>; Close::ALL.len()]>);
+pub(super) struct Advice(Mutex<BTreeMap<usize, Moment>>);
 
 impl Advice {
     pub fn give(&self, reason: Close, address: SocketAddr, now: Moment) {
@@ -19,10 +20,10 @@ impl Advice {
     }
 
     fn is_due(&self, reason: Close, now: Moment) -> bool {
-        let last = &mut self.0.lock()[reason.index()];
-        let due = last.is_none_or(|last| now.since(last) >= ADVICE_PAUSE);
+        let mut logged = self.0.lock();
+        let due = logged.get(&reason.index()).is_none_or(|&last| now.since(last) >= ADVICE_PAUSE);
         if due {
-            *last = Some(now);
+            logged.insert(reason.index(), now);
         }
         due
     }

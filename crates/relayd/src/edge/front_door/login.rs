@@ -47,7 +47,7 @@ impl Logins {
             Ok(ticket) => ticket,
             Err(why) => {
                 let machine = handles.admission.machine_of(&login.key).map(tracing::field::display);
- tracing::info!(key = %login.key, machine, %address, ?why, "client refused");
+                tracing::info!(key = %login.key, machine, %address, ?why, "client refused");
                 self.refuse(handles, channel, &why).await;
                 return Err(Close::Refused);
             }

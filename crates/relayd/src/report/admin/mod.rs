@@ -24,9 +24,19 @@ use super::reporter::{AdminRefusal as Refusal, Reporter};
 use super::status::Observer;
 
 /// Serves until it is dropped, which also ends its connections.
-pub(crate) async fn serve(token: Token, reporter: Arc<Reporter>, monitor: Arc<Monitor>, listener: TcpListener) {
-    let admin =
-        Arc::new(Admin { token, reporter, monitor, observer: Observer::default(), listing: Default::default() });
+pub(crate) async fn serve(
+    token: Token,
+    reporter: Arc<Reporter>,
+    monitor: Arc<Monitor>,
+    listener: TcpListener,
+) {
+    let admin = Arc::new(Admin {
+        token,
+        reporter,
+        monitor,
+        observer: Observer::default(),
+        listing: Default::default(),
+    });
     tokio::join!(admin.observer.keep_sampling(&admin.reporter), accept(&admin, listener));
 }
 

@@ -20,10 +20,10 @@ use tokio::time::timeout;
 use super::{guard, page};
 use crate::control::kick;
 use crate::report::problems::Monitor;
-use crate::{Error, ErrorKind};
 use crate::report::reporter::{AdminRefusal as Refusal, Detail, Reporter};
 use crate::report::status::Observer;
 use crate::report::{json, metrics};
+use crate::{Error, ErrorKind};
 
 /// A reload can replace it.
 pub(crate) type Token = Arc<parking_lot::RwLock<Option<String>>>;
@@ -89,14 +89,19 @@ pub(super) async fn answer(admin: &Admin, request: Request<Incoming>) -> Respons
         ("GET" | "HEAD", STATUS) => {
             let _alone = admin.listing.lock().await;
             let machines = usage(admin, None).await.map(|usage| usage.machines).unwrap_or_default();
- respond_json(StatusCode::OK, &admin.observer.status(&admin.reporter, &admin.monitor, machines).await)
+            respond_json(
+                StatusCode::OK,
+                &admin.observer.status(&admin.reporter, &admin.monitor, machines).await,
+            )
         }
         ("POST", GUESTS) => add_guests(admin),
         (_, "/" | HEALTH | METRICS | SESSIONS | STATUS | USAGE) => only("GET, HEAD"),
         (_, ENDPOINTS | GUESTS | KICK) => only("POST"),
         _ => error(
             StatusCode::NOT_FOUND,
-            &format!("the routes are /, {HEALTH}, {METRICS}, {STATUS}, {SESSIONS}, {USAGE}, {KICK}, {GUESTS} and {ENDPOINTS}"),
+            &format!(
+                "the routes are /, {HEALTH}, {METRICS}, {STATUS}, {SESSIONS}, {USAGE}, {KICK}, {GUESTS} and {ENDPOINTS}"
+            ),
         ),
     }
 }
@@ -215,7 +220,9 @@ fn kick(admin: &Admin, body: &[u8]) -> Response {
 fn respond_result<T: Serialize>(result: Result<T, Error>) -> Response {
     match result {
         Ok(value) => respond_json(StatusCode::OK, &value),
-        Err(cause) if cause.kind() == ErrorKind::Invalid => error(StatusCode::BAD_REQUEST, &cause.to_string()),
+        Err(cause) if cause.kind() == ErrorKind::Invalid => {
+            error(StatusCode::BAD_REQUEST, &cause.to_string())
+        }
         Err(cause) => error(StatusCode::SERVICE_UNAVAILABLE, &cause.to_string()),
     }
 }

@@ -8,7 +8,11 @@ use super::finding::{Finding, Kind, list};
 use crate::api::Host;
 
 /// A relay that is named by a private address, and has no client from outside, is meant for its own network.
-pub(super) fn advertised(advertised: &[SocketAddr], host: Option<&Host>, clients: &[IpAddr]) -> Option<Finding> {
+pub(super) fn advertised(
+    advertised: &[SocketAddr],
+    host: Option<&Host>,
+    clients: &[IpAddr],
+) -> Option<Finding> {
     let is_local = match host {
         Some(Host::Ip(ip)) => is_private(*ip),
         Some(Host::Name(_)) => false,
@@ -67,9 +71,20 @@ mod tests {
     #[test]
     fn private_addresses_are_a_problem_unless_the_relay_is_meant_for_its_own_network() {
         let is_raised = |address: &str, host, client: &str| {
-            advertised(&[address.parse().unwrap()], Host::parse(host).ok().as_ref(), &[client.parse().unwrap()]).is_some()
+            advertised(
+                &[address.parse().unwrap()],
+                Host::parse(host).ok().as_ref(),
+                &[client.parse().unwrap()],
+            )
+            .is_some()
         };
-        assert!(is_raised("10.0.0.1:1", "relay.test", "10.0.0.2") && is_raised("[fd00::1]:1", "10.0.0.1", "192.0.2.1"));
-        assert!(!is_raised("10.0.0.1:1", "10.0.0.1", "10.0.0.2") && !is_raised("192.0.2.1:1", "relay.test", "10.0.0.2"));
+        assert!(
+            is_raised("10.0.0.1:1", "relay.test", "10.0.0.2")
+                && is_raised("[fd00::1]:1", "10.0.0.1", "192.0.2.1")
+        );
+        assert!(
+            !is_raised("10.0.0.1:1", "10.0.0.1", "10.0.0.2")
+                && !is_raised("192.0.2.1:1", "relay.test", "10.0.0.2")
+        );
     }
 }

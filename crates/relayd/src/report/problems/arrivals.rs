@@ -43,7 +43,12 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    pub fn look(&mut self, view: &TailnetView, comparison: Comparison<'_>, evidence: &Evidence) -> Vec<Finding> {
+    pub fn look(
+        &mut self,
+        view: &TailnetView,
+        comparison: Comparison<'_>,
+        evidence: &Evidence,
+    ) -> Vec<Finding> {
         let Evidence { now, members, last_stun, is_meshed } = *evidence;
         let tailnet = &view.name;
         let (mut findings, is_in_doubt) = self.unexcused(comparison.differences, evidence);
@@ -58,7 +63,9 @@ impl Watch {
         let expected = if is_only_region { view.online } else { listed.at_home };
         let is_absent = expected > 0 && members.newest.is_none();
         self.absent_since = is_absent.then(|| self.absent_since.unwrap_or(now));
-        if let Some(port) = listed.derp_port.filter(|_| self.absent_since.is_some_and(|at| now.since(at) >= ARRIVAL_TIME)) {
+        if let Some(port) =
+            listed.derp_port.filter(|_| self.absent_since.is_some_and(|at| now.since(at) >= ARRIVAL_TIME))
+        {
             findings.push(Kind::NoTcp.failure(
                 tailnet,
                 format!("{expected} nodes of {tailnet} are online and should be at home here, and none is connected"),
@@ -79,7 +86,11 @@ impl Watch {
     }
 
     /// The differences that stand, and whether any is still unexcused.
-    fn unexcused(&mut self, differences: Vec<(Finding, Excuse)>, evidence: &Evidence) -> (Vec<Finding>, bool) {
+    fn unexcused(
+        &mut self,
+        differences: Vec<(Finding, Excuse)>,
+        evidence: &Evidence,
+    ) -> (Vec<Finding>, bool) {
         let now = evidence.now;
         let before = std::mem::take(&mut self.differences);
         let mut findings = Vec::new();
@@ -88,7 +99,8 @@ impl Watch {
             let since = before.get(&finding.seen).copied().unwrap_or(now);
             self.differences.insert(finding.seen.clone(), since);
             // Nodes may act on a map before the next look does, or before control answers after a start.
-            let published = if since.since(Moment::BOOT) < ARRIVAL_TIME { Moment::BOOT } else { since - LOOK };
+            let published =
+                if since.since(Moment::BOOT) < ARRIVAL_TIME { Moment::BOOT } else { since - LOOK };
             let is_excused = match excuse {
                 Excuse::None => false,
                 Excuse::TcpArrival => evidence.members.newest >= Some(published),
@@ -106,7 +118,8 @@ impl Watch {
     fn note_stun_demand(&mut self, view: &TailnetView, &Evidence { now, members, last_stun, .. }: &Evidence) {
         self.stun_due.take_if(|due| last_stun >= *due);
         // A control server's restart also brings nodes online, so this counts only if STUN never worked.
-        if std::mem::replace(&mut self.arrivals, view.arrivals) < view.arrivals && last_stun == Moment::START {
+        if std::mem::replace(&mut self.arrivals, view.arrivals) < view.arrivals && last_stun == Moment::START
+        {
             self.stun_due.get_or_insert(now);
         }
         if std::mem::replace(&mut self.packets, members.packets) < members.packets {
@@ -125,14 +138,18 @@ mod tests {
     use crate::control::directory::MapServer;
 
     /// The kinds that stand after a minute of looks. `evidence` is given the number of each.
-    fn after_a_minute(excuse: Option<Excuse>, evidence: impl Fn(u64, Moment) -> (Members, Moment)) -> Vec<Kind> {
+    fn after_a_minute(
+        excuse: Option<Excuse>,
+        evidence: impl Fn(u64, Moment) -> (Members, Moment),
+    ) -> Vec<Kind> {
         let server = MapServer { derp_port: Some(443), stun_port: Some(3478), ..MapServer::default() };
         let view = TailnetView { servers: vec![server], online: 2, ..TailnetView::default() };
         let mut watch = Watch::default();
         let looks = (0..12).map(|number| {
             let now = Moment::BOOT + LOOK * (100 + number);
             let (members, last_stun) = evidence(number.into(), now);
-            let differences = Vec::from_iter(excuse.map(|it| (Kind::MapDisagrees.failure("", "", "", ""), it)));
+            let differences =
+                Vec::from_iter(excuse.map(|it| (Kind::MapDisagrees.failure("", "", "", ""), it)));
             let comparison = Comparison { listed: view.servers.first(), differences };
             watch.look(&view, comparison, &Evidence { now, members, last_stun, is_meshed: false })
         });
@@ -152,7 +169,10 @@ mod tests {
     fn only_a_node_that_came_by_the_new_map_excuses_it_and_never_a_wrong_pin() {
         let since = |newest| (Members { newest: Some(newest), packets: 0 }, Moment::START);
         assert_eq!(after_a_minute(Some(Excuse::TcpArrival), |_, now| since(now)), []);
-        assert_eq!(after_a_minute(Some(Excuse::TcpArrival), |_, _| since(Moment::BOOT)), [Kind::MapDisagrees]);
+        assert_eq!(
+            after_a_minute(Some(Excuse::TcpArrival), |_, _| since(Moment::BOOT)),
+            [Kind::MapDisagrees]
+        );
         assert_eq!(after_a_minute(Some(Excuse::None), |_, now| since(now)), [Kind::MapDisagrees]);
     }
 }

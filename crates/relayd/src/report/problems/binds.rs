@@ -23,7 +23,13 @@ pub(super) struct Side {
     pub reaches_stun: bool,
 }
 
-pub(super) fn check(attempts: &[Attempt], last_bind: Moment, port: u16, advertised: &[SocketAddr], now: Moment) -> Vec<Finding> {
+pub(super) fn check(
+    attempts: &[Attempt],
+    last_bind: Moment,
+    port: u16,
+    advertised: &[SocketAddr],
+    now: Moment,
+) -> Vec<Finding> {
     let overdue = || attempts.iter().filter(|attempt| now.since(attempt.since) >= ANSWER_TIME);
     let unbound: Vec<_> = overdue()
         .filter(|attempt| attempt.since > last_bind && !attempt.sides.iter().any(|side| side.is_bound))
@@ -32,7 +38,9 @@ pub(super) fn check(attempts: &[Attempt], last_bind: Moment, port: u16, advertis
     if !unbound.is_empty() && (has_working_udp || now.since(last_bind) > UDP_PROOF) {
         let cause = match has_working_udp {
             true => "Their UDP does reach STUN, so a firewall blocks this port, or the addresses are wrong.",
-            false => "A firewall blocks this port, the addresses are wrong, or all of those clients' networks block UDP.",
+            false => {
+                "A firewall blocks this port, the addresses are wrong, or all of those clients' networks block UDP."
+            }
         };
         return vec![Kind::NobodyBinds.failure(
             "",
@@ -44,14 +52,20 @@ pub(super) fn check(attempts: &[Attempt], last_bind: Moment, port: u16, advertis
 
     // A later bind shows that the machine's network lets UDP out again.
     let has_bound_since = |name: &str, since| {
-        let later = attempts.iter().filter(|attempt| attempt.since >= since).flat_map(|attempt| &attempt.sides);
+        let later =
+            attempts.iter().filter(|attempt| attempt.since >= since).flat_map(|attempt| &attempt.sides);
         later.into_iter().any(|side| side.is_bound && side.name.as_deref() == Some(name))
     };
     let mut names = BTreeSet::new();
     for attempt in overdue() {
         let is_port_proven = attempt.sides.iter().any(|side| side.is_bound);
-        let failed = attempt.sides.iter().filter(|side| !side.is_bound && (is_port_proven || !side.reaches_stun));
-        names.extend(failed.filter_map(|side| side.name.as_deref()).filter(|name| !has_bound_since(name, attempt.since)));
+        let failed =
+            attempt.sides.iter().filter(|side| !side.is_bound && (is_port_proven || !side.reaches_stun));
+        names.extend(
+            failed
+                .filter_map(|side| side.name.as_deref())
+                .filter(|name| !has_bound_since(name, attempt.since)),
+        );
     }
     let finding = |name: &str| {
         Kind::ClientUdp.warning(
@@ -75,11 +89,17 @@ mod tests {
         let at = |seconds| Moment::BOOT + Duration::from_secs(seconds);
         let attempt = |since, bound: [bool; 2], reaches_stun| Attempt {
             since: at(since),
-            sides: [0, 1].map(|side| Side { name: Some(["a", "b"][side].into()), is_bound: bound[side], reaches_stun }),
+            sides: [0, 1].map(|side| Side {
+                name: Some(["a", "b"][side].into()),
+                is_bound: bound[side],
+                reaches_stun,
+            }),
         };
         let found = |attempts: &[Attempt], last_bind| {
             let findings = check(attempts, last_bind, 7777, &[], at(100));
-            Vec::from_iter(findings.into_iter().map(|finding| format!("{:?} {}", finding.kind, finding.subject)))
+            Vec::from_iter(
+                findings.into_iter().map(|finding| format!("{:?} {}", finding.kind, finding.subject)),
+            )
         };
         assert!(found(&[attempt(95, [false; 2], true), attempt(50, [true; 2], true)], at(50)).is_empty());
         assert_eq!(found(&[attempt(80, [false; 2], true)], at(50)), ["NobodyBinds "]);

@@ -58,7 +58,13 @@ impl Kind {
     }
 
     /// `subject` tells it from others of its kind, and stays the same while it lasts.
-    pub(super) fn warning(self, subject: impl Display, seen: impl Display, cause: &str, fix: &str) -> Finding {
+    pub(super) fn warning(
+        self,
+        subject: impl Display,
+        seen: impl Display,
+        cause: &str,
+        fix: &str,
+    ) -> Finding {
         Finding {
             kind: self,
             subject: subject.to_string(),
@@ -69,7 +75,13 @@ impl Kind {
         }
     }
 
-    pub(super) fn failure(self, subject: impl Display, seen: impl Display, cause: &str, fix: &str) -> Finding {
+    pub(super) fn failure(
+        self,
+        subject: impl Display,
+        seen: impl Display,
+        cause: &str,
+        fix: &str,
+    ) -> Finding {
         Finding { is_failure: true, ..self.warning(subject, seen, cause, fix) }
     }
 }

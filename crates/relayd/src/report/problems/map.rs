@@ -33,9 +33,16 @@ pub(super) fn compare<'a>(own: &DerpMap, pins: &[String], view: &'a TailnetView)
         let at_port = is_at_host(server) && server.derp_port == own.derp_port;
         // On the same host, another pin and another port is another server.
         let at_host = is_at_host(server) && (pin_of(server).is_none() || server.region == own.region);
-        (has_own_pin(server) && at_port, has_own_pin(server), at_port, at_host, view.own_region == Some(server.region))
+        (
+            has_own_pin(server) && at_port,
+            has_own_pin(server),
+            at_port,
+            at_host,
+            view.own_region == Some(server.region),
+        )
     };
-    let Some(listed) = view.servers.iter().max_by_key(likeness).filter(|best| likeness(best) != Default::default())
+    let Some(listed) =
+        view.servers.iter().max_by_key(likeness).filter(|best| likeness(best) != Default::default())
     else {
         let rivals: Vec<_> = view.servers.iter().filter(|server| server.region == own.region).collect();
         let finding = match rivals.is_empty() {
@@ -64,7 +71,8 @@ pub(super) fn compare<'a>(own: &DerpMap, pins: &[String], view: &'a TailnetView)
     let mut differ = |what: &str, theirs: &dyn Display, ours: &dyn Display, excuse| {
         let seen = format!("the DERP map of {tailnet} gives the {what} {theirs}, and this relay has {ours}");
         let cause = "The published entry is mistyped or out of date, so nodes cannot use it.";
-        differences.push((Kind::MapDisagrees.failure(format!("{tailnet} {what}"), seen, cause, PUBLISH), excuse));
+        differences
+            .push((Kind::MapDisagrees.failure(format!("{tailnet} {what}"), seen, cause, PUBLISH), excuse));
     };
     let or_none = |value: Option<String>| value.unwrap_or_else(|| "none".into());
     if own.derp_port.is_some() && !listed.is_unchecked && !has_own_pin(listed) {
@@ -99,7 +107,9 @@ fn pin_of(server: &MapServer) -> Option<String> {
 fn leads_to(server: &MapServer, host: &Host) -> bool {
     let is_named = Host::parse(server.host.trim_matches(['[', ']'])).is_ok_and(|named| named == *host);
     match host {
-        Host::Ip(ip) if server.ips.iter().any(|other| other.is_ipv4() == ip.is_ipv4()) => server.ips.contains(ip),
+        Host::Ip(ip) if server.ips.iter().any(|other| other.is_ipv4() == ip.is_ipv4()) => {
+            server.ips.contains(ip)
+        }
         _ => is_named,
     }
 }
@@ -137,7 +147,10 @@ mod tests {
         assert_eq!(found(|it| it.ips = vec![[192, 0, 2, 9].into()]), disagrees("address"));
         assert_eq!(found(|it| it.derp_port = Some(8443)), disagrees("DERP port"));
         assert_eq!(found(|it| it.stun_port = Some(3479)), disagrees("STUN port"));
-        assert_eq!(found(|it| *it = MapServer { region: 900, ..MapServer::default() }), [(Kind::RegionTaken, "t".into())]);
+        assert_eq!(
+            found(|it| *it = MapServer { region: 900, ..MapServer::default() }),
+            [(Kind::RegionTaken, "t".into())]
+        );
         assert_eq!(found(|it| *it = MapServer::default()), [(Kind::NotInMap, "t".into())]);
     }
 }

@@ -81,12 +81,15 @@ impl Monitor {
         let mut members = HashMap::<Arc<str>, Members>::new();
         // Mesh peers, the doctor's guests and the relay's own nodes have no pass.
         for (account, pass) in derp.core.table.accounts().iter().filter_map(|it| Some((it, it.pass()?))) {
-            for connection in account.connections().iter().filter(|connection| connection.address.port() != 0) {
+            for connection in account.connections().iter().filter(|connection| connection.address.port() != 0)
+            {
                 clients.push(connection.address.ip().to_canonical());
-                if let Some(tailnet) = pass.tenant.clone().filter(|_| pass.admitted_by == AdmittedBy::Netmap) {
+                if let Some(tailnet) = pass.tenant.clone().filter(|_| pass.admitted_by == AdmittedBy::Netmap)
+                {
                     let members = members.entry(tailnet).or_default();
                     members.newest = members.newest.max(Some(connection.since));
-                    members.packets += if connection.is_home() { connection.received.packets.get() } else { 0 };
+                    members.packets +=
+                        if connection.is_home() { connection.received.packets.get() } else { 0 };
                 }
             }
         }
@@ -99,7 +102,8 @@ impl Monitor {
             let text = (!clients.is_empty()).then(|| fs::read_to_string(format!("/proc/net/{table}")));
             text.and_then(Result::ok).unwrap_or_default()
         });
-        let mut findings = Vec::from_iter(addresses::gateway(&addresses::default_gateways(&routes.concat()), &clients));
+        let mut findings =
+            Vec::from_iter(addresses::gateway(&addresses::default_gateways(&routes.concat()), &clients));
         if snapshot.facts.addresses.peer_relay.is_some() {
             findings.extend(addresses::advertised(&snapshot.advertised, identity.host.as_ref(), &clients));
         }
@@ -136,10 +140,14 @@ impl Monitor {
             }
         };
         let attempt = |(end, endpoint): (Moment, EndpointSession)| {
-            endpoint.requester.map(|_| binds::Attempt { since: end - endpoint.age, sides: endpoint.sides.each_ref().map(side) })
+            endpoint.requester.map(|_| binds::Attempt {
+                since: end - endpoint.age,
+                sides: endpoint.sides.each_ref().map(side),
+            })
         };
         let records = udp.peer_relay.history.records(now).into_iter();
-        let failed = records.filter(|record| record.age < RECENT && record.reason == EndpointEnd::NeverBound.label());
+        let failed =
+            records.filter(|record| record.age < RECENT && record.reason == EndpointEnd::NeverBound.label());
         let ended = failed.filter_map(|record| Some((now - record.age, record.endpoint?)));
         let live = udp.peer_relay.endpoints(now).into_iter().map(|endpoint| (now, endpoint));
         let attempts: Vec<_> = live.chain(ended).filter_map(attempt).collect();
@@ -149,15 +157,24 @@ impl Monitor {
     fn of_services(&self, now: Moment) -> Vec<Finding> {
         let Reporter { udp, identity, metering, admission, directory, refused_reload, .. } = &*self.reporter;
         let mut findings = identity.certificate_health().map(services::certificate).unwrap_or_default();
-        findings.extend(metering.limiter.terms().spent_groups().map(|who| services::over_quota(&who.to_string())));
+        findings.extend(
+            metering.limiter.terms().spent_groups().map(|who| services::over_quota(&who.to_string())),
+        );
         let calls = udp.hub.iter().flat_map(|hub| hub.unanswered_calls());
         findings.extend(calls.filter_map(|(name, calls)| services::hub_member(&name, calls, now)));
         findings.extend(refused_reload.lock().as_ref().map(|why| {
             let cause = "The relay runs on with its old options, and no key was revoked.";
-            Kind::RefusedReload.warning("", format!("a reload was refused: {why}"), cause, "Correct that, and reload.")
+            Kind::RefusedReload.warning(
+                "",
+                format!("a reload was refused: {why}"),
+                cause,
+                "Correct that, and reload.",
+            )
         }));
-        let unlisted = admission.unlisted_keys().into_iter().filter(|(key, _)| directory.tenant_of(key).is_none());
-        let unlisted: Vec<_> = unlisted.map(|(key, address)| format!("{key} from {}", address.ip())).collect();
+        let unlisted =
+            admission.unlisted_keys().into_iter().filter(|(key, _)| directory.tenant_of(key).is_none());
+        let unlisted: Vec<_> =
+            unlisted.map(|(key, address)| format!("{key} from {}", address.ip())).collect();
         findings.extend((!unlisted.is_empty()).then(|| {
             Kind::NodesHidden.warning(
                 "",
@@ -198,12 +215,15 @@ impl Memory {
         let mut before = std::mem::take(&mut self.raised);
         let mut problems = Vec::new();
         for alike in findings.chunk_by(|a, b| a.kind == b.kind) {
-            for Finding { kind, subject, is_failure, seen, cause, fix } in alike.iter().take(PROBLEMS_OF_A_KIND).cloned() {
+            for Finding { kind, subject, is_failure, seen, cause, fix } in
+                alike.iter().take(PROBLEMS_OF_A_KIND).cloned()
+            {
                 let earlier = before.remove(&(kind.index(), subject.clone())).map(|(since, _)| since);
                 let since = earlier.unwrap_or(now);
                 self.raised.insert((kind.index(), subject), (since, seen.clone()));
                 let age = now.since(since);
-                let problem = Problem { kind: kind.label(), check: kind.check(), is_failure, seen, cause, fix, age };
+                let problem =
+                    Problem { kind: kind.label(), check: kind.check(), is_failure, seen, cause, fix, age };
                 match (earlier, is_failure) {
                     (None, true) => tracing::error!(kind = problem.kind, "problem: {problem}"),
                     (None, false) => tracing::warn!(kind = problem.kind, "problem: {problem}"),

@@ -9,16 +9,21 @@ use crate::TailnetSession;
 use crate::base::identity::CertificateHealth;
 use crate::report::snapshot::Snapshot;
 
-pub(super) fn certificate(CertificateHealth { valid, misses, renewal_error }: CertificateHealth) -> Vec<Finding> {
+pub(super) fn certificate(
+    CertificateHealth { valid, misses, renewal_error }: CertificateHealth,
+) -> Vec<Finding> {
     let mut findings = Vec::new();
     let kind = Kind::Certificate;
-    let cause = renewal_error.as_ref().map_or("It was not renewed.".into(), |error| format!("Renewal fails: {error}."));
+    let cause = renewal_error
+        .as_ref()
+        .map_or("It was not renewed.".into(), |error| format!("Renewal fails: {error}."));
     let fix = "Renew it. relayd takes up new files by itself.";
     match valid {
         Some(valid) if valid.contains(&0) => {
             let seen = format!("the certificate has {:.1} days left", valid.end as f64 / 86_400.0);
             let is_late = (valid.end as f64) < CERTIFICATE_OVERDUE * (valid.end - valid.start) as f64;
-            findings.extend((is_late || renewal_error.is_some()).then(|| kind.warning("end", seen, &cause, fix)));
+            findings
+                .extend((is_late || renewal_error.is_some()).then(|| kind.warning("end", seen, &cause, fix)));
         }
         Some(valid) if valid.start > 0 => findings.push(kind.failure(
             "start",
@@ -26,11 +31,22 @@ pub(super) fn certificate(CertificateHealth { valid, misses, renewal_error }: Ce
             "This host's clock, or its issuer's, is wrong.",
             "Correct the clock.",
         )),
-        Some(_) => findings.push(kind.failure("none", "the certificate has expired, so clients refuse DERP", &cause, fix)),
+        Some(_) => findings.push(kind.failure(
+            "none",
+            "the certificate has expired, so clients refuse DERP",
+            &cause,
+            fix,
+        )),
         None => {
-            let cause = renewal_error.map_or("The first order is under way.".into(), |error| format!("The order fails: {error}."));
+            let cause = renewal_error
+                .map_or("The first order is under way.".into(), |error| format!("The order fails: {error}."));
             let fix = "Check that the name leads here, and that TCP port 443 or 80 is open.";
-            return vec![kind.failure("none", "there is no certificate yet, so clients refuse DERP", &cause, fix)];
+            return vec![kind.failure(
+                "none",
+                "there is no certificate yet, so clients refuse DERP",
+                &cause,
+                fix,
+            )];
         }
     }
     findings.extend(misses.map(|host| {
@@ -49,7 +65,12 @@ pub(super) fn of_snapshot(snapshot: &Snapshot) -> Vec<Finding> {
     let mut findings = Vec::new();
     for verifier in &snapshot.verifiers_down {
         let cause = "New nodes cannot be checked.";
-        findings.push(Kind::Verifier.failure(verifier, format!("{verifier} is down"), cause, "Start it; the log has its answer."));
+        findings.push(Kind::Verifier.failure(
+            verifier,
+            format!("{verifier} is down"),
+            cause,
+            "Start it; the log has its answer.",
+        ));
     }
     let tenants = stats.tenant_usage.iter().map(|(name, usage)| (false, name.as_str(), usage));
     for (is_failure, whose, usage) in [(true, "the relay", &stats.usage)].into_iter().chain(tenants) {
@@ -61,7 +82,12 @@ pub(super) fn of_snapshot(snapshot: &Snapshot) -> Vec<Finding> {
         let name = link.address.map_or(link.peer.clone(), |address| format!("{} at {address}", link.peer));
         findings.extend(link.problem.as_ref().map(|problem| {
             let seen = format!("the mesh link to {name} is down: {problem}");
-            Kind::Mesh.failure(&name, seen, "Clients of the two servers cannot reach each other.", "relayd keeps trying.")
+            Kind::Mesh.failure(
+                &name,
+                seen,
+                "Clients of the two servers cannot reach each other.",
+                "relayd keeps trying.",
+            )
         }));
     }
     let has_settled = snapshot.at.since(Moment::BOOT) >= ARRIVAL_TIME;
@@ -70,25 +96,46 @@ pub(super) fn of_snapshot(snapshot: &Snapshot) -> Vec<Finding> {
     }
     for port in &sessions.forwarded_ports {
         let seen = match port.address {
-            None if has_settled => format!("{}, the target of {}, does not resolve", port.target, port.listen),
+            None if has_settled => {
+                format!("{}, the target of {}, does not resolve", port.target, port.listen)
+            }
             Some(address) if port.is_silent => {
-                format!("clients call at {}, and its target {} does not answer at {address}", port.listen, port.target)
+                format!(
+                    "clients call at {}, and its target {} does not answer at {address}",
+                    port.listen, port.target
+                )
             }
             _ => continue,
         };
         let cause = "The target is down, a firewall is in the way, or it does not know these clients' keys.";
-        findings.push(Kind::SilentTarget.warning(port.listen, seen, cause, "Check its name, its port and its peers."));
+        findings.push(Kind::SilentTarget.warning(
+            port.listen,
+            seen,
+            cause,
+            "Check its name, its port and its peers.",
+        ));
     }
     if !snapshot.needs_restart.is_empty() {
-        let seen = format!("changes wait for a restart: {}", snapshot.needs_restart.join(", ").replace('_', "-"));
-        findings.push(Kind::Restart.warning("", seen, "A reload cannot apply them.", "Restart relayd, or undo them and reload."));
+        let seen =
+            format!("changes wait for a restart: {}", snapshot.needs_restart.join(", ").replace('_', "-"));
+        findings.push(Kind::Restart.warning(
+            "",
+            seen,
+            "A reload cannot apply them.",
+            "Restart relayd, or undo them and reload.",
+        ));
     }
     findings
 }
 
 pub(super) fn over_quota(whose: &str) -> Finding {
     let seen = format!("{whose} has used this month's quota");
-    Kind::Quota.warning(whose, seen, "Only disco passes until the month ends.", "Raise it, and run `relayd reload`.")
+    Kind::Quota.warning(
+        whose,
+        seen,
+        "Only disco passes until the month ends.",
+        "Raise it, and run `relayd reload`.",
+    )
 }
 
 fn tailnet(session: &TailnetSession, has_peer_relay: bool, has_settled: bool) -> Vec<Finding> {
@@ -97,7 +144,9 @@ fn tailnet(session: &TailnetSession, has_peer_relay: bool, has_settled: bool) ->
         let seen = format!("the tailnet {name} is in the state {state}");
         let cause = "The relay hears of no new node and no removal.";
         let fix = problem.as_deref().unwrap_or("Check that this host reaches the control server.");
-        return Vec::from_iter((problem.is_some() || has_settled).then(|| Kind::Tailnet.failure(name, seen, cause, fix)));
+        return Vec::from_iter(
+            (problem.is_some() || has_settled).then(|| Kind::Tailnet.failure(name, seen, cause, fix)),
+        );
     }
     let mut findings = Vec::new();
     if has_peer_relay && has_settled && home_region.is_none() {
@@ -110,10 +159,20 @@ fn tailnet(session: &TailnetSession, has_peer_relay: bool, has_settled: bool) ->
     }
     if !warnings.is_empty() {
         let seen = format!("the netmap of {name} shows a fault in the relay's node");
-        findings.push(Kind::Tailnet.warning(format!("{name} node"), seen, "Control says so:", &warnings.join("; ")));
+        findings.push(Kind::Tailnet.warning(
+            format!("{name} node"),
+            seen,
+            "Control says so:",
+            &warnings.join("; "),
+        ));
     }
     findings.extend(missing_grant.filter(|_| has_peer_relay).map(|fix| {
-        Kind::NoGrant.failure(name, format!("no node of {name} may use the peer relay"), "The policy grants none.", fix)
+        Kind::NoGrant.failure(
+            name,
+            format!("no node of {name} may use the peer relay"),
+            "The policy grants none.",
+            fix,
+        )
     }));
     findings
 }

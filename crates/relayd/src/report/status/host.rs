@@ -13,7 +13,8 @@ pub(super) fn conditions(snapshot: &Snapshot) -> Vec<Condition> {
         Some(Condition::new(problem.check, &problem.seen, Some(format!("{} {}", problem.cause, problem.fix))))
     };
     let overflows = snapshot.stats.drops.iter().filter(|row| row.reason.ends_with("_buffer_full"));
-    let overflows = format!("{} datagrams found a socket's buffer full", overflows.map(|row| row.packets).sum::<u64>());
+    let overflows =
+        format!("{} datagrams found a socket's buffer full", overflows.map(|row| row.packets).sum::<u64>());
     let none_hidden = "no client appears as a default gateway";
 
     let mut conditions = snapshot.facts.conditions.clone();

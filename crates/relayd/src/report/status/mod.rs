@@ -35,7 +35,12 @@ impl Observer {
     }
 
     /// Takes a second if nobody has asked lately, since a rate needs two looks.
-    pub async fn status(&self, reporter: &Reporter, monitor: &Monitor, mut machines: Vec<UsageRow>) -> Status {
+    pub async fn status(
+        &self,
+        reporter: &Reporter,
+        monitor: &Monitor,
+        mut machines: Vec<UsageRow>,
+    ) -> Status {
         monitor.look();
         let (snapshot, activity) = self.rates.measure(|| reporter.snapshot(Detail::Sessions)).await;
         let talkers::Activity { mut clients, mut endpoints, mut flows, mut pairs, top_talkers } = activity;
@@ -45,9 +50,9 @@ impl Observer {
         let tenants = tenants(stats, &clients);
         let host = host::conditions(&snapshot);
         let flow_count = flows.len();
- flows.truncate(STATUS_ROWS);
- pairs.truncate(STATUS_ROWS);
- machines.truncate(STATUS_ROWS);
+        flows.truncate(STATUS_ROWS);
+        pairs.truncate(STATUS_ROWS);
+        machines.truncate(STATUS_ROWS);
         clients.truncate(STATUS_ROWS);
         endpoints.truncate(STATUS_ROWS);
         let Addresses { derp, stun, peer_relay, wireguard_hub, .. } = snapshot.facts.addresses;
@@ -65,7 +70,12 @@ impl Observer {
             history: self.timeline.lock().samples(snapshot.at),
             usage: usage(&stats.usage),
             mesh: snapshot.sessions.mesh.into_iter().map(link).collect(),
-            tailnets: snapshot.sessions.tailnets.into_iter().map(|session| tailnet(session, monitor)).collect(),
+            tailnets: snapshot
+                .sessions
+                .tailnets
+                .into_iter()
+                .map(|session| tailnet(session, monitor))
+                .collect(),
             drops: drops::describe(stats),
             problems: snapshot.problems.into_iter().map(problem).collect(),
             advertised: snapshot.advertised,
@@ -112,7 +122,17 @@ fn tailnet(session: TailnetSession, monitor: &Monitor) -> Tailnet {
         name, state, peers, home_region, login_url, problem, missing_grant, warnings, ..
     } = session;
     let missing_grant = missing_grant.map(String::from);
-    Tailnet { listed_in: monitor.listed_in(&name), name, state: state.into(), peers, home_region, login_url, problem, missing_grant, warnings }
+    Tailnet {
+        listed_in: monitor.listed_in(&name),
+        name,
+        state: state.into(),
+        peers,
+        home_region,
+        login_url,
+        problem,
+        missing_grant,
+        warnings,
+    }
 }
 
 fn forward(ForwardedPort { listen, target, clients, .. }: ForwardedPort) -> Forward {
@@ -121,5 +141,13 @@ fn forward(ForwardedPort { listen, target, clients, .. }: ForwardedPort) -> Forw
 
 fn problem(Problem { kind, check, is_failure, seen, cause, fix, age }: Problem) -> status::Problem {
     let severity = if is_failure { "fail" } else { "warn" }.into();
-    status::Problem { kind: kind.into(), check: check.into(), severity, seen, cause, fix, age_seconds: age.as_secs() }
+    status::Problem {
+        kind: kind.into(),
+        check: check.into(),
+        severity,
+        seen,
+        cause,
+        fix,
+        age_seconds: age.as_secs(),
+    }
 }

@@ -10,8 +10,8 @@ use tokio::sync::Mutex;
 
 use super::pairs::Pairs;
 use crate::report::reporter::is_in_use;
-use crate::{ClientSession, EndpointSide, Machine, Sessions};
 use crate::report::snapshot::Snapshot;
+use crate::{ClientSession, EndpointSide, Machine, Sessions};
 
 /// Each list is whole, the busiest first.
 pub(super) struct Activity {
@@ -106,7 +106,7 @@ fn look(snapshot: &Snapshot, before: &Look) -> (Activity, Look) {
     top_talkers.extend(snapshot.sessions.hub_members.iter().cloned().enumerate().map(|(place, member)| {
         Talker {
             name: member.public_key,
- machine: member.machine,
+            machine: member.machine,
             address: member.address,
             tenant: Some(member.group),
             path: "wireguard_hub".into(),
@@ -133,7 +133,8 @@ fn endpoints(
     let mut endpoints = Vec::new();
     for session in &sessions.endpoints {
         let vni = session.vni;
-        let rates = [0, 1].map(|side| rate_of(Sender::Endpoint(vni, side), session.sides[side].received.bytes));
+        let rates =
+            [0, 1].map(|side| rate_of(Sender::Endpoint(vni, side), session.sides[side].received.bytes));
         let bytes_per_second = rates[0] + rates[1];
         if is_in_use(session) {
             pairs.add(session.sides.each_ref().map(name), "peer_relay", bytes_per_second);
@@ -184,9 +185,16 @@ fn flows(sessions: &Sessions, rate_of: &mut impl FnMut(Sender, u64) -> f64, pair
     flows
 }
 
-fn clients(sessions: &Sessions, rate_of: &mut impl FnMut(Sender, u64) -> f64, pairs: &mut Pairs) -> Vec<Client> {
-    let name = |it: &ClientSession| it.machine.as_ref().map(Machine::name).map_or_else(|| it.key.to_string(), String::from);
-    let by_generation: HashMap<_, _> = sessions.clients.iter().map(|client| (client.generation, client)).collect();
+fn clients(
+    sessions: &Sessions,
+    rate_of: &mut impl FnMut(Sender, u64) -> f64,
+    pairs: &mut Pairs,
+) -> Vec<Client> {
+    let name = |it: &ClientSession| {
+        it.machine.as_ref().map(Machine::name).map_or_else(|| it.key.to_string(), String::from)
+    };
+    let by_generation: HashMap<_, _> =
+        sessions.clients.iter().map(|client| (client.generation, client)).collect();
     let mut clients = Vec::new();
     for session in &sessions.clients {
         let path = match (session.is_mesh, session.on_peer_relay) {
