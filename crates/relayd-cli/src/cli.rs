@@ -1,10 +1,12 @@
 //! The whole command line, merged with the variables and the config file.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
+use clap::parser::ValueSource;
 use clap::{Arg, Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::commands::{bench, derp_map, doctor, keygen, kick, reload, tunnel, usage};
+use crate::commands::{bench, derp_map, doctor, init, keygen, kick, reload, rotate, tunnel, usage};
 use crate::config::{Layer, file, read_variables, variable_name, with_defaults};
 use crate::options::{Options, TABLES, Table};
 use crate::values::variables::{ADMIN_TOKEN_VARIABLE, variable};
@@ -51,12 +53,18 @@ pub enum Action {
     },
     /// Test a relay step by step, and say how to fix what is broken
     Doctor(doctor::Doctor),
+    /// Set a relay up: write its config and its secret, make its certificate, and print what is left to do
+    Init(init::Init),
     /// Make a private key for `relayd tunnel`, and print its public key
     Keygen(keygen::Keygen),
     /// End a machine's connections and flows now, and keep it out for a time
     Kick(kick::Kick),
+    /// Print the manual page, in roff
+    Man,
     /// Make the running relay read its options and files again, and say what changed
     Reload(reload::Reload),
+    /// Replace the self-signed certificate with no outage, and print the new DERP map entry
+    Rotate(rotate::Rotate),
     /// Show the traffic, the clients and the problems of the relay at --admin
     Status {
         /// Print the admin listener's JSON
@@ -77,18 +85,60 @@ pub fn load() -> Result<Cli, String> {
     let checked = flags.subcommand_matches("check").and_then(|check| check.get_one::<PathBuf>("file"));
     let named = checked.or_else(|| flags.get_one("config")).cloned();
     let path = named.or_else(|| variables.get("config")?.first().map(PathBuf::from));
-    let tables: Vec<_> = TABLES.iter().map(|table| (table.command)()).collect();
-    let file = path.map(|path| file::read(&path, &options, &tables)).transpose()?.unwrap_or_default();
+    // For `init` it is the file to write.
+    let path = path.filter(|_| flags.subcommand_name() != Some("init"));
+    let file = path.as_deref().map(read_file).transpose()?.unwrap_or_default();
+
     let mut layer = file.options;
     if variable(ADMIN_TOKEN_VARIABLE).is_some() {
         layer.remove("admin-token-file");
     }
     layer.extend(variables);
-    merge(layer, &file.tables).map_err(|error| error.to_string())
+    merge(layer, &file.tables, std::env::args_os()).map_err(|error| error.to_string())
 }
 
-fn merge(options: Layer, tables: &[(String, Layer)]) -> Result<Cli, clap::Error> {
-    let mut cli = Cli::from_arg_matches(&with_defaults(command(), &options).try_get_matches()?)?;
+fn read_file(path: &Path) -> Result<file::Contents, String> {
+    let options: Vec<Arg> = Cli::command().get_arguments().cloned().collect();
+    let tables: Vec<_> = TABLES.iter().map(|table| (table.command)()).collect();
+    file::read(path, &options, &tables)
+}
+
+/// What a config file says, with no flag and no variable.
+pub fn load_file(path: &Path) -> Result<(file::Contents, Options), String> {
+    let file = read_file(path)?;
+    let cli =
+        merge(file.options.clone(), &file.tables, ["relayd".into()]).map_err(|error| error.to_string())?;
+    Ok((file, cli.options))
+}
+
+/// The options that flags and variables set, as they are written. Paths are made absolute.
+pub fn given() -> Result<Layer, String> {
+    let flags = command().get_matches();
+    let options: Vec<Arg> = Cli::command().get_arguments().cloned().collect();
+    let mut given = read_variables(&options)?;
+    for option in &options {
+        let id = option.get_id().as_str();
+        let name = option.get_long().unwrap_or_default();
+        if flags.value_source(id) == Some(ValueSource::CommandLine) {
+            given.insert(
+                name.to_owned(),
+                flags.get_raw(id).into_iter().flatten().map(OsString::from).collect(),
+            );
+        }
+        let directory = std::env::current_dir().unwrap_or_default();
+        for value in given.get_mut(name).into_iter().flatten() {
+            *value = file::from_directory(option, value, &directory);
+        }
+    }
+    Ok(given)
+}
+
+fn merge(
+    options: Layer,
+    tables: &[(String, Layer)],
+    words: impl IntoIterator<Item = OsString>,
+) -> Result<Cli, clap::Error> {
+    let mut cli = Cli::from_arg_matches(&with_defaults(command(), &options).try_get_matches_from(words)?)?;
     for Table { command, add } in TABLES {
         for (name, keys) in tables.iter().filter(|(name, _)| name == command().get_name()) {
             add(&mut cli.options, &with_defaults(command(), keys).try_get_matches_from([name])?)?;

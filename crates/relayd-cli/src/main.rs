@@ -15,7 +15,7 @@ use std::process::ExitCode;
 use clap::CommandFactory;
 
 use crate::cli::{Action, Cli};
-use crate::commands::{derp_map, derper, serve, status, summary};
+use crate::commands::{derp_map, derper, manual, serve, status, summary};
 use crate::process::logging::{self, LogLevel};
 use crate::process::{Failure, output, systemd};
 
@@ -34,7 +34,7 @@ fn main() -> ExitCode {
 
 fn run() -> Result<(), Failure> {
     let inherited = systemd::inherited_listeners().map_err(Failure::Usage)?;
-    if let Some(arguments) = derper::arguments() {
+    if let Some(arguments) = derper::arguments()? {
         return derper::run(arguments, inherited);
     }
     let Cli { action, options } = cli::load().map_err(Failure::Usage)?;
@@ -59,6 +59,9 @@ fn run() -> Result<(), Failure> {
         )),
         Some(Action::DerpMap { format }) => derp_map::run(&options, format),
         Some(Action::Doctor(doctor)) => block_on(doctor.run(&options)),
+        Some(Action::Init(init)) => init.run(cli::given().map_err(Failure::Usage)?, &options, cli::load_file),
+        Some(Action::Man) => output(&manual::render(cli::command())),
+        Some(Action::Rotate(rotate)) => rotate.run(&options),
         Some(Action::Keygen(keygen)) => keygen.run(),
         Some(Action::Kick(kick)) => block_on(kick.run(&options)),
         Some(Action::Usage(usage)) => block_on(usage.run(&options)),

@@ -28,6 +28,11 @@ fn decode(bytes: &[u8]) -> Option<String> {
     Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
+/// For a file whose parser refuses what is not text.
+pub fn decode_lossy(bytes: &[u8]) -> String {
+    encoding_rs::UTF_8.decode(bytes).0.into_owned()
+}
+
 /// Escapes whatever could start a new line or steer a terminal, and leaves quotes alone.
 pub fn printable(text: &str) -> String {
     let escape =

@@ -25,6 +25,6 @@ pub use moderation::{Moderation, Wakeup};
 pub use parcel::{Command, Lane, Outbox, PacketCount, Parcel};
 pub use presence::{Marked, Watcher};
 pub use queue::{Backlog, Burst, QueueMemory, SendQueue};
-pub use reasons::{Close, Counters, Discard};
+pub use reasons::{Close, Counters, Discard, Discards};
 pub use sender::{Sender, Turn};
 pub use websocket::WebSocket;

@@ -59,6 +59,28 @@ reasons! {
     }
 }
 
+/// Dropped packets by reason, and those of them that were disco.
+#[derive(Debug, Default)]
+pub struct Discards {
+    pub all: Tally<Discard>,
+    pub disco: Tally<Discard>,
+}
+
+impl Discards {
+    pub fn add(&self, reason: Discard, packets: u64) {
+        self.all.add(reason, packets);
+    }
+
+    pub fn add_of_kind(&self, reason: Discard, packets: u64, is_disco: bool) {
+        self.all.add(reason, packets);
+        self.disco.add(reason, if is_disco { packets } else { 0 });
+    }
+
+    pub fn get(&self, reason: Discard) -> u64 {
+        self.all.get(reason)
+    }
+}
+
 /// One shard's counts.
 #[derive(Debug, Default)]
 pub struct Counters {
@@ -70,7 +92,7 @@ pub struct Counters {
     pub pings: Counter,
     /// "Not here" answers.
     pub not_here: Counter,
-    pub discards: Tally<Discard>,
+    pub discards: Discards,
     /// Packets from, and for, other servers of the region.
     pub forwarded_in: Counter,
     pub forwarded_out: Counter,

@@ -79,7 +79,7 @@ impl Sender {
                 return self.router.handle(kind, body, turn, pool);
             };
             self.router.received += PacketCount::packet(dropped);
-            turn.counters.discards.add(Discard::OverQuota, 1);
+            turn.counters.discards.add_of_kind(Discard::OverQuota, 1, looks_like_disco(dropped));
             Ok(())
         })
     }
@@ -206,7 +206,11 @@ impl Router {
         turn.counters.forwarded_in.add(1);
         let route = self.destinations.route_forwarded(destination, turn.table);
         let Some(to) = route.filter(|to| !to.is_uplink()) else {
-            return turn.counters.discards.add(Discard::UnknownDestination, 1);
+            return turn.counters.discards.add_of_kind(
+                Discard::UnknownDestination,
+                1,
+                looks_like_disco(payload),
+            );
         };
         let mesh = self.mesh.get_or_insert_default();
         mesh.note_recipient(source, destination, turn.table, turn.now);
@@ -223,7 +227,7 @@ impl Router {
     /// Answers "not here" within a rate, as derpserver's `requestPeerGoneWriteLimited` does.
     #[cold]
     fn discard(&mut self, destination: &NodeKey, payload: &[u8], turn: &mut Turn<'_>, pool: &mut Pool) {
-        turn.counters.discards.add(Discard::UnknownDestination, 1);
+        turn.counters.discards.add_of_kind(Discard::UnknownDestination, 1, looks_like_disco(payload));
         if looks_like_disco(payload) && self.not_here.take(NOT_HERE_RATE, turn.now) {
             turn.counters.not_here.add(1);
             let body = [destination.as_bytes(), &[Gone::NotHere as u8][..]];

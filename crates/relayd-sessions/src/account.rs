@@ -125,6 +125,7 @@ impl Account {
         Who {
             key: (!self.is_keyless).then_some(self.key),
             tenant: state.logins.tenant.clone(),
+            ip: state.logins.unchecked(&[]).map(|(address, _)| address.ip().to_canonical()),
             machine: state.machine.clone().or_else(|| state.default_machine.clone()),
         }
     }

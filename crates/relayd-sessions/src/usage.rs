@@ -116,6 +116,7 @@ mod tests {
         let who = |number: u32, name: Option<&str>| Who {
             key: Some(NodeKey::from_bytes(std::array::from_fn(|at| number.to_le_bytes()[at % 4]))),
             tenant: None,
+            ip: None,
             machine: name.map(|name| Machine::new(name, None, &[])),
         };
         book.add(&who(0, Some("laptop")), [1, 0, 0, 0, 0]);

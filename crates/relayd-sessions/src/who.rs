@@ -1,6 +1,7 @@
 //! Who a key is, and how a rule names it.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -19,6 +20,8 @@ pub struct Who {
     pub key: Option<NodeKey>,
     pub tenant: Option<Arc<str>>,
     pub machine: Option<Machine>,
+    /// Where its latest DERP login came from.
+    pub ip: Option<IpAddr>,
 }
 
 impl Who {
@@ -32,7 +35,7 @@ impl Who {
     }
 }
 
-/// `[TENANT/]` and then a name, `user:LOGIN`, `tag:TAG`, a node key or its start, or a WireGuard key.
+/// `[TENANT/]` and then a name, `user:LOGIN`, `tag:TAG`, a node key or its start, a WireGuard key, or an address.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Selector {
     tenant: Option<String>,
@@ -47,6 +50,7 @@ enum Subject {
     /// With `nodekey:`, in lower case.
     KeyStart(String),
     Key(NodeKey),
+    Ip(IpAddr),
 }
 
 impl Selector {
@@ -62,6 +66,7 @@ impl Selector {
             }
             Subject::KeyStart(start) => who.key.is_some_and(|key| key.to_string().starts_with(start)),
             Subject::Key(key) => who.key == Some(*key),
+            Subject::Ip(ip) => who.ip == Some(*ip),
         };
         is_subject && self.tenant.as_deref().is_none_or(|tenant| who.tenant.as_deref() == Some(tenant))
     }
@@ -83,6 +88,7 @@ impl FromStr for Selector {
         let subject = match (lower.split_once(':'), parse_key(rest)) {
             (Some(("privkey", _)), _) => return Err("that is a private key; give the public one".into()),
             _ if rest.is_empty() || rest.len() > MACHINE_NAME_BYTES + "user:".len() => None,
+            _ if let Ok(ip) = rest.parse::<IpAddr>() => Some(Subject::Ip(ip.to_canonical())),
             (None, Ok(key)) => Some(Subject::Key(NodeKey::from_bytes(key))),
             (None, Err(_)) => Some(Subject::Name(lower.clone())),
             (Some((_, "")), _) => None,
@@ -114,6 +120,7 @@ impl fmt::Display for Selector {
             }
             Subject::User(user) => write!(f, "user:{}", printable(user)),
             Subject::Key(key) => key.fmt(f),
+            Subject::Ip(ip) => ip.fmt(f),
         }
     }
 }
@@ -130,17 +137,24 @@ mod tests {
     fn each_form_matches_only_whom_it_names() {
         let key = NodeKey::from_bytes([0xff; 32]);
         let machine = Machine::new("Laptop", Some("ann@example.com"), &["tag:ci".into()]);
-        let who = Who { key: Some(key), tenant: Some("lab".into()), machine: Some(machine) };
+        let who = Who {
+            key: Some(key),
+            tenant: Some("lab".into()),
+            machine: Some(machine),
+            ip: "fd00::1".parse().ok(),
+        };
         let matches = |text: &str| text.parse::<Selector>().unwrap().matches(&who);
         let keys = [key.to_string(), key_text(key.as_bytes()), format!("lab/{}", key_text(key.as_bytes()))];
         assert!(keys.iter().all(|text| matches(text)));
         assert!(
-            [" laptop", "lab/LAPTOP", "user:Ann@example.com", "tag:ci", "nodekey:FFFFFFFF"]
+            [" laptop", "FD00::1", "lab/LAPTOP", "user:Ann@example.com", "tag:ci", "nodekey:FFFFFFFF"]
                 .into_iter()
                 .all(matches)
         );
         assert!(
-            !["lap", "home/laptop", "user:ann", "tag:c", "ci", "nodekey:fffffffe"].into_iter().any(matches)
+            !["lap", "fd00::2", "home/laptop", "user:ann", "tag:c", "ci", "nodekey:fffffffe"]
+                .into_iter()
+                .any(matches)
         );
         for wrong in ["", "lab/", "tag:", "group:a", "nodekey:ff", "nodekey:gggggggg", "privkey:ab"] {
             assert!(wrong.parse::<Selector>().is_err(), "{wrong}");

@@ -122,6 +122,8 @@ pub struct ClientInfo {
     pub mesh_key: Option<MeshKey>,
     #[serde(rename = "IsProber", skip_serializing_if = "std::ops::Not::not")]
     pub is_prober: bool,
+    #[serde(rename = "AppName", skip_serializing_if = "Option::is_none")]
+    pub app_name: Option<String>,
 }
 
 impl ClientInfo {

@@ -33,6 +33,7 @@ mod report;
 
 mod builder;
 mod flow_store;
+mod offline;
 mod relay;
 mod reload;
 mod services;

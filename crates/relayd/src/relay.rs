@@ -4,37 +4,17 @@ use std::time::Duration;
 use relayd_derp::Close;
 use relayd_runtime::Driver;
 
-use crate::api::invalid;
-use crate::base::identity::Identity;
-use crate::config::{IdentityOptions, Settings, StateOptions};
+use crate::config::{Settings, derp_map};
 use crate::control::kick;
 use crate::report::Detail;
-use crate::services::{self, Services};
-use crate::start::{self, Plan, Running};
+use crate::services::Services;
+use crate::start::{self, Running};
 use crate::{
     Addresses, Builder, DerpMap, DiscoKey, Endpoint, Error, Events, Io, MachineUsage, NodeKey, Problem,
-    Sessions, Stats, Tls,
+    Sessions, Stats,
 };
 
 impl Builder {
-    /// Finds the first fault in the settings, or in the files that they name. Opens no port and writes no file,
-    /// so [`Self::start`] can still fail on a busy port or on what the kernel refuses.
-    pub fn check(&self) -> Result<(), Error> {
-        Plan::new(&Settings { dry_run: true, ..self.0.clone() }).map(drop)
-    }
-
-    /// The DERP map entry of a relay started with these settings. Opens no port and writes no file.
-    pub fn derp_map(&self) -> Result<DerpMap, Error> {
-        let identity = IdentityOptions::parse(&self.0)?;
-        let map = DerpMap::new(identity.host.clone(), self.0.tls == Tls::Off, self.0.derp, self.0.stun)?;
-        if map.has_port_zero() {
-            return Err(invalid(
-                "port 0 is chosen anew at each start; set a fixed port, or ask the running relay",
-            ));
-        }
-        Ok(map.pinned(Identity::stored_pin(&identity, &StateOptions::of(&self.0))?))
-    }
-
     /// Binds every listener and starts serving. On an error nothing is left running.
     pub fn start(self) -> Result<Relay, Error> {
         start::start(self.0).map(|(services, running)| Relay { services, running })
@@ -73,7 +53,8 @@ impl Relay {
 
     /// The entry that tells clients about this relay. Fails if it serves neither DERP nor STUN.
     pub fn derp_map(&self) -> Result<DerpMap, Error> {
-        services::derp_map(&self.services.settings, &self.services.identity, self.services.addresses)
+        let map = derp_map(&self.services.applied.lock(), self.services.addresses)?;
+        Ok(map.pinned(self.services.identity.pins().pop()))
     }
 
     /// Counts since it started.

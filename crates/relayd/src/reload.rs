@@ -3,7 +3,7 @@
 use relayd_runtime::vital;
 
 use crate::base::metering::Policy;
-use crate::config::{Config, HubOptions, MeshOptions, Settings, SiteOptions};
+use crate::config::{Config, HubOptions, MeshOptions, Settings, SiteOptions, derp_map};
 use crate::control::admission::Sources;
 use crate::control::kick;
 use crate::start::check_ports;
@@ -74,6 +74,7 @@ impl Relay {
             services.added_services.iter().for_each(|shard| drop(shard.try_send(service.clone())));
             tokio::spawn(vital(service.maintain()));
         }
+        *services.reporter.map.lock() = derp_map(&settings, services.addresses).ok();
         kick::enforce(&services.derp, &services.udp);
         services.reporter.needs_restart.lock().clone_from(&reloaded.needs_restart);
         *applied = settings;

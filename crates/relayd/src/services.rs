@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
+use crate::Addresses;
 use crate::base::core::Core;
 use crate::base::identity::Identity;
 use crate::base::metering::Metering;
@@ -19,7 +20,6 @@ use crate::dataplane::udp::UdpService;
 use crate::flow_store::FlowStore;
 use crate::report::admin::Token;
 use crate::report::{Monitor, Reporter};
-use crate::{Addresses, DerpMap, Error, Tls};
 
 pub(crate) struct Services {
     /// As they were at the start.
@@ -44,9 +44,4 @@ pub(crate) struct Services {
     /// For each shard, the UDP services that a reload has added.
     pub added_services: Vec<mpsc::Sender<Arc<dyn UdpService>>>,
     pub front_door: OnceLock<Handle>,
-}
-
-pub(crate) fn derp_map(settings: &Settings, identity: &Identity, bound: Addresses) -> Result<DerpMap, Error> {
-    DerpMap::new(identity.host.clone(), settings.tls == Tls::Off, bound.derp, bound.stun)
-        .map(|map| map.pinned(identity.pin()))
 }

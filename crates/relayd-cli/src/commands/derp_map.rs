@@ -33,7 +33,8 @@ pub fn caveats(options: &Options) -> impl Iterator<Item = &'static str> {
     [
         (options.derp.hostname.is_none(), "no --hostname was given, so the entry has a local address"),
         (
-            derp && options.certificates.tls == Some(TlsMode::Off),
+            derp && options.certificates.tls == Some(TlsMode::Off)
+                && options.derp_map.public_derp_port.is_none(),
             "stock clients need TLS, so the entry's DERP port must be that of a proxy that ends it",
         ),
         (!derp, "this node serves STUN only, so add it to a region that also has a DERP node"),

@@ -1,6 +1,6 @@
 //! The TOML config file.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use clap::{Arg, ArgAction, Command, ValueHint};
@@ -62,7 +62,7 @@ fn entries<'a>(table: &'a DeTable<'a>) -> Vec<Entry<'a>> {
     entries
 }
 
-fn spelling(key: &str) -> String {
+pub fn spelling(key: &str) -> String {
     key.to_lowercase().replace('_', "-")
 }
 
@@ -169,8 +169,13 @@ fn convert(option: &Arg, value: &DeValue<'_>, directory: &Path) -> Result<OsStri
         }
     };
     check(option, &text)?;
+    Ok(from_directory(option, &text, directory))
+}
+
+/// Makes a relative path start at `directory`, and leaves any other kind of value alone.
+pub fn from_directory(option: &Arg, text: &OsStr, directory: &Path) -> OsString {
     if option.get_value_hint() != ValueHint::AnyPath {
-        return Ok(text);
+        return text.into();
     }
     let text = text.to_string_lossy();
     let takes_tenant =
@@ -182,7 +187,7 @@ fn convert(option: &Arg, value: &DeValue<'_>, directory: &Path) -> Result<OsStri
         (Ok(rest), Some(home)) => home.join(rest),
         _ => directory.join(path),
     });
-    Ok(value)
+    value
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@
 mod admission;
 mod certificates;
 mod derp;
+mod derp_map;
 mod mesh;
 mod proxy;
 mod rates;
@@ -37,6 +38,8 @@ pub struct Options {
     #[command(flatten)]
     pub derp: derp::Derp,
 
+    #[command(flatten)]
+    pub derp_map: derp_map::DerpMap,
     #[command(flatten)]
     pub certificates: certificates::Certificates,
 
@@ -94,6 +97,7 @@ impl Options {
     pub fn builder(&self) -> Result<Builder, String> {
         let mut builder = Relay::builder().state_dir(self.state_dir());
         builder = self.derp.configure(builder);
+        builder = self.derp_map.configure(builder);
         builder = self.certificates.configure(builder, &self.derp)?;
         builder = self.udp.configure(builder, &self.derp);
         builder = self.wireguard.configure(builder);

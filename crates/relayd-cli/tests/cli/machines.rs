@@ -6,14 +6,18 @@ fn usage_comes_as_a_table_json_or_csv_and_a_name_stays_text() {
     let key = succeeds(&mut home.relayd("keygen a"));
     home.write("keys", format!("{} lab name==1+1\u{1b}[0m user=ann", key.trim()));
     home.write("relayd.toml", "block = ['tag:lost']\n[[limit]]\nwho = 'user:ann'\nrate = '1Gbit'");
-    let (_relay, summary) = start(home.relayd(LOCAL).args(["--allow-keys-file", "keys", "--config", "relayd.toml"]));
+    let (_relay, summary) =
+        start(home.relayd(LOCAL).args(["--allow-keys-file", "keys", "--config", "relayd.toml"]));
     let ask = |command: &str| home.relayd(&format!("{command} --admin {}", field(&summary, "admin")));
     succeeds(&mut ask("doctor --client-key a"));
 
     let table = succeeds(&mut ask("usage"));
     assert!(table.contains(r"=1+1\u{1b}[0m") && table.contains("By tenant"), "{table}");
     let csv = succeeds(&mut ask("usage --format csv"));
-    assert!(csv.contains(&format!(r",lab,'=1+1\u{{1b}}[0m,ann,,{},1437,0,0,0,0,0,1437", key.trim())), "{csv}");
+    assert!(
+        csv.contains(&format!(r",lab,'=1+1\u{{1b}}[0m,ann,,{},1437,0,0,0,0,0,1437", key.trim())),
+        "{csv}"
+    );
     let json: serde_json::Value = serde_json::from_str(&succeeds(&mut ask("usage --json"))).unwrap();
     assert_eq!(json["machines"][0]["bytes"]["derp"], 1437);
     fails(&mut ask("usage --month 2001-1"), 1, &["no usage is kept for \"2001-01\""]);

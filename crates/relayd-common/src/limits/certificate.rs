@@ -30,3 +30,9 @@ pub const RENEWAL_CHECK: Duration = Duration::from_secs(3600);
 pub const HTTP_CONNECTIONS: usize = 256;
 /// The life of a plain-HTTP connection, which carries one request.
 pub const HTTP_TIME: Duration = Duration::from_secs(10);
+/// Between two looks for a self-signed certificate's rotation.
+pub const ROTATION_POLL: Duration = Duration::from_secs(2);
+/// The longest `Retry-After` of an authority that is honoured.
+pub const ACME_RETRY_AFTER_MAX: Duration = Duration::from_secs(8 * 24 * 60 * 60);
+/// Tries at one step of an order while the authority rejects its nonces.
+pub const ACME_NONCE_TRIES: usize = 10;

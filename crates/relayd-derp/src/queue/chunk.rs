@@ -1,7 +1,7 @@
 use relayd_common::limits::derp::QUEUE_AGE;
-use relayd_common::{Moment, Pool, Tally};
+use relayd_common::{Moment, Pool};
 
-use crate::{Discard, PacketCount, Parcel};
+use crate::{Discard, Discards, PacketCount, Parcel};
 
 /// Whole frames in one buffer, which are written or dropped together.
 #[derive(Debug, Default)]
@@ -28,7 +28,12 @@ impl Chunk {
         now.since(self.since) > QUEUE_AGE
     }
 
-    pub fn discard(self, reason: Discard, pool: &mut Pool, discards: &Tally<Discard>) {
+    pub fn discard_disco(self, reason: Discard, pool: &mut Pool, discards: &Discards) {
+        discards.disco.add(reason, self.load.packets.into());
+        self.discard(reason, pool, discards);
+    }
+
+    pub fn discard(self, reason: Discard, pool: &mut Pool, discards: &Discards) {
         discards.add(reason, self.load.packets.into());
         pool.give(self.frames);
     }

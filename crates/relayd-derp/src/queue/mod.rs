@@ -8,17 +8,17 @@ mod shed;
 #[cfg(test)]
 mod tests;
 
+use relayd_common::Moment;
 use relayd_common::limits::derp::{
     CONTROL_LANE_BYTES, DISCO_LANE_BYTES, QUEUE_AGE, QUEUE_BEHIND, QUEUE_BYTES,
 };
 use relayd_common::limits::shard::{WRITE_BUFFERS, WRITE_BYTES};
-use relayd_common::{Moment, Tally};
 
 pub use self::burst::Burst;
 use self::chunk::Chunk;
 use self::flows::Flows;
 pub use self::memory::QueueMemory;
-use crate::{Discard, Lane, PacketCount, Parcel};
+use crate::{Discard, Discards, Lane, PacketCount, Parcel};
 
 /// How a queue stands for the sender that has just added to it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -74,7 +74,7 @@ impl SendQueue {
         &mut self,
         parcel: Parcel,
         memory: &mut QueueMemory,
-        discards: &Tally<Discard>,
+        discards: &Discards,
         now: Moment,
     ) -> Backlog {
         if self.is_empty() {
@@ -112,7 +112,7 @@ impl SendQueue {
         spared: usize,
         reason: Discard,
         memory: &mut QueueMemory,
-        discards: &Tally<Discard>,
+        discards: &Discards,
     ) {
         while self.bytes() > level
             && let Some(chunk) = self.data.pop_heaviest(spared, memory)
@@ -120,7 +120,7 @@ impl SendQueue {
             chunk.discard(reason, &mut memory.pool, discards);
         }
         if self.bytes() > level && self.disco.frames.capacity() > spared {
-            std::mem::take(&mut self.disco).discard(reason, &mut memory.pool, discards);
+            std::mem::take(&mut self.disco).discard_disco(reason, &mut memory.pool, discards);
         }
         self.settle(memory);
     }
@@ -131,7 +131,7 @@ impl SendQueue {
         &mut self,
         batch: &mut Vec<Vec<u8>>,
         memory: &mut QueueMemory,
-        discards: &Tally<Discard>,
+        discards: &Discards,
         now: Moment,
     ) -> PacketCount {
         self.take_up_to(usize::MAX, batch, memory, discards, now)
@@ -144,7 +144,7 @@ impl SendQueue {
         most: usize,
         batch: &mut Vec<Vec<u8>>,
         memory: &mut QueueMemory,
-        discards: &Tally<Discard>,
+        discards: &Discards,
         now: Moment,
     ) -> PacketCount {
         self.drop_stale(memory, discards, now);
@@ -169,7 +169,7 @@ impl SendQueue {
     }
 
     #[inline]
-    pub fn drop_stale(&mut self, memory: &mut QueueMemory, discards: &Tally<Discard>, now: Moment) {
+    pub fn drop_stale(&mut self, memory: &mut QueueMemory, discards: &Discards, now: Moment) {
         if now.since(self.waiting_since) > QUEUE_AGE {
             // A light sender's packets are late only for the others' sake. They go once those have gone.
             self.drop_while(
@@ -183,7 +183,7 @@ impl SendQueue {
     }
 
     /// Empties the queue of a receiver that has left.
-    pub fn abandon(&mut self, memory: &mut QueueMemory, discards: &Tally<Discard>) {
+    pub fn abandon(&mut self, memory: &mut QueueMemory, discards: &Discards) {
         memory.pool.give(std::mem::take(&mut self.control).frames);
         self.drop_while(0, |_| true, Discard::ReceiverGone, memory, discards);
     }
@@ -205,10 +205,10 @@ impl SendQueue {
         doomed: impl Fn(&Chunk) -> bool,
         reason: Discard,
         memory: &mut QueueMemory,
-        discards: &Tally<Discard>,
+        discards: &Discards,
     ) {
         if doomed(&self.disco) {
-            std::mem::take(&mut self.disco).discard(reason, &mut memory.pool, discards);
+            std::mem::take(&mut self.disco).discard_disco(reason, &mut memory.pool, discards);
         }
         self.data.drop_while(spared, doomed, memory, |chunk, memory| {
             chunk.discard(reason, &mut memory.pool, discards)

@@ -2,11 +2,11 @@
 
 use std::ops::DerefMut;
 
+use relayd_common::Moment;
 use relayd_common::limits::derp::LIGHT_FLOW_BYTES;
-use relayd_common::{Moment, Tally};
 
 use super::{QueueMemory, SendQueue};
-use crate::Discard;
+use crate::{Discard, Discards};
 
 impl QueueMemory {
     /// Drops packets until an eighth of the budget is free, so that a look at every queue is rare.
@@ -17,7 +17,7 @@ impl QueueMemory {
     pub fn shed(
         &mut self,
         queues: &mut [impl DerefMut<Target = SendQueue>],
-        discards: &Tally<Discard>,
+        discards: &Discards,
         now: Moment,
     ) {
         for (only_behind, spared) in [(true, LIGHT_FLOW_BYTES), (true, 0), (false, 0)] {

@@ -11,7 +11,7 @@ use super::*;
 struct Rig {
     queue: SendQueue,
     memory: QueueMemory,
-    discards: Tally<Discard>,
+    discards: Discards,
     now: Moment,
     next_number: u32,
 }
@@ -21,7 +21,7 @@ impl Rig {
         Self {
             queue: SendQueue::default(),
             memory: QueueMemory::new(Pool::default(), budget),
-            discards: Tally::default(),
+            discards: Discards::default(),
             now: Moment::START,
             next_number: 0,
         }

@@ -12,6 +12,8 @@ pub struct Applicant {
     pub key: NodeKey,
     /// Where it connects from.
     pub address: SocketAddr,
+    /// What its program calls itself, which proves nothing. It is known only at a login, and not in a later check.
+    pub app_name: Option<String>,
 }
 
 /// The answer to an [`Applicant`].

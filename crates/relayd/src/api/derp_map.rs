@@ -7,18 +7,43 @@ use super::Host;
 use crate::{Error, ErrorKind};
 
 /// The first of the region IDs that Tailscale leaves to its users.
-const REGION: u16 = 900;
-const REGION_NAME: &str = "relayd";
+const REGION: u32 = 900;
+const REGION_CODE: &str = "relayd";
 const HTTPS_PORT: u16 = 443;
 
 /// A DERP map of one region and one node, which tells clients how to reach a relay.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DerpMap {
     pub(crate) region: u32,
+    code: String,
+    name: String,
     pub(crate) host: Host,
+    /// At most one of each family. They replace DNS.
+    ips: Vec<IpAddr>,
     pub(crate) derp_port: Option<u16>,
     pub(crate) stun_port: Option<u16>,
     pin: Option<String>,
+    /// What clients ask for in TLS, in place of the host, to get the certificate with that pin.
+    pub(crate) server_name: Option<String>,
+}
+
+/// What the operator says of the entry.
+#[derive(Clone, Default)]
+pub(crate) struct MapOptions {
+    pub region: Option<u32>,
+    pub code: Option<String>,
+    pub name: Option<String>,
+    pub ips: Vec<IpAddr>,
+    pub derp_port: Option<u16>,
+    pub stun_port: Option<u16>,
+}
+
+/// A self-signed certificate, as the DERP map tells of it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Pinned {
+    pub pin: String,
+    /// One that a rotation made has its own.
+    pub server_name: Option<String>,
 }
 
 /// The ways to write a [`DerpMap`].
@@ -38,6 +63,7 @@ impl DerpMap {
         is_plain: bool,
         derp: Option<SocketAddr>,
         stun: Option<SocketAddr>,
+        options: &MapOptions,
     ) -> Result<Self, Error> {
         let Some(bound) = derp.or(stun).map(|address| address.ip().to_canonical()) else {
             let message = "a relay that serves neither DERP nor STUN has no DERP map entry; switch one on";
@@ -46,17 +72,35 @@ impl DerpMap {
         // Stock clients always speak TLS, so the hostname of a plain listener is that of its proxy.
         let proxied = is_plain && named.is_some();
         let local = if bound.is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { bound };
+        let host = named.unwrap_or(Host::Ip(local));
+        let region = options.region.unwrap_or(REGION);
+        // Clients show the code, so two relays should not share one.
+        let default_code =
+            if region == REGION { REGION_CODE.into() } else { format!("{REGION_CODE}-{region}") };
+        let code = options.code.clone().unwrap_or(default_code);
+        let own_ip = if let Host::Ip(ip) = host { Some(ip) } else { None };
+        let derp_port = |address: SocketAddr| if proxied { HTTPS_PORT } else { address.port() };
         Ok(Self {
-            region: REGION.into(),
-            host: named.unwrap_or(Host::Ip(local)),
-            derp_port: derp.map(|address| if proxied { HTTPS_PORT } else { address.port() }),
-            stun_port: stun.map(|address| address.port()),
+            region,
+            name: options.name.clone().unwrap_or_else(|| code.clone()),
+            code,
+            host,
+            ips: own_ip.into_iter().chain(options.ips.iter().copied()).collect(),
+            derp_port: derp.map(|address| options.derp_port.unwrap_or(derp_port(address))),
+            stun_port: stun.map(|address| options.stun_port.unwrap_or(address.port())),
             pin: None,
+            server_name: None,
         })
     }
 
-    pub(crate) fn pinned(self, pin: Option<String>) -> Self {
-        Self { pin, ..self }
+    pub(crate) fn pinned(self, pinned: Option<Pinned>) -> Self {
+        let (pin, server_name) = pinned.map(|pinned| (pinned.pin, pinned.server_name)).unzip();
+        Self { pin, server_name: server_name.flatten(), ..self }
+    }
+
+    /// Whether clients can dial it without DNS.
+    pub(crate) fn has_address(&self) -> bool {
+        !self.ips.is_empty()
     }
 
     pub(crate) fn has_port_zero(&self) -> bool {
@@ -76,11 +120,9 @@ impl DerpMap {
 
     /// The text to paste, with a final newline.
     pub fn render(&self, format: DerpMapFormat) -> String {
-        let region = vec![
-            ("RegionID", json!(REGION)),
-            ("RegionCode", json!(REGION_NAME)),
-            ("RegionName", json!(REGION_NAME)),
-        ];
+        let id = self.region;
+        let region =
+            vec![("RegionID", json!(id)), ("RegionCode", json!(self.code)), ("RegionName", json!(self.name))];
         match format {
             DerpMapFormat::Headscale => {
                 // A JSON scalar is also a YAML scalar.
@@ -89,7 +131,7 @@ impl DerpMap {
                     fields.iter().map(line).collect::<Vec<_>>().join(&format!("\n{indent}"))
                 };
                 let (region, node) = (lines(region, "    "), lines(self.node(), "        "));
-                format!("regions:\n  {REGION}:\n    {region}\n    nodes:\n      - {node}\n")
+                format!("regions:\n  {id}:\n    {region}\n    nodes:\n      - {node}\n")
             }
             DerpMapFormat::Tailscale => {
                 let object = |fields: Fields| -> Map<String, Value> {
@@ -97,28 +139,31 @@ impl DerpMap {
                 };
                 let mut region = object(region);
                 region.insert("Nodes".to_owned(), json!([object(self.node())]));
-                format!("{:#}\n", json!({ "Regions": { REGION.to_string(): region } }))
+                format!("{:#}\n", json!({ "Regions": { id.to_string(): region } }))
             }
         }
     }
 
     /// The fields of Go's `tailcfg.DERPNode`.
     fn node(&self) -> Fields {
-        let hostname = match self.host {
+        let hostname = match (&self.server_name, &self.host) {
+            (Some(name), _) => name.clone(),
             // On port 443 clients put the hostname into a URL as it is.
-            Host::Ip(IpAddr::V6(ip)) if self.derp_port == Some(HTTPS_PORT) => format!("[{ip}]"),
-            _ => self.host.to_string(),
+            (None, Host::Ip(IpAddr::V6(ip))) if self.derp_port == Some(HTTPS_PORT) => format!("[{ip}]"),
+            (None, host) => host.to_string(),
         };
         let mut node = vec![
-            ("Name", json!(format!("{REGION}a"))),
-            ("RegionID", json!(REGION)),
+            ("Name", json!(format!("{}a", self.region))),
+            ("RegionID", json!(self.region)),
             ("HostName", json!(hostname)),
         ];
         node.extend(self.pin().map(|pin| ("CertName", json!(pin))));
-        match self.host {
-            Host::Ip(IpAddr::V4(ip)) => node.extend([("IPv4", json!(ip)), ("IPv6", json!("none"))]),
-            Host::Ip(IpAddr::V6(ip)) => node.extend([("IPv4", json!("none")), ("IPv6", json!(ip))]),
-            Host::Name(_) => {}
+        // A family that is left out is looked up in DNS, which only the relay's own name is sure to be in.
+        let is_in_dns =
+            !self.has_address() || (self.server_name.is_none() && matches!(self.host, Host::Name(_)));
+        for (field, is_ipv4) in [("IPv4", true), ("IPv6", false)] {
+            let ip = self.ips.iter().find(|ip| ip.is_ipv4() == is_ipv4).map(|ip| json!(ip));
+            node.extend(ip.or((!is_in_dns).then(|| json!("none"))).map(|value| (field, value)));
         }
         node.push(self.derp_port.map_or(("STUNOnly", json!(true)), |port| ("DERPPort", json!(port))));
         node.push(("STUNPort", json!(self.stun_port.map_or(-1, i32::from))));

@@ -79,7 +79,7 @@ impl Limits {
     /// A rate and a quota that the machines which `who` names share, besides their tenant's. A key rate
     /// here replaces their tenant's.
     ///
-    /// `who` is a machine's name, `user:LOGIN`, `tag:TAG`, a node key or a WireGuard key, each with an optional
+    /// `who` is a machine's name, `user:LOGIN`, `tag:TAG`, a node key, a WireGuard key or a DERP client's address, each with an optional
     /// `TENANT/` in front.
     pub fn machines(mut self, who: impl Into<String>, limits: TenantLimits) -> Self {
         self.machines.push((who.into(), limits));

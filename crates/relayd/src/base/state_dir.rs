@@ -201,6 +201,11 @@ impl StateDir {
         // A killed writer may have left one. Making it anew sets the mode and follows no link.
         let _ = fs::remove_file(&draft);
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+        let owner = directory.metadata()?;
+        // What root writes, as in `relayd rotate`, must be readable by the service.
+        if self.own && file.metadata()?.uid() == 0 && owner.uid() != 0 {
+            let _ = std::os::unix::fs::fchown(&file, Some(owner.uid()), Some(owner.gid()));
+        }
         file.write_all(text.as_bytes())?;
         file.sync_all()?;
         fs::rename(&draft, self.path.join(name))?;
@@ -218,7 +223,7 @@ fn read_text_up_to(path: &Path, most: usize) -> Result<String, Error> {
     let read = File::open(path).and_then(|file| file.take(most as u64 + 1).read_to_end(&mut bytes));
     let problem = match &read {
         Ok(length) if *length <= most => {
-            return Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned());
+            return Ok(relayd_common::text::decode_lossy(&bytes));
         }
         Ok(_) => format!("it is larger than {most} bytes; check the path"),
         Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {

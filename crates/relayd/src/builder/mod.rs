@@ -1,6 +1,7 @@
 //! The builder's methods. Each only stores its argument, which [`crate::config`] checks.
 
 mod admission;
+mod derp_map;
 mod site;
 mod tuning;
 

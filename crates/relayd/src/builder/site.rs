@@ -31,6 +31,12 @@ impl Builder {
         self
     }
 
+    /// Answers a path that is unknown as it does `/`, which derper does, and not with 404.
+    pub fn home_on_every_path(mut self, everywhere: bool) -> Self {
+        self.0.home_on_every_path = everywhere;
+        self
+    }
+
     /// Serves metrics under derper's names at `/debug/varz`, to loopback and Tailscale addresses.
     pub fn varz(mut self, serve: bool) -> Self {
         self.0.varz = serve;

@@ -3,6 +3,7 @@
 mod admin;
 mod admission;
 mod derp;
+mod derp_map;
 mod host_and_port;
 mod identity;
 mod mesh;
@@ -23,6 +24,7 @@ use std::net::SocketAddr;
 pub(crate) use self::admin::AdminOptions;
 pub(crate) use self::admission::AdmissionOptions;
 pub(crate) use self::derp::DerpOptions;
+pub(crate) use self::derp_map::derp_map;
 pub(crate) use self::identity::{IdentityOptions, StateOptions};
 pub(crate) use self::mesh::{MeshOptions, MeshPeer};
 pub(crate) use self::metering::MeteringOptions;
@@ -68,7 +70,7 @@ impl Config {
     }
 
     pub fn parse(settings: &Settings) -> Result<Self, Error> {
-        Ok(Self {
+        let config = Self {
             runtime: RuntimeOptions::parse(settings)?,
             state: StateOptions::of(settings),
             admin: AdminOptions::parse(settings)?,
@@ -88,6 +90,7 @@ impl Config {
             identity: IdentityOptions::parse(settings)?,
             #[cfg(feature = "tailnet")]
             tailnets: tailnet::parse(settings)?,
-        })
+        };
+        derp_map::parse(settings).map(|_| config)
     }
 }

@@ -1,6 +1,6 @@
 //! Every option as the builder was given it, and whether a reload applies it.
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,6 +35,12 @@ settings! {
     tls: Tls = live_within_its_kind,
     stun: Option<SocketAddr> = restart("stun"),
     peer_relay: Option<SocketAddr> = restart("peer_relay"),
+    region_id: Option<u32> = live("region_id"),
+    region_code: Option<String> = live("region_code"),
+    region_name: Option<String> = live("region_name"),
+    public_ips: Vec<IpAddr> = live("public_ip"),
+    public_derp_port: Option<u16> = live("public_derp_port"),
+    public_stun_port: Option<u16> = live("public_stun_port"),
     advertise: Vec<String> = live("advertise"),
     admin: Option<SocketAddr> = restart("admin"),
     admin_token: Option<String> = live("admin_token"),
@@ -56,6 +62,7 @@ settings! {
     keep_file_limit: bool = restart("raise_file_limit"),
     proxy_header: Option<ProxyHeader> = live("proxy_header"),
     home: Home = restart("home"),
+    home_on_every_path: bool = restart("home_on_every_path"),
     retired: bool = restart("retired"),
     bootstrap_dns: Vec<String> = restart("bootstrap_dns"),
     unpublished_bootstrap_dns: Vec<String> = restart("unpublished_bootstrap_dns"),

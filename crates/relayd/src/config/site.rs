@@ -14,6 +14,7 @@ use crate::{Error, Home};
 #[derive(Clone)]
 pub(crate) struct SiteOptions {
     pub shows_home_page: bool,
+    pub home_on_every_path: bool,
     /// Where the home page redirects to.
     pub location: Option<HeaderValue>,
     pub retired: bool,
@@ -50,6 +51,7 @@ impl SiteOptions {
         Ok(Self {
             shows_home_page: settings.home == Home::Page,
             location: if let Home::Redirect(url) = &settings.home { Some(location(url)?) } else { None },
+            home_on_every_path: settings.home_on_every_path,
             retired: settings.retired,
             bootstrap: published.chain(unpublished).collect::<Result<_, _>>()?,
             varz: settings.varz.then(|| VarzOptions::parse(settings)).transpose()?,

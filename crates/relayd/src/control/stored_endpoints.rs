@@ -117,8 +117,11 @@ impl StoredEndpoints {
         let Some(Some(server)) = servers.get(stored.server).cloned() else { return false };
         let mut admitted = Vec::new();
         for (key, address) in stored.parties.iter().filter_map(|&(key, address)| Some((key, address?))) {
-            let Ok(Some(account)) =
-                tokio::time::timeout(LOGIN, self.admission.readmit(Applicant { key, address })).await
+            let Ok(Some(account)) = tokio::time::timeout(
+                LOGIN,
+                self.admission.readmit(Applicant { key, address, app_name: None }),
+            )
+            .await
             else {
                 return false;
             };

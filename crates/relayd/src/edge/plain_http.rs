@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -21,13 +21,14 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::site::Pages;
+use crate::api::Host;
 use crate::base::identity::Identity;
 use crate::base::listen::accept;
 use crate::dataplane::derp::Derp;
 
 const CHALLENGES: &str = "/.well-known/acme-challenge/";
 /// Pages that are the same as on the DERP listener, as they are in derper.
-const SHARED_PAGES: [&[u8]; 2] = [b"/generate_204", b"/debug"];
+const SHARED_PAGES: [&[u8]; 3] = [b"/generate_204", b"/debug", b"*"];
 
 pub(crate) struct PlainHttp {
     pub connections: usize,
@@ -106,7 +107,12 @@ fn over_https(service: &PlainHttp, request: &Request<Incoming>) -> Option<Header
     if !matches!(*request.method(), Method::GET | Method::HEAD) || !path.starts_with('/') {
         return None;
     }
-    let asked = Authority::try_from(request.headers().get(HOST)?.as_bytes()).ok()?;
+    // A load balancer's check may be HTTP/1.0, with no Host.
+    let host = match (request.headers().get(HOST), &service.identity.host) {
+        (Some(asked), _) => Authority::try_from(asked.as_bytes()).ok()?.host().to_owned(),
+        (None, Some(Host::Ip(IpAddr::V6(ip)))) => format!("[{ip}]"),
+        (None, own) => own.as_ref()?.to_string(),
+    };
     let port = service.https_port.map(|port| format!(":{port}")).unwrap_or_default();
-    format!("https://{}{port}{path}", asked.host()).try_into().ok()
+    format!("https://{host}{port}{path}").try_into().ok()
 }

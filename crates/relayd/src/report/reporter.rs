@@ -9,6 +9,7 @@ use relayd_common::{Moment, Reason, Tally};
 use relayd_sessions::{Connection, Flow, FlowKind};
 
 use super::snapshot::{Facts, KeyCounts, MemoryPart, Process, Snapshot};
+use crate::DerpMap;
 use crate::base::budget::Shares;
 use crate::base::identity::Identity;
 use crate::base::metering::Metering;
@@ -62,6 +63,8 @@ pub(crate) struct Reporter {
     pub upgrades: Arc<Upgrades>,
     pub admin_refusals: Tally<AdminRefusal>,
     pub proxies: Arc<Proxies>,
+    /// The relay's own entry, without its pin.
+    pub map: Mutex<Option<DerpMap>>,
     /// The settings that the last reload could not change.
     pub needs_restart: Mutex<Vec<&'static str>>,
     /// Why the last reload was refused.
@@ -77,6 +80,7 @@ impl Reporter {
             budget: share.limit(),
             charged: share.used(),
         };
+        let map = self.map.lock().clone().map(|map| map.pinned(self.identity.pins().pop()));
         Snapshot {
             at,
             facts: self.facts.clone(),
@@ -97,7 +101,9 @@ impl Reporter {
             key_rate: self.metering.limiter.rules().each_tenant.key_rate,
             rate_pauses: self.metering.pauses.get(),
             usage_save_failures: self.metering.save_failures.get(),
-            pin: self.identity.pin(),
+            derp_url: map.as_ref().and_then(|map| map.url(self.identity.tls.is_some())),
+            map,
+            pin: self.identity.pins().first().map(|served| served.pin.clone()),
             memory: self.shares.parts().map(part).collect(),
             proxy_protocol: self.proxies.options().header == Some(ProxyHeader::ProxyProtocol),
             needs_restart: self.needs_restart.lock().clone(),

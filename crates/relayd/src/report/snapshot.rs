@@ -19,9 +19,6 @@ pub(crate) struct Facts {
     pub shards: usize,
     pub addresses: Addresses,
     pub server_key: NodeKey,
-    pub derp_url: Option<String>,
-    /// The relay's own entry. Its pin may have changed since.
-    pub map: Option<DerpMap>,
     /// What the host granted.
     pub conditions: Vec<Condition>,
 }
@@ -48,6 +45,10 @@ pub(crate) struct Snapshot {
     pub key_rate: Option<ByteRate>,
     pub rate_pauses: u64,
     pub usage_save_failures: u64,
+    /// The relay's own entry.
+    pub map: Option<DerpMap>,
+    pub derp_url: Option<String>,
+    /// Of the certificate that is served at that URL.
     pub pin: Option<String>,
     pub memory: Vec<MemoryPart>,
     pub room: Condition,

@@ -71,14 +71,21 @@ impl Page {
             self.gauge("derp_rate_limit_per_client_bytes_per_second", flow.rate);
             self.gauge("derp_rate_limit_per_client_burst_bytes", flow.burst);
         }
-        let drops = regroup(stats, "derp", |reason| match reason {
+        let rename = |reason| match reason {
             "unknown_destination" => Some("unknown_dest"),
             "receiver_gone" => Some("gone_disconnected"),
             "queue_full" | "memory_budget" | "stale" => Some("queue_head"),
             "control_lane_full" => None,
             own => Some(own),
-        });
-        self.counters("derp_packets_dropped", "reason", drops);
+        };
+        let disco = regroup(&snapshot.derp.disco, "derp", rename);
+        self.0 += "# TYPE derp_packets_dropped counter\n";
+        for (reason, all) in regroup(stats, "derp", rename) {
+            let disco = disco.get(reason).copied().unwrap_or(0).min(all);
+            for (kind, count) in [("disco", disco), ("other", all - disco)] {
+                self.0 += &format!("derp_packets_dropped{{reason=\"{reason}\",kind=\"{kind}\"}} {count}\n");
+            }
+        }
     }
 
     fn add_stun(&mut self, snapshot: &Snapshot) {

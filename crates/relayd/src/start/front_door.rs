@@ -111,7 +111,8 @@ impl FrontDoor {
             )));
         }
         if let Some(listener) = self.listeners.http {
-            let derp_port = services.addresses.derp.map(|address| address.port());
+            let derp_port =
+                services.settings.public_derp_port.or(services.addresses.derp.map(|address| address.port()));
             let service = plain_http::PlainHttp {
                 connections: self.shares.budget.http_connections,
                 https_port: derp_port.filter(|&port| port != 443 && services.settings.tls != Tls::Off),

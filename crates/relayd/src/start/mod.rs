@@ -31,7 +31,7 @@ use crate::base::ktls::Offload;
 use crate::base::metering::Metering;
 use crate::base::state_dir::StateDir;
 use crate::base::{listen, process};
-use crate::config::{Config, Settings};
+use crate::config::{self, Config, Settings};
 use crate::control::admission::Admission;
 use crate::control::allocator::Allocator;
 use crate::control::mesh::Mesh;
@@ -43,7 +43,7 @@ use crate::edge::front_door::Proxies;
 use crate::edge::site::{Bootstrap, Pages};
 use crate::flow_store::FlowStore;
 use crate::report::{Detail, Facts, Monitor, Reporter, varz};
-use crate::services::{self, Services};
+use crate::services::Services;
 use crate::{Addresses, Error};
 
 pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), Error> {
@@ -125,7 +125,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
     allocator.set_for_anyone(allocate_for_anyone);
     let mesh = Mesh::new(mesh, identity.clone(), derp.clone());
 
-    let map = services::derp_map(&settings, &identity, addresses).ok();
+    let map = config::derp_map(&settings, addresses).ok();
     let reporter = Arc::new(Reporter {
         facts: Arc::new(Facts {
             started: SystemTime::now(),
@@ -133,8 +133,6 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
             shards,
             addresses,
             server_key: identity.key.node_key(),
-            derp_url: map.as_ref().and_then(|map| map.url(identity.tls.is_some())),
-            map,
             conditions,
         }),
         shares: shares.clone(),
@@ -150,6 +148,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         upgrades: Arc::default(),
         admin_refusals: Tally::default(),
         proxies: Arc::new(Proxies::new(proxies)),
+        map: Mutex::new(map),
         needs_restart: Mutex::default(),
         refused_reload: Mutex::default(),
         problems: Mutex::default(),
@@ -172,7 +171,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
             identity: identity.clone(),
             admission: admission.clone(),
             derp: derp.clone(),
-            derp_port: addresses.derp.map(|address| address.port()),
+            derp_port: addresses.derp.map(|address| settings.public_derp_port.unwrap_or(address.port())),
             peer_relay: udp.peer_relay.clone(),
         }),
         applied: Mutex::new(settings.clone()),

@@ -16,7 +16,9 @@ use crate::support::udp::wait_until;
 fn with_keys(directory: &Path) -> (Builder, [SecretKey; 3]) {
     let secrets = [(); 3].map(|()| SecretKey::generate());
     let [laptop, phone, server] = secrets.each_ref().map(SecretKey::node_key);
-    let lines = format!("{laptop} lab name=laptop user=ann\n{phone} name=phone user=ann lab\n{server} name=server tag:ci");
+    let lines = format!(
+        "{laptop} lab name=laptop user=ann\n{phone} name=phone user=ann lab\n{server} name=server tag:ci"
+    );
     fs::write(directory.join("keys"), lines).unwrap();
     (builder().allow_keys_file(directory.join("keys")).state_dir(directory.join("state")), secrets)
 }
@@ -70,10 +72,13 @@ fn a_users_new_quota_counts_what_was_sent_before_it_and_spares_others() {
     let directory = tempfile::tempdir().unwrap();
     let (builder, secrets) = with_keys(directory.path());
     let relay = builder.clone().start().unwrap();
-    let [mut laptop, mut phone, mut server] = secrets.each_ref().map(|secret| Client::log_in_as(&relay, secret));
+    let [mut laptop, mut phone, mut server] =
+        secrets.each_ref().map(|secret| Client::log_in_as(&relay, secret));
     laptop.pass(&mut server, &[1; 1000]);
     laptop.ping();
-    relay.reload(builder.limits(Limits::new().machines("user:ann", TenantLimits::new().monthly_quota(1000)))).unwrap();
+    relay
+        .reload(builder.limits(Limits::new().machines("user:ann", TenantLimits::new().monthly_quota(1000))))
+        .unwrap();
 
     let (kind, text) = phone.next().unwrap();
     assert!(kind == kind::HEALTH && String::from_utf8(text).unwrap().contains("its user or tag"));
@@ -81,7 +86,12 @@ fn a_users_new_quota_counts_what_was_sent_before_it_and_spares_others() {
     phone.ping();
     server.pass(&mut phone, b"still passes");
     assert_eq!(relay.stats().dropped("derp", "over_quota"), 1);
-    assert!(relay.problems().iter().any(|problem| problem.kind == "over_quota" && problem.seen.contains("user:ann")));
+    assert!(
+        relay
+            .problems()
+            .iter()
+            .any(|problem| problem.kind == "over_quota" && problem.seen.contains("user:ann"))
+    );
 }
 
 #[test]
@@ -89,7 +99,8 @@ fn a_kick_and_a_block_end_a_machine_and_keep_it_out_until_they_are_lifted() {
     let directory = tempfile::tempdir().unwrap();
     let (builder, secrets) = with_keys(directory.path());
     let relay = builder.clone().start().unwrap();
-    let [mut laptop, mut phone, mut server] = secrets.each_ref().map(|secret| Client::log_in_as(&relay, secret));
+    let [mut laptop, mut phone, mut server] =
+        secrets.each_ref().map(|secret| Client::log_in_as(&relay, secret));
 
     assert_eq!(relay.kick("lab/Laptop", Duration::from_secs(590)).unwrap(), ["laptop"]);
     laptop.assert_closed();
@@ -112,7 +123,9 @@ fn a_kick_and_a_block_end_a_machine_and_keep_it_out_until_they_are_lifted() {
 #[test]
 fn hub_members_have_names_usage_and_can_be_kicked() {
     let builder = Relay::builder().shards(1).wireguard_hub(([127, 0, 0, 1], 0).into());
-    let name = |builder: Builder, (name, byte)| builder.wireguard_peer("home", format!("{name}={}", key_text(&[byte; 32])));
+    let name = |builder: Builder, (name, byte)| {
+        builder.wireguard_peer("home", format!("{name}={}", key_text(&[byte; 32])))
+    };
     let relay = [("nas", 1), ("pi", 2)].into_iter().fold(builder, name).start().unwrap();
     let hub = relay.addresses().wireguard_hub.unwrap();
     let _members = crate::wireguard::shake_hands(&relay, hub);

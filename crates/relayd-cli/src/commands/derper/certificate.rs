@@ -34,8 +34,10 @@ pub fn tls(flags: &Flags) -> Result<Tls, String> {
             "-hostname is an IP address; add -acme-ip-certs, or use -certmode manual for a self-signed certificate"
         }
         ("letsencrypt", false, true) => {
-            "-acme-ip-certs needs -hostname to be the IP address, because relayd serves one certificate; \
-             leave the flag out if clients connect by name"
+            tracing::warn!(
+                "-acme-ip-certs has no effect beside a DNS name: clients must connect as {hostname}"
+            );
+            return acme(flags, directory).map(Tls::Acme);
         }
         ("gcp", true, _) => "-certmode gcp needs -hostname to be a DNS name",
         _ => "-certmode must be manual, letsencrypt or gcp",

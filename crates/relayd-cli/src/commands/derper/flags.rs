@@ -17,12 +17,12 @@ enum Kind {
 
 use Kind::{Bool, Number, Text, Time, Whole};
 
-/// The name, kind, default and meaning of each flag of derper 1.102.5. An empty default may depend on the host.
+/// The name, kind, default and meaning of each flag of derper, up to 1.106. An empty default may depend on the host.
 const FLAGS: &[(&str, Kind, &str, &str)] = &[
     ("a", Text, ":443", "DERP's address; TLS if its port is 443 or -certmode is manual"),
     ("accept-connection-burst", Whole, "", "New TLS connections that may come at once"),
     ("accept-connection-limit", Number, "+Inf", "New TLS connections a second"),
-    ("ace", Bool, "false", "Refused: it serves only Tailscale's own fleet"),
+    ("ace", Bool, "false", "Ignored: it proxies only for Tailscale's own fleet"),
     ("acme-eab-key", Text, "", "The external account's HMAC key, for -certmode gcp"),
     ("acme-eab-kid", Text, "", "The external account's key ID, for -certmode gcp"),
     ("acme-email", Text, "", "The ACME account's contact"),
@@ -33,19 +33,21 @@ const FLAGS: &[(&str, Kind, &str, &str)] = &[
     ("certmode", Text, "letsencrypt", "manual, letsencrypt or gcp"),
     ("derp", Bool, "true", "Serve DERP; false leaves the other pages up"),
     ("dev", Bool, "false", "Listen on :3340 with a new key, and read TAILSCALE_DERPER_MESH_KEY"),
+    ("disallow-app-names", Text, "", "Refuse clients that give one of these app names, with commas between"),
     ("home", Text, "", "blank, or a URL to redirect / to"),
     ("hostname", Text, "derp.tailscale.com", "The name or IP address in the certificate"),
     ("http-port", Whole, "80", "The plain HTTP port beside TLS, or -1 for none"),
     ("mesh-psk-file", Text, "", "The mesh key's file, if not ~/keys/derp-mesh.key"),
     ("mesh-with", Text, "", "Mesh peers as HOST[:PORT][/DIAL_HOST], with commas between"),
     ("rate-config", Text, "", "A JSON file of rate limits, read again on SIGHUP"),
-    ("secrets-cache-dir", Text, "", "Refused: it serves only Tailscale's own fleet"),
-    ("secrets-path-prefix", Text, "", "Refused: it serves only Tailscale's own fleet"),
+    ("secrets-cache-dir", Text, "", "Ignored: it goes with -secrets-url"),
+    ("secrets-path-prefix", Text, "", "Ignored: it goes with -secrets-url"),
     ("secrets-url", Text, "", "Refused: it serves only Tailscale's own fleet"),
     ("socket", Text, "", "tailscaled's socket, for -verify-clients"),
     ("stun", Bool, "true", "Serve STUN on the IP address of -a"),
     ("stun-port", Whole, "3478", "STUN's port"),
     ("tcp-keepalive-time", Time, "10m", "How long a connection may be idle before TCP probes it"),
+    ("tcp-save-syn", Bool, "false", "Ignored: it feeds a metric that relayd lacks"),
     ("tcp-user-timeout", Time, "15s", "How long bytes may go unacknowledged"),
     ("tcp-write-timeout", Time, "2s", "How long a client may accept no bytes; 0 is for ever"),
     ("unpublished-bootstrap-dns-names", Text, "", "Names given only on request, as NAME[/TXT_RECORD]"),
@@ -56,7 +58,7 @@ const FLAGS: &[(&str, Kind, &str, &str)] = &[
 ];
 
 pub fn usage() -> String {
-    let mut text = "relayd in derper's place. It takes the flags of derper 1.102.5:\n".to_owned();
+    let mut text = "relayd in derper's place. It takes the flags of derper, up to 1.106:\n".to_owned();
     for (name, kind, default, meaning) in FLAGS {
         let value = if *kind == Bool { "" } else { " VALUE" };
         let default = if default.is_empty() { String::new() } else { format!(" [default: {default}]") };
@@ -141,6 +143,12 @@ impl Flags {
             self.given.iter().filter(|(name, value)| !read.contains(*name) && *value != default_of(name));
         unused.map(|(name, _)| *name).collect()
     }
+}
+
+/// Whether it is one of derper's flags with a single dash, which relayd's own never have.
+pub fn is_derpers(word: &str) -> bool {
+    let name = word.strip_prefix('-').and_then(|flag| flag.split('=').next());
+    FLAGS.iter().any(|flag| Some(flag.0) == name)
 }
 
 fn default_of(name: &str) -> &'static str {

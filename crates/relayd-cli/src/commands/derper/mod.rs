@@ -1,4 +1,4 @@
-//! relayd in derper's place: under the name `derper`, or as `relayd derper`.
+//! relayd in derper's place: under a name like `derper`, or as `relayd derper`.
 
 mod certificate;
 mod flags;
@@ -29,10 +29,21 @@ const IDLE_VARIABLES: [&str; 4] = [
     "TS_DERP_DISABLE_RTT_STATS",
 ];
 
-/// The words that are derper's, if this process is to be one.
-pub fn arguments() -> Option<Vec<OsString>> {
+/// The words that are derper's, if this process is to be one. It may have taken the place of a binary of any name.
+pub fn arguments() -> Result<Option<Vec<OsString>>, Failure> {
     let mut words = env::args_os();
-    (Path::new(&words.next()?).file_name()? == NAME || words.next()? == NAME).then(|| words.collect())
+    let program = words.next().unwrap_or_default();
+    let program = Path::new(&program).file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let mut words: Vec<_> = words.collect();
+    let stray = words.iter().filter_map(|word| word.to_str()).find(|word| flags::is_derpers(word));
+    match (stray, program.starts_with("relayd")) {
+        _ if words.first().is_some_and(|word| word == NAME) => Ok(Some(words.split_off(1))),
+        (Some(flag), true) => Err(Failure::Usage(format!(
+            "{} is one of derper's flags. Run `relayd derper` with those, or see relayd --help",
+            flag.split('=').next().unwrap_or_default()
+        ))),
+        (stray, is_own) => Ok((stray.is_some() || (!is_own && program.contains(NAME))).then_some(words)),
+    }
 }
 
 pub fn run(arguments: Vec<OsString>, inherited: Vec<TcpListener>) -> Result<(), Failure> {

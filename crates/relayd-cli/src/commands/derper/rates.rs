@@ -1,8 +1,10 @@
 //! `-rate-config` and the limit on new connections.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::path::Path;
 
-use relayd::Limits;
+use relayd::{Limits, TenantLimits};
 use serde_json::{Map, Value};
 
 use super::flags::Flags;
@@ -14,10 +16,15 @@ const LEAST_BURST_BYTES: u64 = 65_536 + 32;
 pub fn limits(flags: &Flags, tls: bool) -> Result<Limits, String> {
     let mut limits = Limits::new();
     if let Some(path) = flags.optional("rate-config") {
-        let rate = client_rate(&text::read(Path::new(path))?)
+        let json = text::read(Path::new(path))?;
+        let (rate, exempt) = client_rate(&json)
+            .and_then(|rate| Ok((rate, exempt_addresses(&json)?)))
             .map_err(|problem| format!("-rate-config {path}: {problem}"))?;
         if let Some((bytes_per_second, burst)) = rate {
             limits = limits.key_rate(bytes_per_second, burst);
+            let unlimited = TenantLimits::new().key_rate(u64::MAX, u64::MAX);
+            limits =
+                exempt.iter().fold(limits, |limits, ip| limits.machines(ip.to_string(), unlimited.clone()));
         }
     }
     // derper's `rateLimitedListenAndServeTLS` limits only TLS. Each of the two flags defaults to no limit.
@@ -27,6 +34,15 @@ pub fn limits(flags: &Flags, tls: bool) -> Result<Limits, String> {
         limits = limits.connection_rate(per_second, burst.unsigned_abs());
     }
     Ok(limits)
+}
+
+fn exempt_addresses(json: &str) -> Result<BTreeSet<IpAddr>, String> {
+    let fields: Map<String, Value> = serde_json::from_str(json).unwrap_or_default();
+    let listed =
+        fields.into_iter().find(|(name, _)| name.eq_ignore_ascii_case("ExemptAddrs")).unwrap_or_default();
+    let ips: Option<Vec<IpAddr>> =
+        serde_json::from_value(listed.1).map_err(|_| "ExemptAddrs must be a list of IP addresses")?;
+    Ok(ips.into_iter().flatten().map(|ip| ip.to_canonical()).collect())
 }
 
 /// Bytes a second and the burst, if there is a limit. As in derpserver's `LoadRateConfig`, the names may have
@@ -42,6 +58,7 @@ fn client_rate(json: &str) -> Result<Option<(u64, u64)>, String> {
         match name.to_ascii_lowercase().as_str() {
             "perclientratelimitbytespersec" => rate = number()?,
             "perclientrateburstbytes" => burst = number()?,
+            "exemptaddrs" => {}
             _ => tracing::warn!("the field {name:?} of -rate-config has no effect, as in derper"),
         }
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use relayd::{Builder, Relay, Tls};
+use relayd::{Builder, Relay, Tls, Verdict};
 
 use super::flags::Flags;
 use super::listeners::Listeners;
@@ -36,14 +36,13 @@ pub fn builder(flags: &Flags) -> Result<Builder, String> {
 }
 
 fn refuse_fleet_flags(flags: &Flags) -> Result<(), String> {
-    let setec = ["secrets-url", "secrets-path-prefix", "secrets-cache-dir"];
-    if let Some(name) = setec.into_iter().find(|name| flags.optional(name).is_some()) {
-        return Err(format!(
-            "-{name} is for setec, which serves Tailscale's own fleet; give the mesh key with -mesh-psk-file"
-        ));
+    if flags.optional("secrets-url").is_some() && !flags.is_on("dev") {
+        return Err(
+            "-secrets-url is for setec, which serves Tailscale's own fleet; give the mesh key with -mesh-psk-file".into()
+        );
     }
-    if flags.is_on("ace") {
-        return Err("-ace is for ACE, which serves Tailscale's own fleet; leave it out".to_owned());
+    for name in ["ace", "tcp-save-syn"].into_iter().filter(|name| flags.is_on(name)) {
+        tracing::warn!("-{name} has no effect on relayd");
     }
     Ok(())
 }
@@ -61,6 +60,15 @@ fn admission(mut builder: Builder, flags: &Flags) -> Builder {
     }
     if let Some(url) = flags.optional("verify-client-url") {
         builder = builder.verify_url(url).fail_open(flags.is_on("verify-client-url-fail-open"));
+    }
+    let refused: Vec<String> = list(flags.text("disallow-app-names")).into_iter().map(String::from).collect();
+    if !refused.is_empty() {
+        builder = builder.admission(move |applicant| {
+            std::future::ready(match applicant.app_name.is_some_and(|name| refused.contains(&name)) {
+                true => Verdict::refuse("this relay does not serve this application."),
+                false => Verdict::admit(),
+            })
+        });
     }
     builder.require_all_checks(true)
 }
@@ -99,7 +107,7 @@ fn pages(mut builder: Builder, flags: &Flags) -> Result<Builder, String> {
         builder = set(builder, Builder::varz_allow, list(&ranges));
     }
     builder = set(builder, Builder::varz_key_file, variable("TS_DEBUG_KEY_PATH"));
-    Ok(builder.home(home).retired(!flags.is_on("derp")).varz(true))
+    Ok(builder.home(home).home_on_every_path(true).retired(!flags.is_on("derp")).varz(true))
 }
 
 fn timeouts(builder: Builder, flags: &Flags) -> Result<Builder, String> {

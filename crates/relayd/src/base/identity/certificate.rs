@@ -3,15 +3,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustls::crypto::aws_lc_rs::default_provider;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::server::ParsedCertificate;
 use rustls::sign::CertifiedKey;
 use x509_parser::parse_x509_certificate;
 
+use super::generate::SERVER_NAME_PREFIX;
+use super::pem_text;
 use crate::Error;
-use crate::api::Host;
-use crate::api::storage;
+use crate::api::{Host, Pinned, storage};
 use crate::base::state_dir::read_text;
 
 /// A chain with its private key.
@@ -20,6 +20,8 @@ pub(super) struct Certificate {
     pub certified: Arc<CertifiedKey>,
     /// Only a self-signed one has a pin: an issued one is renewed, which would break it.
     pub pin: Option<String>,
+    /// The name that clients ask for, if a rotation made it.
+    pub server_name: Option<String>,
     /// In Unix seconds. None for a stand-in that no client trusts.
     pub valid: Option<Range<i64>>,
 }
@@ -27,16 +29,46 @@ pub(super) struct Certificate {
 impl Certificate {
     /// The error never quotes the text, which holds a secret.
     pub fn from_pem(chain: &str, key: &str) -> Result<Self, String> {
-        let Chain { certificates, pin, valid } = parse_chain(chain)?;
-        let key =
-            PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|_| "no whole private key was found")?;
-        match CertifiedKey::from_der(certificates, key, &default_provider()) {
-            Ok(certified) => Ok(Self { certified: Arc::new(certified), pin, valid: Some(valid) }),
-            Err(rustls::Error::InconsistentKeys(_)) => {
-                Err("the key does not belong to the certificate".into())
-            }
-            Err(cause) => Err(cause.to_string()),
+        let Chain { certificates, pin, server_name, valid, public_key } = parse_chain(chain)?;
+        let key = default_provider().key_provider.load_private_key(pem_text::private_key(key)?).map_err(|_| {
+            "the key is damaged, or is not RSA of 2048 to 8192 bits, ECDSA on P-256, P-384 or P-521, or Ed25519"
+        })?;
+        // rustls's own check refuses certificates that clients accept beside a pin, such as those of X.509 version 1.
+        if key.public_key().is_some_and(|own| *own != public_key[..]) {
+            return Err(
+                "the key does not belong to the certificate, which must come before its issuers".into()
+            );
         }
+        Ok(Self {
+            certified: Arc::new(CertifiedKey::new(certificates, key)),
+            pin,
+            server_name,
+            valid: Some(valid),
+        })
+    }
+
+    pub fn pinned(&self) -> Option<Pinned> {
+        Some(Pinned { pin: self.pin.clone()?, server_name: self.server_name.clone() })
+    }
+
+    /// Why clients would refuse this one, if they accept the other.
+    pub fn is_worse_than(&self, other: &Self, host: Option<&Host>) -> Option<String> {
+        let fault = |certificate: &Self| match (&certificate.valid, host) {
+            (Some(valid), _) if unix_now() < valid.start => Some("it is not valid yet".to_owned()),
+            (valid, _) if valid.as_ref().is_none_or(|valid| valid.end < unix_now()) => {
+                Some("it has expired".to_owned())
+            }
+            (_, Some(host)) if certificate.misses(host) => Some(format!("it does not name {host}")),
+            _ => None,
+        };
+        let lost_issuer = || {
+            let [leaf] = &self.certified.cert[..] else { return None };
+            let (_, leaf) = parse_x509_certificate(leaf).ok()?;
+            let (_, issuer) = parse_x509_certificate(other.certified.cert.get(1)?).ok()?;
+            let is_needed = issuer.subject() == leaf.issuer() && issuer.subject() != issuer.issuer();
+            is_needed.then(|| "its issuer's certificate no longer follows it".to_owned())
+        };
+        fault(self).or_else(lost_issuer).filter(|_| fault(other).is_none())
     }
 
     /// Appends the meta certificate, except beside a pin, where the first pinning clients refuse it.
@@ -73,9 +105,10 @@ impl Certificate {
     }
 }
 
-pub(super) fn pin_of_file(cert: &Path) -> Result<Option<String>, Error> {
+pub(super) fn pin_of_file(cert: &Path) -> Result<Option<Pinned>, Error> {
     let unusable = |cause| storage(format!("cannot use {}: {cause}; give a PEM chain", cert.display()));
-    Ok(parse_chain(&read_text(cert)?).map_err(unusable)?.pin)
+    let Chain { pin, server_name, .. } = parse_chain(&read_text(cert)?).map_err(unusable)?;
+    Ok(pin.map(|pin| Pinned { pin, server_name }))
 }
 
 pub(super) fn unix_now() -> i64 {
@@ -85,24 +118,28 @@ pub(super) fn unix_now() -> i64 {
 struct Chain {
     certificates: Vec<CertificateDer<'static>>,
     pin: Option<String>,
+    server_name: Option<String>,
     valid: Range<i64>,
+    public_key: Vec<u8>,
 }
 
-fn parse_chain(pem: &str) -> Result<Chain, &'static str> {
+fn parse_chain(pem: &str) -> Result<Chain, String> {
     const MALFORMED: &str = "a certificate is cut short or malformed";
-    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
-    let mut chain = chain.map_err(|_| MALFORMED)?;
+    let mut chain = pem_text::certificates(pem)?;
     let leaf = chain.first().ok_or("no certificate was found")?;
     let (_, parsed) = parse_x509_certificate(leaf).map_err(|_| MALFORMED)?;
     if chain.iter().skip(1).any(|issuer| parse_x509_certificate(issuer).is_err()) {
-        return Err(MALFORMED);
+        return Err(MALFORMED.into());
     }
     let valid = parsed.validity().not_before.timestamp()..parsed.validity().not_after.timestamp();
     let self_signed = parsed.subject().as_raw() == parsed.issuer().as_raw();
     let pin = self_signed.then(|| relayd_dial::Pin::of(leaf).to_string());
+    let common_name = parsed.subject().iter_common_name().next().and_then(|name| name.as_str().ok());
+    let server_name = common_name.and_then(|name| name.strip_prefix(SERVER_NAME_PREFIX)).map(String::from);
+    let public_key = parsed.public_key().raw.to_vec();
     if self_signed {
         // A pinning client refuses any further certificate.
         chain.truncate(1);
     }
-    Ok(Chain { certificates: chain, pin, valid })
+    Ok(Chain { certificates: chain, pin, server_name, valid, public_key })
 }

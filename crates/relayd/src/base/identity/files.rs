@@ -47,19 +47,18 @@ impl Files {
         let mut paths = self.paths.lock();
         let wanted = new_paths.unwrap_or_else(|| paths.clone());
         let texts = read(&wanted);
-        let changed = texts != *judged;
         let parsed = parse(&wanted, &texts);
-        if parsed.is_ok() || wanted == *paths {
+        let is_new = texts != *judged || self.resolver.renewal_error.lock().is_some();
+        let outcome = parsed.and_then(|certificate| {
+            let renewed = if is_new { self.resolver.renew(certificate, self.host.as_ref()) } else { Ok(()) };
+            renewed.map_err(|fault| storage(format!("clients would refuse {}: {fault}", wanted[0].display())))
+        });
+        if outcome.is_ok() || wanted == *paths {
             *judged = texts;
             *paths = wanted;
-            *self.resolver.renewal_error.lock() = parsed.as_ref().err().map(ToString::to_string);
+            *self.resolver.renewal_error.lock() = outcome.as_ref().err().map(ToString::to_string);
         }
-        let certificate = parsed?;
-        if changed {
-            certificate.warn_if_refused(self.host.as_ref());
-            self.resolver.replace(certificate);
-        }
-        Ok(())
+        outcome
     }
 
     pub async fn watch(&self) {
@@ -69,8 +68,15 @@ impl Files {
             block_in_place(|| {
                 let texts = read(&self.paths.lock());
                 // A chain that is still being written may end after a whole certificate, and look sound.
-                let settled = seen.as_ref() == Some(&texts) && texts != *self.judged.lock();
-                if settled && let Err(error) = self.reload(None) {
+                let is_settled = seen.as_ref() == Some(&texts);
+                let is_new = texts != *self.judged.lock();
+                // One that was refused is tried again, since time can make it the better one.
+                let was_refused = self.resolver.renewal_error.lock().is_some();
+                if is_settled
+                    && (is_new || was_refused)
+                    && let Err(error) = self.reload(None)
+                    && is_new
+                {
                     tracing::warn!("the old certificate stays in use: {error}");
                 }
                 seen = Some(texts);

@@ -17,6 +17,7 @@ use crate::{Error, ErrorKind, NodeKey};
 
 /// Clients read the DERP protocol version from the meta certificate's serial number.
 const META_SERIAL: u64 = 2;
+pub(super) const SERVER_NAME_PREFIX: &str = "relayd as ";
 
 pub(super) fn key() -> Result<KeyPair, Error> {
     KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).map_err(failed)
@@ -28,9 +29,20 @@ pub(super) fn leaf(names: Vec<String>) -> Result<String, Error> {
     Ok(leaf_for_key(names, &key)? + &key)
 }
 
+/// The same with a server name of its own, which its common name records.
+pub(super) fn leaf_as(server_name: &str, mut names: Vec<String>) -> Result<String, Error> {
+    let key = key()?.serialize_pem();
+    names.push(server_name.to_owned());
+    Ok(sign_leaf(&format!("{SERVER_NAME_PREFIX}{server_name}"), names, &key)? + &key)
+}
+
 /// A server certificate for `names` and a PEM key, as PEM.
 pub(super) fn leaf_for_key(names: Vec<String>, key: &str) -> Result<String, Error> {
-    let mut params = params("relayd", names)?;
+    sign_leaf("relayd", names, key)
+}
+
+fn sign_leaf(common_name: &str, names: Vec<String>, key: &str) -> Result<String, Error> {
+    let mut params = params(common_name, names)?;
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     Ok(params.self_signed(&KeyPair::from_pem(key).map_err(failed)?).map_err(failed)?.pem())

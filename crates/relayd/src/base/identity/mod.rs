@@ -4,6 +4,8 @@ mod acme;
 mod certificate;
 mod files;
 mod generate;
+mod pem_text;
+pub(crate) mod rotation;
 mod self_signed;
 mod server_key;
 mod tls;
@@ -17,9 +19,10 @@ use rustls::ServerConfig;
 use self::acme::Issuer;
 use self::certificate::{Certificate, unix_now};
 use self::files::Files;
+use self::rotation::Stored;
 use self::tls::Resolver;
 use super::state_dir::StateDir;
-use crate::api::{Host, invalid};
+use crate::api::{Host, Pinned, invalid};
 use crate::config::{IdentityOptions, StateOptions};
 use crate::{Addresses, Error, Pem, Tls};
 
@@ -44,6 +47,7 @@ pub(crate) struct CertificateHealth {
 enum Source {
     Off,
     Fixed(Arc<Resolver>),
+    Stored(Stored),
     Files(Files),
     Acme(Box<Issuer>),
 }
@@ -52,7 +56,9 @@ impl Source {
     fn resolver(&self) -> Option<&Arc<Resolver>> {
         match self {
             Self::Off => None,
-            Self::Fixed(resolver) | Self::Files(Files { resolver, .. }) => Some(resolver),
+            Self::Fixed(resolver)
+            | Self::Stored(Stored { resolver, .. })
+            | Self::Files(Files { resolver, .. }) => Some(resolver),
             Self::Acme(issuer) => Some(issuer.resolver()),
         }
     }
@@ -70,7 +76,15 @@ impl Identity {
             Tls::SelfSigned => {
                 let certificate = self_signed::load_or_make(state.as_ref(), host.as_ref())?;
                 certificate.warn_if_refused(host.as_ref());
-                Source::Fixed(Resolver::new(certificate, server)?)
+                let resolver = Resolver::new(certificate, server)?;
+                match state {
+                    Some(state) => {
+                        let stored = Stored { resolver, state, host };
+                        stored.refresh()?;
+                        Source::Stored(stored)
+                    }
+                    None => Source::Fixed(resolver),
+                }
             }
             Tls::Files { cert, key } => Source::Files(Files::load(cert, key, host, server)?),
             Tls::FilesOrSelfSigned { cert, .. } if storage.dry_run && !cert.exists() => Source::Off,
@@ -96,9 +110,12 @@ impl Identity {
                 }
                 _ => None,
             })?,
+            Source::Stored(stored) => stored.refresh()?,
             Source::Acme(issuer) => issuer.wake.notify_one(),
             Source::Fixed(resolver) if let Tls::Pem(pem) = tls => {
-                resolver.replace(from_memory(pem, self.host.as_ref())?)
+                let renewed = resolver.renew(from_memory(pem, None)?, self.host.as_ref());
+                renewed
+                    .map_err(|fault| invalid(format!("clients would refuse the new certificate: {fault}")))?;
             }
             Source::Off | Source::Fixed(_) => {}
         }
@@ -123,21 +140,24 @@ impl Identity {
         self.source.resolver()?.http_answer(token)
     }
 
-    /// `sha256-raw:<hex>`, if the certificate is self-signed.
-    pub fn pin(&self) -> Option<String> {
-        self.source.resolver()?.pin()
+    /// The self-signed certificates that are served: the default, and during a rotation the next.
+    pub fn pins(&self) -> Vec<Pinned> {
+        self.source.resolver().map(|resolver| resolver.pins()).unwrap_or_default()
     }
 
-    /// The pin that [`Identity::load`] would give, found without writing anything.
-    pub fn stored_pin(options: &IdentityOptions, storage: &StateOptions) -> Result<Option<String>, Error> {
+    /// The last of those that [`Identity::load`] would give, found without writing anything.
+    pub fn stored_pin(options: &IdentityOptions, storage: &StateOptions) -> Result<Option<Pinned>, Error> {
         match &options.tls {
             Tls::Off | Tls::Acme(_) => Ok(None),
             Tls::SelfSigned => {
                 let state = StateDir::of(storage)?;
-                Ok(self_signed::load(state.as_ref(), options.host.as_ref())?.pin)
+                let host = options.host.as_ref();
+                let next =
+                    state.as_ref().map(|state| rotation::load_next(state, host)).transpose()?.flatten();
+                Ok(next.map_or_else(|| self_signed::load(state.as_ref(), host), Ok)?.pinned())
             }
             Tls::Files { cert, .. } | Tls::FilesOrSelfSigned { cert, .. } => certificate::pin_of_file(cert),
-            Tls::Pem(pem) => Ok(from_memory(pem, None)?.pin),
+            Tls::Pem(pem) => Ok(from_memory(pem, None)?.pinned()),
         }
     }
 
@@ -145,6 +165,7 @@ impl Identity {
     pub async fn maintain(self: Arc<Self>, addresses: Addresses) {
         match &self.source {
             Source::Files(files) => files.watch().await,
+            Source::Stored(stored) => stored.watch().await,
             Source::Acme(issuer) => issuer.keep_fresh(addresses).await,
             Source::Off | Source::Fixed(_) => {}
         }

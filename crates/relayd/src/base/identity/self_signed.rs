@@ -69,7 +69,7 @@ pub(super) fn load(state: Option<&StateDir>, host: Option<&Host>) -> Result<Cert
              give the hostname that the relay runs with"
         ),
         None => format!(
-            "{directory} has no certificate yet; start the relay once, or give the state directory that it runs with"
+            "{directory} has no certificate yet; run `relayd init` or start the relay once, or give the state directory that it runs with"
         ),
     }))
 }
@@ -79,14 +79,14 @@ fn parse(state: &StateDir, file: &str, pem: &str) -> Result<Certificate, Error> 
         .map_err(|cause| state.damaged(file, cause, "a new pin, which the DERP map must then be given"))
 }
 
-fn file_name(host: Option<&Host>) -> String {
+pub(super) fn file_name(host: Option<&Host>) -> String {
     match host {
         Some(Host::Name(name)) => format!("self-signed.{name}.pem"),
         _ => FOR_ADDRESSES.to_owned(),
     }
 }
 
-fn names(host: Option<&Host>) -> Vec<String> {
+pub(super) fn names(host: Option<&Host>) -> Vec<String> {
     match host {
         Some(host) => vec![host.to_string()],
         None => ["localhost", "127.0.0.1", "::1"].map(String::from).into(),

@@ -11,7 +11,7 @@ use rustls::version::{TLS12, TLS13};
 
 use super::certificate::{Certificate, unix_now};
 use super::generate;
-use crate::api::Host;
+use crate::api::{Host, Pinned};
 use crate::{Error, ErrorKind, NodeKey};
 
 /// The application protocol of a TLS-ALPN-01 check.
@@ -25,11 +25,12 @@ pub(super) enum Proof {
     Tls(Arc<CertifiedKey>),
 }
 
-/// Gives every client the current certificate, whatever name it asks for. The certificate sits behind a
+/// Gives every client the current certificate, unless it asks for the next one's name. The certificate sits behind a
 /// lock so that it can change under a `ServerConfig` that connections already share.
 #[derive(Debug)]
 pub(super) struct Resolver {
     current: RwLock<Certificate>,
+    next: RwLock<Option<Certificate>>,
     meta: CertificateDer<'static>,
     proof: RwLock<Option<Proof>>,
     pub renewal_error: Mutex<Option<String>>,
@@ -41,6 +42,7 @@ impl Resolver {
         Ok(Arc::new(Self {
             current: RwLock::new(certificate.with_meta(&meta)),
             meta,
+            next: RwLock::default(),
             proof: RwLock::default(),
             renewal_error: Mutex::default(),
         }))
@@ -52,12 +54,42 @@ impl Resolver {
         let pin = certificate.pin.clone();
         let old = std::mem::replace(&mut *self.current.write(), certificate.with_meta(&self.meta));
         tracing::info!(days_left = self.days_left().round(), "serving a new certificate");
-        if pin != old.pin {
+        if pin != old.pin && self.next.read().as_ref().is_none_or(|next| next.pin != pin) {
             tracing::warn!(
                 "the certificate's pin is now {}: update the DERP map",
                 pin.as_deref().unwrap_or("gone")
             );
         }
+    }
+
+    /// The same, unless clients would refuse it and do not refuse the one in use.
+    pub fn renew(&self, certificate: Certificate, host: Option<&Host>) -> Result<(), String> {
+        if let Some(fault) = certificate.is_worse_than(&self.current.read(), host) {
+            return Err(fault);
+        }
+        certificate.warn_if_refused(host);
+        self.replace(certificate);
+        Ok(())
+    }
+
+    pub fn offer_next(&self, next: Option<Certificate>) {
+        let mut offered = self.next.write();
+        if let Some(next) =
+            next.as_ref().filter(|next| offered.as_ref().is_none_or(|old| old.pin != next.pin))
+        {
+            tracing::info!(
+                server_name = next.server_name,
+                pin = next.pin,
+                "also serving the next certificate"
+            );
+        }
+        *offered = next;
+    }
+
+    /// The current one first.
+    pub fn pins(&self) -> Vec<Pinned> {
+        let current = self.current.read().pinned();
+        current.into_iter().chain(self.next.read().as_ref().and_then(Certificate::pinned)).collect()
     }
 
     pub fn pin(&self) -> Option<String> {
@@ -95,6 +127,11 @@ impl ResolvesServerCert for Resolver {
             && let Some(Proof::Tls(answer)) = &*self.proof.read()
         {
             return Some(answer.clone());
+        }
+        if let (Some(asked), Some(next)) = (hello.server_name(), &*self.next.read())
+            && next.server_name.as_deref() == Some(asked)
+        {
+            return Some(next.certified.clone());
         }
         Some(self.current.read().certified.clone())
     }

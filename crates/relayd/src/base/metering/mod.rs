@@ -86,6 +86,7 @@ impl Metering {
         self.limiter.set_rules(rules, |selector| {
             let who = |row: &UsageRow| Who {
                 key: row.key,
+                ip: None,
                 tenant: row.tenant.as_deref().map(Arc::from),
                 machine: Some(row.machine.clone()),
             };

@@ -75,7 +75,7 @@ async fn recheck(admission: Arc<Admission>, account: Arc<Account>) {
     let sources = admission.sources();
     let key = account.key;
     while let Some((address, pass)) = review.next_address() {
-        let applicant = Applicant { key, address };
+        let applicant = Applicant { key, address, app_name: None };
         // Waiting for the netmap suits a newcomer, and a node that it dropped a moment ago. Nobody else.
         let asked = gather(
             &admission,

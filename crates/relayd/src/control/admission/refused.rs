@@ -20,7 +20,7 @@ struct Entry {
 }
 
 impl Refused {
-    pub fn note(&mut self, &Applicant { key, address }: &Applicant, now: Moment) {
+    pub fn note(&mut self, &Applicant { key, address, .. }: &Applicant, now: Moment) {
         let before = self.0.iter().find(|entry| entry.key == key).map_or(0, |entry| entry.count);
         self.forget(&key);
         self.0.truncate(REFUSED_KEYS - 1);

@@ -129,7 +129,7 @@ impl<'a> GrantHandler<'a> {
 
     fn note(&self, from: NodeKey, reason: &'static str, fix: &str) -> Option<Vec<u8>> {
         let machine = self.node.netmap.borrow().machine(&from);
-        let who = Who { key: Some(from), tenant: Some(self.node.name.clone()), machine };
+        let who = Who { key: Some(from), tenant: Some(self.node.name.clone()), machine, ip: None };
         self.handles.peer_relay.history.note_denial(who, reason, fix, self.handles.core.clock.now());
         None
     }

@@ -72,9 +72,9 @@ pub(super) async fn choose(
         all.filter(|(_, server)| server.derp_port.is_some())
     };
     let serves_derp = handles.derp_port.is_some();
-    let pin = handles.identity.pin();
-    if let Some((region, _)) =
-        servers().find(|(_, server)| serves_derp && pin.is_some() && server.cert_name == pin)
+    let pins = handles.identity.pins();
+    if let Some((region, _)) = servers()
+        .find(|(_, server)| serves_derp && pins.iter().any(|own| server.cert_name.as_ref() == Some(&own.pin)))
     {
         return Ok(Home { region: region.id, server: None });
     }

@@ -49,6 +49,8 @@ pub(crate) struct DerpCounts {
     pub pings: u64,
     pub not_here: u64,
     pub watchers: usize,
+    /// Only its drops are filled in, with those of disco.
+    pub disco: Stats,
 }
 
 impl Derp {
@@ -172,6 +174,7 @@ impl Derp {
         for ShardHandle { counters, .. } in &self.shards {
             counts.received.add(&counters.received);
             counts.sent.add(&counters.sent);
+            counts.disco.add_drops("derp", &counters.discards.disco);
             counts.pings += counters.pings.get();
             counts.not_here += counters.not_here.get();
         }
@@ -195,7 +198,7 @@ impl Derp {
             stats.mesh_packets_sent += counters.forwarded_out.get();
             stats.derp_moves += counters.moves.get();
             stats.derp_batch_pauses += counters.batch_pauses.get();
-            stats.add_drops("derp", &counters.discards);
+            stats.add_drops("derp", &counters.discards.all);
         }
         stats.closes = Close::ALL.iter().map(|&reason| (reason.label(), self.closes.get(reason))).collect();
     }

@@ -168,7 +168,11 @@ impl Shard {
 
     #[cold]
     fn lose(&self, parcel: Parcel) {
-        self.counters().discards.add(Discard::ReceiverGone, parcel.load.packets.into());
+        self.counters().discards.add_of_kind(
+            Discard::ReceiverGone,
+            parcel.load.packets.into(),
+            parcel.lane == relayd_derp::Lane::Disco,
+        );
         self.memory.borrow_mut().pool.give(parcel.frames);
     }
 }

@@ -47,7 +47,7 @@ impl History {
 
     /// Clients ask again and again, so a repeat takes the place of the last and is not logged.
     pub fn note_denial(&self, who: Who, reason: &'static str, fix: &str, now: Moment) {
-        let Who { key: requester, tenant, machine } = who;
+        let Who { key: requester, tenant, machine, .. } = who;
         let tenant = tenant.as_deref().map(str::to_owned);
         let is_same =
             |(_, old): &(Moment, EndpointRecord)| old.requester == requester && old.reason == reason;

@@ -41,8 +41,8 @@ impl Logins {
         let (channel, login) =
             within(deadline, exchange_keys(&handles.identity.key, stream, upgrade)).await?;
         let mesh_peer = handles.mesh.accepts(login.info.mesh_key.as_ref());
-        let admitting =
-            async { Ok(handles.admission.admit(Applicant { key: login.key, address }, mesh_peer).await) };
+        let applicant = Applicant { key: login.key, address, app_name: login.info.app_name.clone() };
+        let admitting = async { Ok(handles.admission.admit(applicant, mesh_peer).await) };
         let ticket = match within(deadline, admitting).await? {
             Ok(ticket) => ticket,
             Err(why) => {

@@ -52,7 +52,8 @@ async fn answer(pages: Arc<Pages>, request: Parts, client: IpAddr) -> Page {
     match request.uri.path() {
         "/derp" if pages.options.retired => text(StatusCode::NOT_FOUND, "DERP is switched off here.\n"),
         "/derp" => with(text(StatusCode::UPGRADE_REQUIRED, NO_UPGRADE), header::UPGRADE, "DERP"),
-        _ if !matches!(request.method, Method::GET | Method::HEAD) => {
+        // Other pages take any method, as derper's do: HAProxy checks with OPTIONS.
+        "/derp/probe" | "/derp/latency-check" if !matches!(request.method, Method::GET | Method::HEAD) => {
             with(text(StatusCode::METHOD_NOT_ALLOWED, "Use GET or HEAD.\n"), header::ALLOW, "GET, HEAD")
         }
         "/derp/probe" | "/derp/latency-check" => {
@@ -64,11 +65,12 @@ async fn answer(pages: Arc<Pages>, request: Parts, client: IpAddr) -> Page {
             let names = pages.bootstrap.answer(&request.uri, client);
             with(text(StatusCode::OK, names), header::CONTENT_TYPE, "application/json")
         }
-        "/debug/varz" if pages.options.varz.is_some() => {
+        path if path.starts_with("/debug/") && pages.options.varz.is_some() => {
             let page = tokio::task::spawn_blocking(move || varz(&pages, &request, client)).await;
             page.unwrap_or_else(|_| text(StatusCode::SERVICE_UNAVAILABLE, "The relay is stopping.\n"))
         }
-        "/" => home(&pages),
+        "*" if request.method == Method::OPTIONS => Page::default(),
+        path if path == "/" || pages.options.home_on_every_path => home(&pages),
         _ => text(StatusCode::NOT_FOUND, "Not found.\n"),
     }
 }
@@ -86,6 +88,11 @@ fn home(pages: &Pages) -> Page {
 fn varz(pages: &Pages, request: &Parts, client: IpAddr) -> Page {
     if !pages.options.varz.clone().is_some_and(|options| Access(options).allows(request, client)) {
         return text(StatusCode::FORBIDDEN, "debug access denied\n");
+    }
+    match request.uri.path() {
+        "/debug/varz" => {}
+        "/debug/" => return text(StatusCode::OK, "The metrics are at /debug/varz.\n"),
+        _ => return text(StatusCode::NOT_FOUND, "Not found.\n"),
     }
     let page = text(StatusCode::OK, (pages.render_varz)());
     with(page, header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use super::finding::{Finding, Kind, list};
 use crate::DerpMap;
-use crate::api::Host;
+use crate::api::{Host, Pinned};
 use crate::control::directory::{MapServer, TailnetView};
 
 const PIN_PREFIX: &str = "sha256-raw:";
@@ -24,11 +24,15 @@ pub(super) struct Comparison<'a> {
     pub differences: Vec<(Finding, Excuse)>,
 }
 
-/// `pins` are those that the relay serves now.
-pub(super) fn compare<'a>(own: &DerpMap, pins: &[String], view: &'a TailnetView) -> Comparison<'a> {
+/// `pins` are the certificates that the relay serves now, the default first.
+pub(super) fn compare<'a>(own: &DerpMap, pins: &[Pinned], view: &'a TailnetView) -> Comparison<'a> {
     let tailnet = &view.name;
-    let has_own_pin = |server: &MapServer| pin_of(server).is_some_and(|pin| pins.contains(&pin));
-    let is_at_host = |server: &MapServer| leads_to(server, &own.host);
+    let has_own_pin =
+        |server: &MapServer| pin_of(server).is_some_and(|pin| pins.iter().any(|served| served.pin == pin));
+    let is_at_host = |server: &MapServer| {
+        let is_own_name = pins.iter().any(|served| served.server_name.as_ref() == Some(&server.host));
+        leads_to(server, &own.host, is_own_name)
+    };
     let likeness = |server: &&MapServer| {
         let at_port = is_at_host(server) && server.derp_port == own.derp_port;
         // On the same host, another pin and another port is another server.
@@ -75,9 +79,11 @@ pub(super) fn compare<'a>(own: &DerpMap, pins: &[String], view: &'a TailnetView)
             .push((Kind::MapDisagrees.failure(format!("{tailnet} {what}"), seen, cause, PUBLISH), excuse));
     };
     let or_none = |value: Option<String>| value.unwrap_or_else(|| "none".into());
-    if own.derp_port.is_some() && !listed.is_unchecked && !has_own_pin(listed) {
-        match (pin_of(listed), pins.first()) {
-            (None, None) => {}
+    let served =
+        pins.iter().rfind(|served| served.server_name.as_ref() == Some(&listed.host)).or(pins.first());
+    if own.derp_port.is_some() && !listed.is_unchecked {
+        match (pin_of(listed), served.map(|served| &served.pin)) {
+            (theirs, ours) if theirs.as_ref() == ours => {}
             (Some(theirs), Some(ours)) => differ("pin", &theirs, ours, Excuse::None),
             (theirs, ours) => differ("pin", &or_none(theirs), &or_none(ours.cloned()), Excuse::TcpArrival),
         }
@@ -104,13 +110,13 @@ fn pin_of(server: &MapServer) -> Option<String> {
 }
 
 /// An entry's addresses replace DNS. Beside a name they cannot be judged from here.
-fn leads_to(server: &MapServer, host: &Host) -> bool {
+fn leads_to(server: &MapServer, host: &Host, is_own_name: bool) -> bool {
     let is_named = Host::parse(server.host.trim_matches(['[', ']'])).is_ok_and(|named| named == *host);
     match host {
         Host::Ip(ip) if server.ips.iter().any(|other| other.is_ipv4() == ip.is_ipv4()) => {
             server.ips.contains(ip)
         }
-        _ => is_named,
+        _ => is_named || is_own_name,
     }
 }
 
@@ -121,7 +127,14 @@ mod tests {
     /// The kind and the subject of each difference, once `edit` has changed a map that is right.
     fn found(edit: fn(&mut MapServer)) -> Vec<(Kind, String)> {
         let address = |port| Some(([0, 0, 0, 0], port).into());
-        let own = DerpMap::new(Host::parse("192.0.2.1").ok(), false, address(443), address(3478)).unwrap();
+        let own = DerpMap::new(
+            Host::parse("192.0.2.1").ok(),
+            false,
+            address(443),
+            address(3478),
+            &Default::default(),
+        )
+        .unwrap();
         let mut server = MapServer {
             region: 900,
             host: "192.0.2.1".into(),
@@ -133,7 +146,9 @@ mod tests {
         };
         edit(&mut server);
         let view = TailnetView { name: "t".into(), servers: vec![server], ..TailnetView::default() };
-        let differences = compare(&own, &["sha256-raw:aa".into()], &view).differences;
+        let pins = [("aa", None), ("cc", Some("next.invalid".into()))]
+            .map(|(pin, server_name)| Pinned { pin: format!("sha256-raw:{pin}"), server_name });
+        let differences = compare(&own, &pins, &view).differences;
         differences.into_iter().map(|(finding, _)| (finding.kind, finding.subject)).collect()
     }
 
@@ -143,6 +158,11 @@ mod tests {
         assert_eq!(found(|_| {}), []);
         assert_eq!(found(|it| (it.region, it.stun_port) = (901, None)), []);
         assert_eq!(found(|it| it.cert_name = Some("sha256-raw:bb".into())), disagrees("pin"));
+        assert_eq!(
+            found(|it| (it.host, it.cert_name) = ("next.invalid".into(), Some("sha256-raw:cc".into()))),
+            []
+        );
+        assert_eq!(found(|it| it.cert_name = Some("sha256-raw:cc".into())), disagrees("pin"));
         assert_eq!(found(|it| it.cert_name = None), disagrees("pin"));
         assert_eq!(found(|it| it.ips = vec![[192, 0, 2, 9].into()]), disagrees("address"));
         assert_eq!(found(|it| it.derp_port = Some(8443)), disagrees("DERP port"));

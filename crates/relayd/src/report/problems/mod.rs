@@ -109,9 +109,9 @@ impl Monitor {
         }
 
         let mut watches = std::mem::take(&mut memory.tailnets);
-        let Some(own) = &snapshot.facts.map else { return findings };
+        let Some(own) = &snapshot.map else { return findings };
         for view in directory.views() {
-            let comparison = map::compare(own, &Vec::from_iter(identity.pin()), &view);
+            let comparison = map::compare(own, &identity.pins(), &view);
             let evidence = Evidence {
                 now: snapshot.at,
                 members: members.get(&view.name).copied().unwrap_or_default(),

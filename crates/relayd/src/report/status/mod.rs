@@ -60,7 +60,7 @@ impl Observer {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: snapshot.at.since(Moment::BOOT).as_secs(),
             server_key: snapshot.facts.server_key,
-            derp_url: snapshot.facts.derp_url.clone(),
+            derp_url: snapshot.derp_url,
             pin: snapshot.pin,
             certificate_days_left: stats.certificate_days_left,
             listeners: Listeners { derp, stun, peer_relay, wireguard_hub },

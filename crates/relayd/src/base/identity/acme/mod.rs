@@ -63,7 +63,7 @@ impl Issuer {
             directory: acme.directory.clone(),
             contact: acme.email.as_ref().map(|address| format!("mailto:{address}")),
             binding,
-            transport: Transport(Arc::new(trust)),
+            transport: Transport { tls: Arc::new(trust), retry_after: Arc::default() },
             account_key: Mutex::new(cache.account_key()?),
             cache,
             host,
@@ -100,7 +100,9 @@ impl Issuer {
             }
             Err(setback) => {
                 // Relays that failed together should not return together.
-                let pause = backoff.after(&setback).mul_f64(rand::random_range(1.0..1.25));
+                let retry_after = self.client.transport.retry_after.lock().take();
+                let pause = retry_after
+                    .unwrap_or_else(|| backoff.after(&setback).mul_f64(rand::random_range(1.0..1.25)));
                 let (Setback::Outage(why) | Setback::Refusal(why)) = setback;
                 let why = why.replace(char::is_control, " ");
                 *self.client.resolver.renewal_error.lock() = Some(why.clone());
@@ -109,7 +111,9 @@ impl Issuer {
                     "cannot get a certificate for {}: {why}",
                     self.client.host
                 );
-                pause
+                // A reload cuts the relay's own pause short, but not the authority's.
+                tokio::time::sleep(retry_after.unwrap_or_default()).await;
+                pause - retry_after.unwrap_or_default()
             }
         }
     }
@@ -118,6 +122,9 @@ impl Issuer {
         let certificate = Certificate::from_pem(chain, key)?;
         if !certificate.names(&self.client.host) {
             return Err("the authority's certificate does not name it".to_owned());
+        }
+        if certificate.valid.as_ref().is_some_and(|valid| valid.end < unix_now()) {
+            return Err("the authority's certificate has expired; check this host's clock".to_owned());
         }
         if let Err(error) = block_in_place(|| self.client.cache.store_certificate(chain, key)) {
             tracing::error!("the certificate will be lost at the next start: {error}");

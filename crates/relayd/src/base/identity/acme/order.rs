@@ -7,7 +7,7 @@ use instant_acme::{
     NewAccount, NewOrder, Order, OrderStatus, RetryPolicy,
 };
 use parking_lot::Mutex;
-use relayd_common::limits::certificate::ACME_DECISION;
+use relayd_common::limits::certificate::{ACME_DECISION, ACME_NONCE_TRIES};
 use tokio::task::block_in_place;
 
 use super::cache::{AccountKey, Cache};
@@ -20,6 +20,19 @@ use crate::base::identity::tls::{Proof, Resolver};
 /// The only profile under which Let's Encrypt signs for an IP address.
 const SHORT_LIVED: &str = "shortlived";
 const POLLING: RetryPolicy = RetryPolicy::new().backoff(1.5).timeout(ACME_DECISION);
+
+/// Repeats a step while the authority rejects its nonces. The library gives up after three, which would waste the order.
+macro_rules! with_fresh_nonces {
+    ($step:expr) => {{
+        let mut tries = 1;
+        loop {
+            match $step {
+                Err(error) if is(&error, "badNonce") && tries < ACME_NONCE_TRIES => tries += 1,
+                outcome => break outcome,
+            }
+        }
+    }};
+}
 
 /// What an order needs.
 pub(super) struct Client {
@@ -36,7 +49,7 @@ pub(super) struct Client {
 impl Client {
     /// A new chain and its key, as PEM.
     pub(super) async fn order(&self, challenges: &[ChallengeType]) -> Result<(String, String), Setback> {
-        let account = self.account().await?;
+        let account = with_fresh_nonces!(self.account().await)?;
         let identifier = [match &self.host {
             Host::Ip(address) => Identifier::Ip(*address),
             Host::Name(name) => Identifier::Dns(name.clone()),
@@ -48,10 +61,14 @@ impl Client {
         let mut failures = Vec::new();
         for challenge in challenges {
             // A failed challenge spoils its order.
-            let mut order = account.new_order(&wanted).await?;
+            let mut order = with_fresh_nonces!(account.new_order(&wanted).await)?;
             match self.prove(&mut order, challenge).await {
                 Ok(()) => return self.finish(order).await,
-                Err(Setback::Refusal(why) | Setback::Outage(why)) => failures.push(why),
+                Err(Setback::Refusal(why)) if self.transport.retry_after.lock().is_none() => {
+                    failures.push(why)
+                }
+                // The host was not at fault, so another challenge would fare no better.
+                Err(setback) => return Err(setback),
             }
         }
         Err(Setback::Refusal(format!(
@@ -68,7 +85,8 @@ impl Client {
         if let Some(stored) = stored {
             let key = (Key::from_pkcs8_der(stored.clone_key())?, stored.into());
             match builder().from_key(key, self.directory.clone()).await {
-                Err(error) if is(&error, "accountDoesNotExist") => {}
+                // It was removed, or deactivated.
+                Err(error) if is(&error, "accountDoesNotExist") || is(&error, "unauthorized") => {}
                 found => return Ok(found?.0),
             }
         }
@@ -106,13 +124,14 @@ impl Client {
                     let made = generate::challenge(&self.host, answer.digest().as_ref());
                     Proof::Tls(made.map_err(|error| failed(error.to_string()))?)
                 }));
-                challenge.set_ready().await.map_err(|error| failed(error.to_string()))?;
+                with_fresh_nonces!(challenge.set_ready().await)?;
             }
         }
-        let why = match order.poll_ready(&POLLING).await {
+        let why = match with_fresh_nonces!(order.poll_ready(&POLLING).await) {
             Ok(OrderStatus::Ready) => return Ok(()),
             Ok(_) => "the authority did not accept it".to_owned(),
-            Err(error) => error.to_string(),
+            Err(error @ (AcmeError::Api(_) | AcmeError::Timeout(_))) => error.to_string(),
+            Err(error) => return Err(error.into()),
         };
         Err(failed(challenge_error(order).await.unwrap_or(why)))
     }
@@ -122,8 +141,8 @@ impl Client {
         let (request, key) =
             generate::request(&self.host).map_err(|error| Setback::Refusal(error.to_string()))?;
         let signed = async {
-            order.finalize_csr(&request).await?;
-            order.poll_certificate(&POLLING).await
+            with_fresh_nonces!(order.finalize_csr(&request).await)?;
+            with_fresh_nonces!(order.poll_certificate(&POLLING).await)
         };
         Ok((signed.await.map_err(|error| Setback::Refusal(error.to_string()))?, key))
     }

@@ -3,13 +3,15 @@
 use std::error::Error;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::header::RETRY_AFTER;
 use hyper::{Request, Uri};
 use instant_acme::{BodyWrapper, BytesResponse};
-use relayd_common::limits::certificate::{ACME_REPLY_BYTES, ACME_REQUEST};
+use parking_lot::Mutex;
+use relayd_common::limits::certificate::{ACME_REPLY_BYTES, ACME_REQUEST, ACME_RETRY_AFTER_MAX};
 use relayd_dial::ServerUrl;
 use relayd_dial::http_client::{HttpClient, HttpError, Options, Proxies, Route};
 use rustls::ClientConfig;
@@ -18,7 +20,11 @@ use serde_json::Value;
 type Failure = Box<dyn Error + Send + Sync>;
 
 #[derive(Clone)]
-pub(super) struct Transport(pub Arc<ClientConfig>);
+pub(super) struct Transport {
+    pub tls: Arc<ClientConfig>,
+    /// The `Retry-After` of the last refusal that had one, until it is taken.
+    pub retry_after: Arc<Mutex<Option<Duration>>>,
+}
 
 /// The server of an `https://` URL.
 pub(super) fn server_of(url: &Uri) -> Option<ServerUrl> {
@@ -31,17 +37,20 @@ impl instant_acme::HttpClient for Transport {
         &self,
         request: Request<BodyWrapper<Bytes>>,
     ) -> Pin<Box<dyn Future<Output = Result<BytesResponse, instant_acme::Error>> + Send>> {
-        let tls = ClientConfig::clone(&self.0);
-        Box::pin(async { exchange(tls, request).await.map_err(instant_acme::Error::Other) })
+        let transport = self.clone();
+        Box::pin(async { exchange(transport, request).await.map_err(instant_acme::Error::Other) })
     }
 }
 
-async fn exchange(tls: ClientConfig, request: Request<BodyWrapper<Bytes>>) -> Result<BytesResponse, Failure> {
+async fn exchange(
+    transport: Transport,
+    request: Request<BodyWrapper<Bytes>>,
+) -> Result<BytesResponse, Failure> {
     let server = server_of(request.uri()).ok_or("the authority gave a URL that is not https://")?;
     let client = HttpClient::new(Options {
         // derper's autocert uses Go's default client.
         route: Route::Web { proxies: Proxies::from_environment().into(), https_only: true },
-        tls: Some(tls),
+        tls: Some(ClientConfig::clone(&transport.tls)),
         timeout: ACME_REQUEST,
         reply_bytes: ACME_REPLY_BYTES,
         pool: None,
@@ -56,6 +65,10 @@ async fn exchange(tls: ClientConfig, request: Request<BodyWrapper<Bytes>>) -> Re
         other => other.to_string(),
     })?;
     let (mut parts, body) = reply.into_parts();
+    if matches!(parts.status.as_u16(), 429 | 503) {
+        *transport.retry_after.lock() =
+            parts.headers.get(RETRY_AFTER).and_then(|value| wait_of(value.to_str().ok()?));
+    }
     if parts.status.is_server_error() {
         return Err(format!("{server} answered {}", parts.status).into());
     }
@@ -70,4 +83,11 @@ async fn exchange(tls: ClientConfig, request: Request<BodyWrapper<Bytes>>) -> Re
         return Err(format!("the reply of {server} is malformed").into());
     }
     Ok(BytesResponse { parts, body: Box::new(body) })
+}
+
+/// Seconds, or a date.
+fn wait_of(retry_after: &str) -> Option<Duration> {
+    let until_date = || httpdate::parse_http_date(retry_after).ok()?.duration_since(SystemTime::now()).ok();
+    let wait = retry_after.parse().ok().map(Duration::from_secs).or_else(until_date)?;
+    Some(wait.clamp(Duration::from_secs(1), ACME_RETRY_AFTER_MAX))
 }

@@ -1,0 +1,102 @@
+//! Writes the config file and the secret, both or neither.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown, fchown};
+use std::path::Path;
+
+use nix::unistd::User;
+use toml_edit::{Array, DocumentMut, value};
+
+use super::plan::Plan;
+use crate::config::Layer;
+use crate::config::file::spelling;
+use crate::process::Failure;
+use crate::values::text;
+
+fn unwritable(path: &Path) -> impl Fn(io::Error) -> Failure {
+    move |cause| {
+        Failure::Other(format!(
+            "cannot write {}: {cause}; run this as root, or give --config and --state-dir",
+            path.display()
+        ))
+    }
+}
+
+/// `check` is given the new config, under another name, before it replaces the old.
+pub fn write<T>(
+    plan: &Plan,
+    config: &Path,
+    owner: Option<&User>,
+    check: impl FnOnce(&Path) -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    let directory = config.parent().unwrap_or(Path::new("."));
+    DirBuilder::new().recursive(true).mode(0o755).create(directory).map_err(unwritable(directory))?;
+    let before = if config.exists() { text::read(config).map_err(Failure::Usage)? } else { String::new() };
+    let draft = config.with_file_name(".relayd.toml.draft");
+    let owner = owner.map(|user| (user.uid.as_raw(), user.gid.as_raw()));
+    // A verify URL may hold a password, so a file that was private stays so.
+    let (mode, config_owner) =
+        fs::metadata(config).map_or((0o644, None), |old| (old.mode(), Some((old.uid(), old.gid()))));
+    put(&draft, &edited(&before, &plan.options)?, mode, config_owner)?;
+
+    let old_secret = plan.secret.as_ref().and_then(|(_, path)| text::read(path).ok());
+    let outcome = (|| {
+        plan.secret.iter().try_for_each(|(key, path)| put(path, &format!("{key}\n"), 0o600, owner))?;
+        let checked = check(&draft)?;
+        if !plan.options.is_empty() {
+            fs::rename(&draft, config).map_err(unwritable(config))?;
+        }
+        Ok(checked)
+    })();
+    let _ = fs::remove_file(&draft);
+    match (&outcome, &plan.secret, old_secret) {
+        (Err(_), Some((_, path)), Some(old)) => put(path, &old, 0o600, owner)?,
+        (Err(_), Some((_, path)), None) => drop(fs::remove_file(path)),
+        _ => {}
+    }
+    outcome
+}
+
+/// Keeps the file's comments and its other keys.
+fn edited(before: &str, options: &Layer) -> Result<String, Failure> {
+    let mut document: DocumentMut =
+        before.parse().map_err(|_| Failure::Usage("the config file is not TOML".into()))?;
+    for (name, values) in options {
+        let spelt = document.iter().map(|(key, _)| key.to_owned()).find(|key| spelling(key) == *name);
+        let texts: Vec<_> = values.iter().map(|value| value.to_string_lossy().into_owned()).collect();
+        document[spelt.as_ref().unwrap_or(name)] = match texts.as_slice() {
+            [text] => value(text),
+            _ => value(Array::from_iter(&texts)),
+        };
+    }
+    Ok(document.to_string())
+}
+
+/// The file has its mode before it has its text, and is whole or absent.
+fn put(path: &Path, text: &str, mode: u32, owner: Option<(u32, u32)>) -> Result<(), Failure> {
+    let unfinished = path.with_added_extension("tmp");
+    let _ = fs::remove_file(&unfinished);
+    let write = || {
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&unfinished)?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        owner.map_or(Ok(()), |(user, group)| fchown(&file, Some(user), Some(group)))?;
+        file.write_all(text.as_bytes())?;
+        file.sync_all()?;
+        fs::rename(&unfinished, path)
+    };
+    write().map_err(unwritable(path))
+}
+
+/// The library then gives each new file to the directory's owner.
+pub fn make_state(path: &Path, owner: Option<&User>) -> Result<(), Failure> {
+    if path.exists() {
+        return Ok(());
+    }
+    let make = || {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        DirBuilder::new().mode(0o700).create(path)?;
+        owner.map_or(Ok(()), |user| chown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw())))
+    };
+    make().map_err(unwritable(path))
+}

@@ -1,0 +1,137 @@
+//! What is left for the operator to do, ready to paste.
+
+use std::net::SocketAddr;
+use std::path::Path;
+
+use relayd::{DerpMap, DerpMapFormat};
+
+use super::plan::{TAILSCALE, first};
+use crate::commands::derp_map::caveats;
+use crate::config::Layer;
+use crate::options::{Options, TlsMode};
+use crate::process::Failure;
+use crate::values::address::Listen;
+
+const UNIT: &str = "/lib/systemd/system/relayd.service";
+
+/// Without its first grant, a tailnet that had no policy would lose every connection.
+const POLICY: &str = r#"{
+  "tagOwners": {"tag:relay": []},
+  "grants": [
+    {"src": ["*"], "dst": ["*"], "ip": ["*"]},
+    {"src": ["*"], "dst": ["tag:relay"], "app": {"tailscale.com/cap/relay": []}}
+  ]"#;
+
+pub fn describe(
+    config: &Path,
+    is_system: bool,
+    written: &Layer,
+    options: &Options,
+) -> Result<String, Failure> {
+    let start = match is_system && Path::new(UNIT).exists() {
+        true => "systemctl restart relayd".to_owned(),
+        false => format!("relayd --config {}", config.display()),
+    };
+    let mut steps =
+        vec![format!("Open these ports, here and at your provider: {}", ports(written, options).join(", "))];
+    let has_map = options.derp.listen != Some(Listen(None));
+    let map = has_map
+        .then(|| options.builder().map_err(Failure::Usage)?.derp_map().map_err(Failure::from))
+        .transpose()?;
+    let control = first(written, "control-url");
+    steps.extend(control_steps(control.as_deref(), map.as_ref()));
+    steps.extend(wireguard_steps(written));
+    steps.push(format!("Start the relay: {start}"));
+    if control.is_some() && !written.contains_key("auth-key-file") {
+        steps.push(
+            "Open the login link that `relayd status` shows, and give the new machine the tag tag:relay."
+                .into(),
+        );
+    }
+    steps.push(format!("Check it: relayd doctor --config {}", config.display()));
+
+    let mut text = format!(
+        "The config is {}, and the keys are in {}.\n",
+        config.display(),
+        options.state_dir().display()
+    );
+    text.extend(caveats(options).filter(|_| has_map).map(|caveat| format!("Note: {caveat}.\n")));
+    text.extend(steps.iter().zip(1..).map(|(step, number)| format!("\n{number}. {}\n", step.trim_end())));
+    Ok(text)
+}
+
+fn values<'a>(written: &'a Layer, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+    written
+        .get(name)
+        .into_iter()
+        .flatten()
+        .filter_map(|value| value.to_str())
+        .flat_map(|value| value.split(','))
+}
+
+fn listener(text: &str) -> Option<SocketAddr> {
+    text.split('=').next()?.parse::<Listen>().ok()?.0
+}
+
+fn ports(written: &Layer, options: &Options) -> Vec<String> {
+    let is_acme = options.certificates.tls == Some(TlsMode::Acme);
+    let mut ports = Vec::new();
+    for (name, default, protocol, service, public) in [
+        ("listen", ":443", "TCP", "DERP", options.derp_map.public_derp_port),
+        ("http", if is_acme { ":80" } else { "off" }, "TCP", "HTTP", None),
+        ("stun", ":3478", "UDP", "STUN", options.derp_map.public_stun_port),
+        ("peer-relay", ":7777", "UDP", "peer relay", None),
+        ("wireguard-hub", "off", "UDP", "hub", None),
+        ("wireguard-forward", "off", "UDP", "forward", None),
+        ("udp-forward", "off", "UDP", "forward", None),
+    ] {
+        let default = (!written.contains_key(name)).then_some(default);
+        for port in values(written, name).chain(default).filter_map(listener).map(|address| address.port()) {
+            let forwarded = public.map(|public| format!(", from {public}")).unwrap_or_default();
+            ports.push(format!("{protocol} {port} ({service}{forwarded})"));
+        }
+    }
+    ports
+}
+
+fn control_steps(control: Option<&str>, map: Option<&DerpMap>) -> Vec<String> {
+    const WHOLE: &str = "This is a whole policy, in which every node still reaches every other. If you have rules of \
+                         your own,\n   keep them, and add all but the first grant.";
+    if control.is_some_and(|url| url.trim_end_matches('/') == TAILSCALE) {
+        let map = map.map(|map| map.render(DerpMapFormat::Tailscale).trim_end().replace('\n', "\n  "));
+        let map = map.map(|map| format!(",\n  \"derpMap\": {map}")).unwrap_or_default();
+        return vec![format!(
+            "In Tailscale's admin console, open Access controls.\n   {WHOLE}\n\n{POLICY}{map}\n}}"
+        )];
+    }
+    let policy = control
+        .map(|_| format!("Put this into the file at Headscale's policy.path.\n   {WHOLE}\n\n{POLICY}\n}}"));
+    let map = map.map(|map| {
+        let yaml = map.render(DerpMapFormat::Headscale);
+        format!(
+            "Save this on Headscale's host, list the file under derp.paths, and restart Headscale.\n\n{yaml}"
+        )
+    });
+    policy.into_iter().chain(map).collect()
+}
+
+fn wireguard_steps(written: &Layer) -> Vec<String> {
+    let host = first(written, "hostname").unwrap_or_default();
+    let host = if host.contains(':') { format!("[{host}]") } else { host };
+    let lines =
+        |address: SocketAddr| format!("Endpoint = {host}:{}\nPersistentKeepalive = 25", address.port());
+    let hub = values(written, "wireguard-hub").filter_map(listener).map(|address| {
+        format!(
+            "On every member of the hub, put this into the [Peer] section of each other member.\n\n{}",
+            lines(address)
+        )
+    });
+    let forwards = values(written, "wireguard-forward").filter_map(|forward| {
+        let (_, target) = forward.split_once('=')?;
+        Some(format!(
+            "On each client of {target}, put this into its [Peer] section.\n\n{}",
+            lines(listener(forward)?)
+        ))
+    });
+    hub.chain(forwards).collect()
+}
