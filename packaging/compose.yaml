@@ -2,8 +2,9 @@
 name: relayd
 services:
   relayd:
+    # `docker load` gives it this name. Without it, compose builds the same from the source.
+    image: localhost/relayd:0.1.0
     build: ..
-    image: relayd
     restart: unless-stopped
     # A port mapping can hide clients' addresses from STUN, and costs CPU for every packet.
     network_mode: host
@@ -11,10 +12,10 @@ services:
       RELAYD_HOSTNAME: ${RELAYD_HOSTNAME:?set it to the name or address at which clients reach this host}
       RELAYD_CONTROL_URL: ${RELAYD_CONTROL_URL:-}
       TS_AUTHKEY: ${TS_AUTHKEY:-}
-      # Docker's seccomp profile denies io_uring.
-      RELAYD_IO: epoll
     volumes:
       - state:/var/lib/relayd
+    healthcheck:
+      test: [CMD, relayd, status]
     read_only: true
     cap_drop: [ALL]
     cap_add: [NET_BIND_SERVICE]

@@ -11,8 +11,6 @@ data:
     mesh-key-file = "/run/relayd/mesh/key"
     # The name in the certificate, and then the name that lists the pods.
     mesh-with = ["relay.example.com/relayd-mesh"]
-    # The runtime's default seccomp profile denies io_uring.
-    io = "epoll"
     log-format = "json"
 ---
 apiVersion: v1
@@ -37,15 +35,21 @@ spec:
     matchLabels: {app: relayd}
 ---
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: relayd
 spec:
   replicas: 3
   minReadySeconds: 10
-  strategy:
-    # A node's ports hold one pod at a time.
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  serviceName: relayd-mesh
+  podManagementPolicy: Parallel
+  # Each pod keeps its keys, usage and flows.
+  volumeClaimTemplates:
+    - metadata: {name: state}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 1Gi}
   selector:
     matchLabels: {app: relayd}
   template:
@@ -63,6 +67,8 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
+        # Otherwise every start would open the stored keys to the group.
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: relayd
@@ -84,7 +90,7 @@ spec:
           lifecycle:
             # Time for a load balancer to stop sending clients. SIGTERM then drains the queues.
             preStop:
-              exec: {command: [sleep, "15"]}
+              sleep: {seconds: 15}
           resources:
             requests: {cpu: 500m, memory: 128Mi}
             limits: {memory: 1Gi}
@@ -101,4 +107,3 @@ spec:
         - {name: config, configMap: {name: relayd}}
         - {name: tls, secret: {secretName: relayd-tls, defaultMode: 0440}}
         - {name: mesh, secret: {secretName: relayd-mesh, defaultMode: 0440}}
-        - {name: state, emptyDir: {}}

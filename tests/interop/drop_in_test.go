@@ -80,11 +80,11 @@ func (l *derperLine) varz() map[string]float64 {
 	return l.varzAt(l.url(""))
 }
 
-// varzAt holds each series with its labels, summed over the kinds of packet.
+// varzAt holds each series with its labels.
 func (l *derperLine) varzAt(server string) map[string]float64 {
 	_, page := rig.Page(l.t, server+"/debug/varz")
 	series := map[string]float64{}
-	for line := range strings.Lines(regexp.MustCompile(`,kind="\w+"`).ReplaceAllString(page, "")) {
+	for line := range strings.Lines(page) {
 		if name, value, _ := strings.Cut(strings.TrimSpace(line), " "); name != "#" {
 			number, err := strconv.ParseFloat(value, 64)
 			rig.Check(l.t, err)

@@ -179,11 +179,15 @@ func TestProblemsOfTheOptions(t *testing.T) {
 	}
 	sound := certificate("relay.test") + "advertise = '192.0.2.1:7777'"
 	write := func(text string) { rig.Check(t, os.WriteFile(config, []byte(text), 0o600)) }
-	write(sound)
+	// A reload would refuse this certificate.
+	write(certificate("other.test") + "advertise = '192.0.2.1:7777'")
 	relay := rig.StartRelay(t, "auto", rig.Options{Hostname: "relay.test", Flags: rig.Flags{"config": {config}, "tls": nil}})
+	relay.AwaitProblem("certificate")
+	write(sound)
+	relay.Reload()
+	relay.AwaitCleared("certificate")
 	for kind, text := range map[string]string{
 		"private_addresses": certificate("relay.test") + "advertise = '10.0.0.1:7777'",
-		"certificate":       certificate("other.test") + "advertise = '192.0.2.1:7777'",
 		"reload_refused":    sound + "\nshard = 1",
 	} {
 		write(text)

@@ -1,6 +1,7 @@
 //! Development tasks for relayd.
 
 mod bpf;
+mod dist;
 mod fuzz;
 mod interop;
 #[cfg(test)]
@@ -15,15 +16,13 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::workspace::{Profile, build_relayd, script};
-
 /// Development tasks for relayd.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Build a Debian package in target/dist
+    /// Build a Debian package, a static binary and an OCI image in target/dist
     Dist,
-    /// Check that `cargo install --git`, the Debian package and the packaged library each give a working relay
+    /// Check that each of those, `cargo install --git` and the packaged library give a working relay
     InstallTest,
     /// Run each fuzz target under libFuzzer
     Fuzz {
@@ -87,8 +86,8 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
-        Task::Dist => build_relayd(Profile::Release).and_then(|binary| script("deb/build", &binary)),
-        Task::InstallTest => build_relayd(Profile::Debug).and_then(|binary| script("install-test", &binary)),
+        Task::Dist => dist::build(),
+        Task::InstallTest => dist::install_test(),
         Task::Fuzz { filter, seconds } => fuzz::run(seconds, &filter),
         Task::Soak { minutes, seconds, hostile, io } => {
             interop::soak(hostile, seconds.unwrap_or(60 * u64::from(minutes)), &io)

@@ -25,13 +25,19 @@ pub fn cargo() -> Command {
 
 /// Builds the binary and returns its path.
 pub fn build_relayd(profile: Profile) -> Result<PathBuf> {
+    build_relayd_for(profile, None)
+}
+
+pub fn build_relayd_for(profile: Profile, target: Option<&str>) -> Result<PathBuf> {
     let (name, directory) = match profile {
         Profile::Debug => ("dev", "debug"),
         Profile::Release => ("release", "release"),
     };
     // With no package named, the features are those of a plain `cargo build`, whose work is reused.
-    run(cargo().args(["build", "--bin", "relayd", "--profile", name]))?;
-    Ok(target_directory()?.join(directory).join("relayd"))
+    run(cargo()
+        .args(["build", "--bin", "relayd", "--profile", name])
+        .args(target.map(|it| format!("--target={it}"))))?;
+    Ok(target_directory()?.join(target.unwrap_or_default()).join(directory).join("relayd"))
 }
 
 /// Cargo's target directory, wherever it is: this program is two levels below it.
@@ -53,14 +59,4 @@ pub fn output(command: &mut Command) -> Result<String> {
         Ok(output) => Err(format!("{program} failed ({})", output.status)),
         Err(error) => Err(format!("cannot run {program}: {error}; docs/testing.md lists what to install")),
     }
-}
-
-/// Runs one of the scripts in `packaging`, which find the target directory in a variable.
-pub fn script(name: &str, binary: &Path) -> Result<()> {
-    let mut bash = Command::new("bash");
-    run(bash
-        .arg(Path::new("packaging").join(name))
-        .arg(binary)
-        .current_dir(root())
-        .env("CARGO_TARGET_DIR", target_directory()?))
 }

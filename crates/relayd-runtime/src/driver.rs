@@ -2,7 +2,7 @@ use std::cell::Cell;
 use std::io;
 use std::time::Duration;
 
-use relayd_common::limits::shard::{RING_COMPLETIONS, RING_SUBMISSIONS, TURNS_PER_SUBMISSION};
+use relayd_common::limits::shard::TURNS_PER_SUBMISSION;
 
 thread_local! {
     /// Turns on this shard since its ring was last seen to be submitted.
@@ -25,6 +25,12 @@ impl Driver {
         probe.join().unwrap_or_else(|_| Err(io::Error::other("the probe failed")))
     }
 
+    #[cfg(not(uring))]
+    fn try_uring() -> io::Result<()> {
+        Err(no_uring())
+    }
+
+    #[cfg(uring)]
     fn try_uring() -> io::Result<()> {
         let ring = tokio_uring::uring_builder().build(2)?;
         // A seccomp filter may allow making a ring and deny entering it.
@@ -39,6 +45,9 @@ impl Driver {
     /// A runtime for the calling thread. A ring counts against the limit on locked memory.
     pub fn runtime(self) -> io::Result<Runtime> {
         Ok(Runtime(match self {
+            #[cfg(not(uring))]
+            Self::Uring => return Err(no_uring()),
+            #[cfg(uring)]
             Self::Uring => Kind::Uring(uring_runtime(true).or_else(|_| uring_runtime(false))?),
             Self::Epoll => Kind::Epoll(tokio::runtime::Builder::new_current_thread().enable_all().build()?),
         }))
@@ -77,6 +86,7 @@ impl Driver {
         match self {
             Self::Uring => {
                 // The ring is submitted only when the thread parks, which a mere yield would prevent.
+                #[cfg(uring)]
                 let _ = tokio_uring::no_op().await;
                 TURNS.set(0);
             }
@@ -89,6 +99,7 @@ impl Driver {
 pub struct Runtime(Kind);
 
 enum Kind {
+    #[cfg(uring)]
     Uring(tokio_uring::Runtime),
     Epoll(tokio::runtime::Runtime),
 }
@@ -96,6 +107,7 @@ enum Kind {
 impl Runtime {
     pub fn run(self, main: impl Future<Output = ()>) {
         match self.0 {
+            #[cfg(uring)]
             Kind::Uring(runtime) => runtime.block_on(main),
             Kind::Epoll(runtime) => tokio::task::LocalSet::new().block_on(&runtime, main),
         }
@@ -103,11 +115,19 @@ impl Runtime {
 }
 
 /// The `tuned` flags need Linux 6.0. They spare the thread an interrupt for each completion.
+#[cfg(uring)]
 fn uring_runtime(tuned: bool) -> io::Result<tokio_uring::Runtime> {
+    use relayd_common::limits::shard::{RING_COMPLETIONS, RING_SUBMISSIONS};
+
     let mut ring = tokio_uring::uring_builder();
     ring.setup_cqsize(RING_COMPLETIONS);
     if tuned {
         ring.setup_coop_taskrun().setup_single_issuer();
     }
     tokio_uring::Runtime::new(tokio_uring::builder().entries(RING_SUBMISSIONS).uring_builder(&ring))
+}
+
+#[cfg(not(uring))]
+pub(crate) fn no_uring() -> io::Error {
+    io::Error::new(io::ErrorKind::Unsupported, "this build lacks it")
 }

@@ -3,7 +3,6 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use ktls::CryptoInfo;
 use libc::{SOL_TLS, c_int, c_void};
 
 #[derive(Clone, Copy)]
@@ -25,7 +24,12 @@ pub(crate) fn attach(socket: BorrowedFd<'_>) -> io::Result<()> {
     unsafe { set_option(socket, libc::SOL_TCP, libc::TCP_ULP, c"tls".as_ptr().cast(), 3) }
 }
 
-pub(crate) fn set_key(socket: BorrowedFd<'_>, direction: Direction, info: &CryptoInfo) -> io::Result<()> {
+#[cfg(not(target_env = "musl"))]
+pub(crate) fn set_key(
+    socket: BorrowedFd<'_>,
+    direction: Direction,
+    info: &ktls::CryptoInfo,
+) -> io::Result<()> {
     let name = match direction {
         Direction::Read => libc::TLS_RX,
         Direction::Write => libc::TLS_TX,
@@ -49,6 +53,7 @@ unsafe fn set_option(
 }
 
 /// The records written under the present key. `info_len` is the size of the structure that set it.
+#[cfg(not(target_env = "musl"))]
 pub(crate) fn records_written(socket: BorrowedFd<'_>, info_len: usize) -> io::Result<u64> {
     let mut space = [0u8; 64];
     let info = space.get_mut(..info_len).ok_or(io::ErrorKind::InvalidInput)?;

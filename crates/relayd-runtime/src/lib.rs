@@ -8,11 +8,14 @@ mod clock;
 mod driver;
 mod handshake;
 pub mod host;
+#[cfg_attr(target_env = "musl", path = "ktls_absent.rs")]
 mod ktls;
 mod ktls_card;
 mod ktls_socket;
 mod ktls_sys;
 mod nonblocking;
+#[cfg(uring)]
+mod ring_socket;
 mod socket;
 mod stream;
 mod tcp_buffers;

@@ -1,31 +1,23 @@
 //! The seam between the two drivers: one stream socket on a shard.
-//!
-//! The ring joins many connections' small writes into one system call, and waits for full sockets. For a large
-//! write, or only a few, it would just add a round trip. Reads go by readiness on both drivers: a ring's read
-//! must be armed anew each time, and holds a buffer while it waits.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
 use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::task::{Context, Poll};
 
-use relayd_common::limits::shard::{RING_WRITE_BYTES, RING_WRITERS};
-use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio_uring::buf::BoundedBuf;
 
 use crate::Driver;
 use crate::ktls_socket::KernelSocket;
-use crate::nonblocking::{Filled, poll_read, poll_send, send_now, would_block};
+use crate::nonblocking::{Filled, poll_read, poll_send, send_now};
+#[cfg(uring)]
+use crate::ring_socket::RingSocket;
 
 pub(crate) enum Socket {
-    Uring {
-        /// First, so that it is dropped while the descriptor is open.
-        readable: AsyncFd<RawFd>,
-        socket: tokio_uring::net::TcpStream,
-    },
+    #[cfg(uring)]
+    Uring(RingSocket),
     Epoll(AsyncFd<socket2::Socket>),
     /// With kernel TLS, on either driver.
     Kernel(Box<KernelSocket>),
@@ -34,15 +26,10 @@ pub(crate) enum Socket {
 impl Socket {
     pub fn new(socket: socket2::Socket, driver: Driver) -> io::Result<Self> {
         Ok(match driver {
-            Driver::Uring => {
-                // On a non-blocking socket older kernels fail an operation instead of waiting.
-                socket.set_nonblocking(false)?;
-                let socket = tokio_uring::net::TcpStream::from_std(socket.into());
-                // SAFETY: the socket owns the descriptor, and outlives the AsyncFd beside it.
-                let readable =
-                    unsafe { AsyncFd::register_with_interest(socket.as_raw_fd(), Interest::READABLE) }?;
-                Self::Uring { readable, socket }
-            }
+            #[cfg(uring)]
+            Driver::Uring => Self::Uring(RingSocket::new(socket)?),
+            #[cfg(not(uring))]
+            Driver::Uring => return Err(crate::driver::no_uring()),
             // SAFETY: the socket owns its descriptor, and nothing replaces it while the AsyncFd lives.
             Driver::Epoll => Self::Epoll(unsafe { AsyncFd::register(socket) }?),
         })
@@ -57,7 +44,8 @@ impl Socket {
         cx: &mut Context<'_>,
     ) -> Poll<io::Result<Filled<'a>>> {
         match self {
-            Self::Uring { readable, .. } => poll_read(readable, scratch, at, cx),
+            #[cfg(uring)]
+            Self::Uring(ring) => poll_read(&ring.readable, scratch, at, cx),
             Self::Epoll(socket) => poll_read(socket, scratch, at, cx),
             Self::Kernel(socket) => socket.poll_read(scratch, at, cx),
         }
@@ -65,45 +53,23 @@ impl Socket {
 
     /// Writes some of `buffers`, at most `limit` bytes, and returns how many.
     #[inline]
+    #[cfg_attr(not(uring), allow(unused_variables))]
     pub async fn write(&self, buffers: &mut Vec<Vec<u8>>, others: usize, limit: usize) -> io::Result<usize> {
-        let socket = match self {
-            Self::Uring { socket, .. } => socket,
-            Self::Kernel(socket) => return poll_fn(|cx| socket.poll_write(buffers, cx)).await,
+        match self {
+            #[cfg(uring)]
+            Self::Uring(ring) => ring.write(buffers, others, limit).await,
+            Self::Kernel(socket) => poll_fn(|cx| socket.poll_write(buffers, cx)).await,
             Self::Epoll(socket) => {
-                return poll_fn(|cx| poll_send(socket, cx, |fd| send_now(fd, buffers, limit))).await;
+                poll_fn(|cx| poll_send(socket, cx, |fd| send_now(fd, buffers, limit))).await
             }
-        };
-        let is_limited = limit < usize::MAX;
-        if others < RING_WRITERS
-            || is_limited
-            || buffers.iter().map(Vec::len).sum::<usize>() > RING_WRITE_BYTES
-        {
-            match send_now(self.as_fd(), buffers, limit) {
-                Err(error) if would_block(&error) => {}
-                outcome => return outcome,
-            }
-        }
-        Driver::note_deferred();
-        if let Some(first) = buffers.first_mut().filter(|_| is_limited) {
-            let length = first.len().min(limit);
-            let (outcome, slice) = socket.write(std::mem::take(first).slice(..length)).submit().await;
-            *first = slice.into_inner();
-            outcome
-        } else if buffers.len() == 1 {
-            let (outcome, buffer) = socket.write(buffers.swap_remove(0)).submit().await;
-            buffers.push(buffer);
-            outcome
-        } else {
-            let (outcome, returned) = socket.writev(std::mem::take(buffers)).await;
-            *buffers = returned;
-            outcome
         }
     }
 
     pub fn shutdown(&self, how: Shutdown) {
         // It fails only if the peer is gone already.
         let _ = match self {
-            Self::Uring { socket, .. } => socket.shutdown(how),
+            #[cfg(uring)]
+            Self::Uring(ring) => ring.socket.shutdown(how),
             Self::Epoll(socket) => socket.get_ref().shutdown(how),
             Self::Kernel(kernel) => kernel.socket.get_ref().shutdown(how),
         };
@@ -114,8 +80,8 @@ impl AsFd for Socket {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
         match self {
-            // SAFETY: the socket owns the descriptor for as long as it is borrowed.
-            Self::Uring { socket, .. } => unsafe { BorrowedFd::borrow_raw(socket.as_raw_fd()) },
+            #[cfg(uring)]
+            Self::Uring(ring) => ring.as_fd(),
             Self::Epoll(socket) => socket.as_fd(),
             Self::Kernel(kernel) => kernel.socket.as_fd(),
         }

@@ -90,6 +90,7 @@ impl Tls {
         }
     }
 
+    #[cfg_attr(target_env = "musl", expect(dead_code))]
     pub fn into_kernel(self) -> io::Result<(ExtractedSecrets, KernelConnection<ServerConnectionData>)> {
         match self.connection {
             Connection::Server(connection) => connection.dangerous_into_kernel_connection().map_err(invalid),

@@ -31,7 +31,14 @@ type Pebble struct {
 	Log *Log
 	// Down makes it answer every request with 503.
 	Down atomic.Bool
+	// Intercept sees each request first.
+	Intercept atomic.Pointer[Interceptor]
+	// Handler passes a request to pebble itself.
+	Handler http.Handler
 }
+
+// Interceptor says whether it has answered.
+type Interceptor func(http.ResponseWriter, *http.Request) bool
 
 // StartPebble starts an authority. The settings are keys of its config file, such as the ports that it
 // checks challenges on.
@@ -73,7 +80,7 @@ func StartPebble(t testing.TB, settings map[string]any, env ...string) *Pebble {
 		return fetch("https://"+address+"/dir") != nil && p.Roots.AppendCertsFromPEM(fetch("https://"+management+"/roots/0"))
 	})
 
-	proxy := &httputil.ReverseProxy{
+	p.Handler = &httputil.ReverseProxy{
 		Transport:      transport,
 		Rewrite:        func(r *httputil.ProxyRequest) { r.Out.URL.Scheme, r.Out.URL.Host = "https", address },
 		ModifyResponse: modernize,
@@ -86,7 +93,9 @@ func StartPebble(t testing.TB, settings map[string]any, env ...string) *Pebble {
 		if r.URL.Path == "/order-plz" {
 			p.logOrder(r)
 		}
-		proxy.ServeHTTP(w, r)
+		if intercept := p.Intercept.Load(); intercept == nil || *intercept == nil || !(*intercept)(w, r) {
+			p.Handler.ServeHTTP(w, r)
+		}
 	}))
 	t.Cleanup(front.Close)
 	p.Directory, p.Client = front.URL+"/dir", front.Client()

@@ -1,7 +1,6 @@
 package rig
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -140,17 +139,24 @@ func (r *Relay) DERPMap() *tailcfg.DERPMap {
 		r.Start()
 		r.Stop()
 	}
-	command := Command(binary(), append([]string{"derp-map", "--format", "tailscale"}, r.args...)...)
-	command.Stderr = NewLog(r.t, "relayd derp-map")
-	printed, err := command.Output()
-	Check(r.t, err)
+	printed := r.RunWithOptions("derp-map", "--format", "tailscale")
 	derpMap := new(tailcfg.DERPMap)
-	decoder := json.NewDecoder(bytes.NewReader(printed))
+	decoder := json.NewDecoder(strings.NewReader(printed))
 	decoder.DisallowUnknownFields()
 	if err := decoder.Decode(derpMap); err != nil || len(derpMap.Regions) != 1 {
 		r.t.Fatalf("want a DERP map with one region (%v), got:\n%s", err, printed)
 	}
 	return derpMap
+}
+
+// RunWithOptions runs a command of relayd with this relay's options, and returns its standard output.
+func (r *Relay) RunWithOptions(args ...string) string {
+	r.t.Helper()
+	command := Command(binary(), append(args, r.args...)...)
+	command.Stderr = NewLog(r.t, "relayd "+args[0])
+	printed, err := command.Output()
+	Check(r.t, err)
+	return string(printed)
 }
 
 // Region is the one region of DERPMap.

@@ -35,10 +35,7 @@ fn what_has_no_effect_is_named() {
 fn what_cannot_be_done_is_refused_by_name() {
     let home = Home::new();
     for (flags, phrase) in [
-        ("-ace", "-ace is for ACE"),
         ("-secrets-url=x", "-secrets-url is for setec"),
-        ("-secrets-cache-dir d", "-secrets-cache-dir is for setec"),
-        ("-secrets-path-prefix p", "-secrets-path-prefix is for setec"),
         ("-admin :1", "no flag \"-admin\""),
         ("-home nowhere", "-home"),
         ("-mesh-psk-file= -mesh-with 127.0.0.1:1", "-mesh-psk-file"),

@@ -8,6 +8,7 @@ mod config;
 mod derper;
 mod doctor;
 mod exhaustion;
+mod init;
 mod logs;
 mod machines;
 mod rates;

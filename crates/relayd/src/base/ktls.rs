@@ -10,7 +10,11 @@ use rustls::ServerConfig;
 
 use crate::{Error, ErrorKind, Ktls};
 
-const FIX: &str = "Run `modprobe tls` on the host, which needs a kernel built with CONFIG_TLS";
+const FIX: &str = if cfg!(target_env = "musl") {
+    "Install a build for glibc, such as the Debian package"
+} else {
+    "Run `modprobe tls` on the host, which needs a kernel built with CONFIG_TLS"
+};
 
 pub(crate) struct Offload {
     kernel: KernelTls,

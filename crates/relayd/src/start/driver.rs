@@ -23,9 +23,12 @@ pub(super) fn start_shards(io: Io, pins: &[Option<usize>]) -> Result<(Running, D
         io::ErrorKind::OutOfMemory => {
             "Its rings do not fit the limit on locked memory (LimitMEMLOCK, or ulimit -l)"
         }
+        _ if cfg!(any(target_env = "musl", target_pointer_width = "32")) => {
+            "It takes a 64-bit build for glibc"
+        }
         _ => "A seccomp profile such as Docker's, or the sysctl kernel.io_uring_disabled, may deny it",
     };
     let problem =
-        format!("io_uring is not available: {error}. {fix}. Allow it there, or set io to auto or epoll.");
+        format!("io_uring is not available: {error}. {fix}. Change that, or set io to auto or epoll.");
     Err(Error::new(ErrorKind::System, problem).because(error))
 }

@@ -99,11 +99,15 @@ mod tests {
     }
 
     #[test]
+    fn a_dns_name_gets_its_certificate_whatever_acme_ip_certs_says() {
+        assert_eq!(of("-hostname a.test -acme-ip-certs").unwrap(), of("-hostname a.test").unwrap());
+    }
+
+    #[test]
     fn what_cannot_work_is_named() {
         for (line, phrase) in [
             ("", "Tailscale's own"),
             ("-hostname 192.0.2.1", "add -acme-ip-certs"),
-            ("-hostname a.test -acme-ip-certs", "one certificate"),
             ("-certmode manual -acme-ip-certs", "needs -certmode letsencrypt"),
             ("-certmode gcp -hostname a.test", "-acme-eab-kid"),
             ("-certmode gcp -hostname 192.0.2.1", "DNS name"),
