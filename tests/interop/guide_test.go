@@ -77,6 +77,7 @@ func TestTheGuideLeadsToThePeerRelay(t *testing.T) {
 	t.Parallel()
 	guide := string(concatenate(t, "../../docs/tailnet.md"))
 	internet := rig.NewInternet(t)
+	internet.Shell("ip address add %v dev lo", rig.HostV6)
 	tailnet := rig.NewTailnetOn(internet, &testcontrol.Server{PeerRelayGrants: true, RequireAuthKey: authKey})
 	operator := newOperator(t, internet)
 	rig.Check(t, os.WriteFile(filepath.Join(operator.directory, "auth-key.txt"), []byte(authKey+"\r\n"), 0o644))

@@ -83,12 +83,23 @@ pub struct Flow {
     pub expires: Option<Moment>,
     /// Some datagram that matches must also go elsewhere, as when hub indices collide. Only the shard may forward it.
     pub is_ambiguous: bool,
+    /// The address of the forwarded port that it belongs to.
+    pub listen: Option<std::net::SocketAddr>,
     pub activity: Arc<Activity>,
 }
 
 impl Flow {
     pub fn new(kind: FlowKind, legs: [Leg; 2], activity: Arc<Activity>) -> Self {
-        Self { id: 0, kind, legs, keys: Vec::new(), expires: None, is_ambiguous: false, activity }
+        Self {
+            id: 0,
+            kind,
+            legs,
+            keys: Vec::new(),
+            expires: None,
+            is_ambiguous: false,
+            listen: None,
+            activity,
+        }
     }
 
     /// Counts traffic from `side` as if a shard had forwarded it. It charges no rate or quota. A report of

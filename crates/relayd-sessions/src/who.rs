@@ -103,7 +103,7 @@ impl FromStr for Selector {
         };
         let expected = || {
             format!(
-                "{text:?} names nobody; write a machine's name, user:LOGIN, tag:TAG, a WireGuard key, or nodekey: \
+                "{text:?} names nobody; write a machine's name, user:LOGIN, tag:TAG, an IP address, a WireGuard key, or nodekey: \
                  and at least {LEAST_KEY_DIGITS} of its digits"
             )
         };

@@ -1,7 +1,6 @@
 //! Keeps every UDP service's flows in the state directory up to date.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use relayd_common::limits::restart::{SAVE_DELAY, SAVE_REFRESH};
 use tokio::time::sleep;
@@ -14,18 +13,15 @@ pub(crate) struct FlowStore {
     core: Arc<Core>,
     udp: Arc<UdpServices>,
     endpoints: StoredEndpoints,
-    /// Until then the file has endpoints that the table lacks.
-    is_restored: AtomicBool,
 }
 
 impl FlowStore {
     pub fn new(core: Arc<Core>, udp: Arc<UdpServices>, endpoints: StoredEndpoints) -> Arc<Self> {
-        Arc::new(Self { core, udp, endpoints, is_restored: AtomicBool::new(false) })
+        Arc::new(Self { core, udp, endpoints })
     }
 
     pub async fn restore(self: Arc<Self>) {
         self.endpoints.restore().await;
-        self.is_restored.store(true, Relaxed);
         self.core.flows_changed.0.notify_one();
     }
 
@@ -45,7 +41,7 @@ impl FlowStore {
     /// Waits for the disk. The last call must come before the shards stop, since their sessions end with them.
     pub fn save(&self, is_last: bool) -> bool {
         self.udp.kernel.count();
-        let has_endpoints = self.is_restored.load(Relaxed) && self.endpoints.save(is_last);
+        let has_endpoints = self.endpoints.save(is_last);
         self.udp.all().fold(has_endpoints, |has_any, service| service.save(is_last) | has_any)
     }
 }

@@ -1,9 +1,11 @@
 //! Changes a running relay's settings, wholly or not at all.
 
+use std::net::SocketAddr;
+
 use relayd_runtime::vital;
 
 use crate::base::metering::Policy;
-use crate::config::{Config, HubOptions, MeshOptions, Settings, SiteOptions, derp_map};
+use crate::config::{Config, ForwardSetting, HubOptions, MeshOptions, Settings, SiteOptions, derp_map};
 use crate::control::admission::Sources;
 use crate::control::kick;
 use crate::start::check_ports;
@@ -94,6 +96,21 @@ fn hold_back(settings: &mut Settings, applied: &Settings) -> Result<Reloaded, Er
     if settings.mesh_key != applied.mesh_key && settings.mesh_with != applied.mesh_with {
         settings.mesh_with.clone_from(&applied.mesh_with);
         held_back.push("mesh_with");
+    }
+    // The new socket could not be bound beside the old one, and a refusal would hold up every revocation.
+    let overlaps = |new: SocketAddr, old: SocketAddr| {
+        new != old
+            && new.port() == old.port()
+            && new.port() != 0
+            && [new, old].iter().any(|it| it.ip().is_unspecified())
+    };
+    let is_moved = |old: &ForwardSetting| {
+        let mut wanted = settings.forwards.iter().map(|new| new.listen);
+        !wanted.clone().any(|new| new == old.listen) && wanted.any(|new| overlaps(new, old.listen))
+    };
+    if applied.forwards.iter().any(is_moved) {
+        settings.forwards.clone_from(&applied.forwards);
+        held_back.push("wireguard_forward");
     }
     if settings.hub.is_some() != applied.hub.is_some() {
         settings.hub_members.clone_from(&applied.hub_members);

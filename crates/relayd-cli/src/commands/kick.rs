@@ -15,7 +15,7 @@ use crate::values::duration;
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Kick options")]
 pub struct Kick {
-    /// A machine's name, user:LOGIN, tag:TAG, or a key; TENANT/ in front narrows it
+    /// A machine's name, user:LOGIN, tag:TAG, a key or an IP address; TENANT/ in front narrows it
     who: String,
     /// How long it stays out, unless the relay restarts; 0 lets it back in
     #[arg(long = "for", value_name = "TIME", default_value = "10m", value_parser = duration::parse)]
@@ -31,7 +31,9 @@ impl Kick {
         let who = &self.who;
         let time = format::duration(seconds);
         let text = match (seconds, machines.is_empty()) {
-            (0, _) => format!("no kick keeps {who} out now"),
+            (0, _) => {
+                format!("no kick of {who} is in force now; `relayd status` lists any under another name")
+            }
             (_, true) => format!("nobody here matches {who}; any that comes is kept out for {time}"),
             (_, false) => format!("kicked for {time}: {}", machines.join(", ")),
         };

@@ -35,7 +35,7 @@ pub struct Rates {
     #[arg(long, value_name = "SIZE|off", value_parser = parse_quota)]
     tenant_monthly_quota: Option<u64>,
 
-    /// Keep out a machine's name, user:LOGIN, tag:TAG or a key; may be repeated
+    /// Keep out a machine's name, user:LOGIN, tag:TAG, a key or an IP address; may be repeated
     #[arg(long, value_name = "WHO", value_delimiter = ',')]
     block: Vec<String>,
     #[arg(skip)]

@@ -37,6 +37,16 @@ fn a_second_run_changes_only_what_it_is_told_to() {
     assert_eq!(files()[1..], first[1..]);
 }
 
+#[cfg(feature = "tailnet")]
+#[test]
+fn it_leaves_no_password_readable_and_no_relay_open() {
+    let home = Home::new();
+    succeeds(&mut init(&home, "--hostname 203.0.113.7 --admit-anyone=false"));
+    assert!(read(&home, "etc/relayd.toml").contains("control-url"));
+    succeeds(&mut init(&home, "--verify-url https://ann:secret@verifier.test/"));
+    assert_eq!(fs::metadata(home.path("etc/relayd.toml")).unwrap().permissions().mode() & 0o777, 0o600);
+}
+
 #[test]
 fn a_hub_and_a_forwarder_serve_nothing_else() {
     let home = Home::new();
@@ -81,6 +91,11 @@ fn a_rotation_says_what_it_lacks() {
     assert!(entry.contains("hostname: \"next.test\""), "{entry}");
     assert_eq!(succeeds(&mut rotate("--server-name next.test")), entry);
     fails(&mut rotate("--server-name third.test"), 2, &["under way"]);
+    let [current, previous] =
+        ["", "previous."].map(|age| home.path(&format!("state/{age}self-signed.relay.test.pem")));
+    fs::rename(&current, home.path("elsewhere")).unwrap();
+    std::os::unix::fs::symlink(home.path("elsewhere"), &current).unwrap();
     succeeds(&mut rotate("--finish"));
+    assert!(previous.is_symlink(), "root must not copy what a link leads to");
     assert!(succeeds(&mut home.relayd("derp-map --config etc/relayd.toml")).contains(&entry));
 }

@@ -31,10 +31,11 @@ impl Blocks {
         self.0.write().configured = blocked;
     }
 
-    /// Replaces any earlier kick of the same selector. False if there are too many.
-    pub fn kick(&self, selector: Selector, keys: BTreeSet<NodeKey>, until: Moment, now: Moment) -> bool {
+    /// Replaces any earlier kick of the same selector, and takes over its keys. False if there are too many.
+    pub fn kick(&self, selector: Selector, mut keys: BTreeSet<NodeKey>, until: Moment, now: Moment) -> bool {
         let kicks = &mut self.0.write().kicks;
-        kicks.retain(|kick| now < kick.until && kick.selector != selector);
+        kicks.retain(|kick| now < kick.until);
+        keys.extend(kicks.extract_if(.., |kick| kick.selector == selector).flat_map(|kick| kick.keys));
         let has_room = kicks.len() < KICKS;
         if has_room && now < until {
             kicks.push(Kick { selector, keys, until });

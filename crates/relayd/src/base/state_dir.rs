@@ -131,6 +131,17 @@ impl StateDir {
         self.write(&self.lock_for(name)?, name, text).map_err(|cause| self.unwritable(name, cause))
     }
 
+    /// Puts `next` in the place of `name`, and keeps that as `previous`. It copies nothing, so root can do it to
+    /// another user's files without following a link of theirs.
+    pub fn promote(&self, next: &str, name: &str, previous: &str) -> Result<(), Error> {
+        let directory = self.lock_for(name)?;
+        self.remove(previous);
+        fs::hard_link(self.path.join(name), self.path.join(previous))
+            .and_then(|()| fs::rename(self.path.join(next), self.path.join(name)))
+            .and_then(|()| directory.sync_all())
+            .map_err(|cause| self.unwritable(name, cause))
+    }
+
     pub fn remove(&self, name: &str) {
         let _ = fs::remove_file(self.path.join(name));
     }

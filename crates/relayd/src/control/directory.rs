@@ -10,6 +10,7 @@ use crate::{Machine, NodeKey, Stats, TailnetSession};
 
 /// The defaults describe a relay that is in no tailnet.
 pub(crate) trait Directory: Send + Sync {
+    #[cfg(feature = "tailnet")]
     fn is_empty(&self) -> bool {
         true
     }

@@ -21,7 +21,7 @@ use crate::base::flow_file::{Loaded, Now, StoredPath, WallTime};
 use crate::dataplane::peer_relay::PeerRelay;
 use crate::{Applicant, DiscoKey, Machine, NodeKey};
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 struct Stored {
     last_vni: u32,
     last_lamport_id: u64,
@@ -30,7 +30,7 @@ struct Stored {
     endpoints: Vec<StoredEndpoint>,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 struct StoredEndpoint {
     vni: u32,
     lamport_id: u64,
@@ -54,7 +54,7 @@ struct Owner {
     is_detached: bool,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 struct StoredSide {
     key: DiscoKey,
     /// Whose key that is, if that is known.
@@ -103,12 +103,13 @@ impl StoredEndpoints {
     }
 
     pub async fn restore(&self) {
-        let Some(Stored { server_keys, endpoints, .. }) = self.loaded.lock().take() else { return };
+        let Some(Stored { server_keys, endpoints, .. }) = self.loaded.lock().clone() else { return };
         let servers: Vec<_> = server_keys.iter().map(|text| text.parse().ok().map(Arc::new)).collect();
         let stored = endpoints.len();
         let restores = stream::iter(endpoints).map(|endpoint| self.restore_one(endpoint, &servers));
         let restored =
             restores.buffer_unordered(RUNNING_RECHECKS).filter(|&done| async move { done }).count().await;
+        self.loaded.lock().take();
         self.peer_relay.note_new_endpoints();
         tracing::info!(restored, stored, "endpoints carry on");
     }
@@ -189,8 +190,11 @@ impl StoredEndpoints {
         let endpoints = &self.core.table.endpoints;
         let gather = || {
             let mut servers = BTreeMap::new();
-            let mut server_keys = Vec::new();
-            let mut stored = Vec::new();
+            // A slow verifier may still be deciding on some.
+            let pending = self.loaded.lock().clone();
+            let (mut server_keys, mut stored) =
+                pending.map(|it| (it.server_keys, it.endpoints)).unwrap_or_default();
+            stored.retain(|endpoint| endpoints.get(endpoint.vni).is_none());
             for image in endpoints.all().iter().map(|endpoint| endpoint.image()) {
                 let server = *servers.entry(image.server.disco_key()).or_insert_with(|| {
                     server_keys.push(image.server.expose_text());

@@ -175,6 +175,31 @@ fn a_forward_keeps_its_upstream_ports_so_the_target_can_speak_first() {
     assert_eq!(to("127.0.0.1:9".into()).stats().wireguard_forward_clients, 0);
 }
 
+#[test]
+fn forwards_that_share_a_port_keep_their_own_sessions_and_a_wider_address_waits_for_a_restart() {
+    let (state, target) = (tempdir().unwrap(), server("127.0.0.1:0"));
+    let on = |addresses: &[SocketAddr]| {
+        let to = target.local_addr().unwrap().to_string();
+        addresses
+            .iter()
+            .fold(in_state(state.path()), |builder, &listen| builder.wireguard_forward(listen, &to))
+    };
+    let both = [address(17), address(18)];
+    let relay = on(&both).start().unwrap();
+    let client = connect(both[1]);
+    client.send(&data(1, 0)).unwrap();
+    let (_, upstream) = receive_from(&target);
+    target.send_to(&data(2, 0), upstream).unwrap();
+    receive(&client);
+    wait_until("the answer", || relay.stats().wireguard_forwarded.packets == 2);
+    relay.shutdown();
+
+    let relay = on(&both).start().unwrap();
+    assert_eq!(relay.reload(on(&["0.0.0.0:7777".parse().unwrap()])).unwrap(), ["wireguard_forward"]);
+    target.send_to(&data(2, 1), upstream).unwrap();
+    assert_eq!(receive(&client), data(2, 1));
+}
+
 /// The files are as release 73052b1 wrote them, but for the year of the usage, which must not be over.
 #[test]
 fn a_state_directory_of_format_1_opens_whole_and_stays_as_it_is() {

@@ -187,9 +187,9 @@ fn the_record_limit_rekeys_or_closes_cleanly() {
             while door.buffered().is_empty() {
                 door.fill().await.unwrap();
             }
-            let (buffers, mut pool) = (Buffers::new(driver), Pool::default());
+            let (buffers, mut pool) = (Buffers::new(driver, 1 << 20), Pool::default());
             let handover = door.hand_over_to_kernel(&kernel, &mut vec![0]).await.unwrap();
-            let stream = Stream::adopt(handover, &buffers).unwrap();
+            let stream = Stream::adopt(handover, &buffers, None).unwrap();
             for write in 0..WRITES {
                 let mut batch = vec![pattern(10, 1 + write * 10)];
                 while !batch.is_empty() {

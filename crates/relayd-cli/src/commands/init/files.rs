@@ -35,9 +35,12 @@ pub fn write<T>(
     let before = if config.exists() { text::read(config).map_err(Failure::Usage)? } else { String::new() };
     let draft = config.with_file_name(".relayd.toml.draft");
     let owner = owner.map(|user| (user.uid.as_raw(), user.gid.as_raw()));
-    // A verify URL may hold a password, so a file that was private stays so.
-    let (mode, config_owner) =
+    let (mut mode, mut config_owner) =
         fs::metadata(config).map_or((0o644, None), |old| (old.mode(), Some((old.uid(), old.gid()))));
+    // A verify URL may hold a password or a token.
+    if plan.options.contains_key("verify-url") && mode & 0o004 != 0 {
+        (mode, config_owner) = (0o600, owner);
+    }
     put(&draft, &edited(&before, &plan.options)?, mode, config_owner)?;
 
     let old_secret = plan.secret.as_ref().and_then(|(_, path)| text::read(path).ok());
@@ -90,8 +93,16 @@ fn put(path: &Path, text: &str, mode: u32, owner: Option<(u32, u32)>) -> Result<
 
 /// The library then gives each new file to the directory's owner.
 pub fn make_state(path: &Path, owner: Option<&User>) -> Result<(), Failure> {
-    if path.exists() {
-        return Ok(());
+    if let Ok(found) = fs::metadata(path) {
+        return owner.filter(|user| user.uid.as_raw() != found.uid()).map_or(
+            Ok(()),
+            |User { name, .. }| {
+                let path = path.display();
+                Err(Failure::Other(format!(
+                    "{path} is not {name}'s; run `chown -R {name}: {path}`, and then this again"
+                )))
+            },
+        );
     }
     let make = || {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;

@@ -56,6 +56,9 @@ pub fn describe(
         options.state_dir().display()
     );
     text.extend(caveats(options).filter(|_| has_map).map(|caveat| format!("Note: {caveat}.\n")));
+    if control.is_some() && !has_map && first(written, "peer-relay").is_some_and(|value| value == "off") {
+        text += "Note: DERP and the peer relay are off. For the tailnet, take listen, stun and peer-relay out of the config.\n";
+    }
     text.extend(steps.iter().zip(1..).map(|(step, number)| format!("\n{number}. {}\n", step.trim_end())));
     Ok(text)
 }

@@ -13,8 +13,7 @@ use crate::values::text;
 use crate::values::variables::{AUTH_KEY_VARIABLE, variable};
 
 pub const TAILSCALE: &str = "https://controlplane.tailscale.com";
-const ADMISSION: [&str; 5] =
-    ["control-url", "allow-keys-file", "verify-url", "tailscaled-socket", "admit-anyone"];
+const ADMISSION: [&str; 4] = ["control-url", "allow-keys-file", "verify-url", "tailscaled-socket"];
 const WIREGUARD: [&str; 3] = ["wireguard-hub", "wireguard-forward", "udp-forward"];
 
 pub struct Plan {
@@ -68,7 +67,10 @@ impl Plan {
             choose_address(&mut draft, terminal)?;
         }
         let has_tables = existing.tables.iter().any(|(name, _)| name == "tailnet");
-        if !has_tables && !draft.has_any(&ADMISSION) {
+        let is_open = draft
+            .get("admit-anyone")
+            .is_some_and(|value| ["true", "yes", "on", "1"].contains(&&*value.to_lowercase()));
+        if !has_tables && !is_open && !draft.has_any(&ADMISSION) {
             choose_service(&mut draft, terminal, key.is_some())?;
         }
         draft.set_default("state-dir", state);

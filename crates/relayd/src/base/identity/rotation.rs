@@ -51,11 +51,7 @@ pub(crate) fn begin(state: &StateDir, host: Option<&Host>, server_name: Option<&
 pub(crate) fn finish(state: &StateDir, host: Option<&Host>) -> Result<(), Error> {
     load_next(state, host)?.ok_or_else(|| invalid("no rotation is under way; begin one first"))?;
     let file = self_signed::file_name(host);
-    for (from, to) in [(file.clone(), format!("previous.{file}")), (next_file(host), file)] {
-        state.read(&from)?.map_or(Ok(()), |pem| state.replace(&to, &pem))?;
-    }
-    state.remove(&next_file(host));
-    Ok(())
+    state.promote(&next_file(host), &file, &format!("previous.{file}"))
 }
 
 /// The self-signed certificates of a running relay.
@@ -67,7 +63,7 @@ pub(super) struct Stored {
 }
 
 impl Stored {
-    /// Takes up what [`begin`] and [`finish`] have done. The next one is read first, since a finish removes it last.
+    /// Takes up what [`begin`] and [`finish`] have done. The next one is read first, so that a finish in between loses neither.
     pub fn refresh(&self) -> Result<(), Error> {
         let next = load_next(&self.state, self.host.as_ref())?;
         // Any other change of the files waits for a restart, since it would change the pin with no warning.

@@ -297,7 +297,8 @@ impl Forwarder {
         let matches = self.shared.matches();
         let leg = |path, port| Leg { path, port, matches, payer: session.upstream.payer.clone() };
         let legs = [leg(session.client.get(), self.shared.listen.port()), leg(target, session.upstream.port)];
-        let flow = Flow::new(FlowKind::Forward, legs, session.upstream.activity.clone());
+        let activity = session.upstream.activity.clone();
+        let flow = Flow { listen: Some(self.shared.listen), ..Flow::new(FlowKind::Forward, legs, activity) };
         session.flow.replace(Some(self.shared.port.env.core.table.flows.open(flow)));
     }
 

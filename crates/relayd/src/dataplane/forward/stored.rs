@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use relayd_common::limits::wireguard::CLIENT_IDLE;
-use relayd_sessions::{Flow, FlowKind};
+use relayd_sessions::Flow;
 use serde::{Deserialize, Serialize};
 
 use super::session::{CLIENT, TARGET, Upstream};
@@ -28,14 +28,8 @@ struct StoredSession {
 pub(super) fn save(shared: &Shared, is_last: bool) -> bool {
     let core = &shared.port.env.core;
     let now = Now::at(core.clock.now());
-    let listen = shared.listen;
     let is_own = |flow: &&Arc<Flow>| {
-        let client = &flow.legs[CLIENT];
-        // Another forward may have the same port on another address.
-        let is_here =
-            client.path.local.is_some() == listen.ip().is_unspecified() && client.port == listen.port();
-        flow.kind == FlowKind::Forward
-            && is_here
+        flow.listen == Some(shared.listen)
             && shared.target.destination().address == Some(flow.legs[TARGET].path.remote)
     };
     let stored = |flow: &Arc<Flow>| StoredSession {

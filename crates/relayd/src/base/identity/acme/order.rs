@@ -111,6 +111,8 @@ impl Client {
         let over_http = *kind == ChallengeType::Http01;
         let name = if over_http { "HTTP-01" } else { "TLS-ALPN-01" };
         let failed = |why: String| Setback::Refusal(format!("{name}: {why}"));
+        // The order keeps what this fetches.
+        with_fresh_nonces!(order.authorizations().next().await.transpose().map(drop))?;
         if let Some(authorization) = order.authorizations().next().await {
             let mut authorization = authorization?;
             if authorization.status == AuthorizationStatus::Pending {
