@@ -123,6 +123,24 @@ func TestKernelServesTwoRelaysAndFollowsANewBind(t *testing.T) {
 	w.awaitKernel(t)
 }
 
+// The program keeps neighbouring ports in one word.
+func TestKernelKeepsAPortWhileItsNeighboursComeAndGo(t *testing.T) {
+	t.Parallel()
+	internet, config := rig.NewInternet(t), rig.WriteFile(t, "")
+	w := &wired{internet: internet, hosts: [2]*rig.Host{internet.Attach(), internet.Attach()}}
+	flags := rig.Flags{"config": {config}, "peer-relay": {":4001"}}
+	w.relay = rig.StartRelay(t, "auto", rig.Options{Host: internet, Flags: flags})
+	w.relay.PeerRelayPort = 4001
+	w.bind()
+	forwards := fmt.Sprintf("wireguard-forward = [':4000=%[1]s:51820', ':4002=%[1]s:51820']", w.hosts[0].Address)
+	for _, text := range []string{forwards, ""} {
+		w.awaitKernel(t)
+		rig.Check(t, os.WriteFile(config, []byte(text), 0o600))
+		w.relay.Reload()
+	}
+	w.awaitKernel(t)
+}
+
 func TestKernelLeavesWhatTheHostTranslatesToTheShard(t *testing.T) {
 	t.Parallel()
 	w := startWired(t, rig.Options{})

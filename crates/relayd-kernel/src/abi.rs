@@ -37,11 +37,11 @@ impl Key {
             Match::Geneve(tag) | Match::WireGuardIndex(tag) => tag,
             Match::WireGuardData | Match::Any => 0,
         };
-        Self { tuple, framing: framing(matches), tag }
+        Self { tuple, framing: framing(matches).into(), tag }
     }
 }
 
-pub(crate) fn framing(matches: Match) -> u32 {
+pub(crate) fn framing(matches: Match) -> u8 {
     match matches {
         Match::Geneve(_) => 1,
         Match::WireGuardIndex(_) => 2,

@@ -10,6 +10,7 @@ mod error;
 mod forwarding;
 mod mirror;
 mod netlink;
+mod ports;
 mod program;
 mod slots;
 

@@ -11,7 +11,7 @@ use relayd_sessions::metering::Limiter;
 use relayd_sessions::{Flow, FlowKind, Leg, Match};
 use slab::Slab;
 
-use crate::abi::{Key, Route, Slot, Tuple, framing};
+use crate::abi::{Key, Route, Slot, Tuple};
 use crate::netlink::{Interface, Netlink};
 use crate::program::Maps;
 use crate::slots::monotonic_nanos;
@@ -87,7 +87,7 @@ impl Mirror {
         let (_, holders) = self.ports.entry(port).or_insert((bound, 0));
         if *holders == 0 {
             // Without the entry the port's datagrams stay with the shard.
-            let _ = self.maps.ports.insert(port.to_be_bytes(), framing(matches), 0);
+            let _ = self.maps.ports.set(port, Some(matches));
         }
         *holders += 1;
     }
@@ -97,7 +97,7 @@ impl Mirror {
         *holders -= 1;
         if *holders == 0 {
             self.ports.remove(&port);
-            let _ = self.maps.ports.remove(&port.to_be_bytes());
+            let _ = self.maps.ports.set(port, None);
         }
     }
 

@@ -2,13 +2,14 @@
 
 use std::io;
 
-use aya::maps::{HashMap, Map, MapData};
+use aya::maps::{HashMap, Map, MapData, MapError};
 use aya::programs::SchedClassifier;
-use aya::{Ebpf, EbpfLoader, Pod};
+use aya::{Ebpf, EbpfLoader};
 use relayd_common::limits::kernel::SEEN_ADDRESSES;
 
 use crate::abi::{Key, Route, Tuple};
 use crate::error::innermost;
+use crate::ports::{self, Ports};
 use crate::slots::Slots;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../bpf/forward.o");
@@ -16,8 +17,7 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../bpf/forward.o");
 pub(crate) struct Program(Ebpf);
 
 pub(crate) struct Maps {
-    /// Each port, in network order, and its framing.
-    pub ports: HashMap<MapData, [u8; 2], u32>,
+    pub ports: Ports,
     pub routes: HashMap<MapData, Key, Route>,
     pub seen: HashMap<MapData, Tuple, u32>,
     pub slots: Slots,
@@ -28,7 +28,7 @@ impl Program {
         let directions = 2 * flows as u32;
         let mut program = EbpfLoader::new()
             .btf(None)
-            .map_max_entries("relayd_ports", directions)
+            .map_max_entries("relayd_ports", ports::WORDS)
             .map_max_entries("relayd_routes", directions)
             .map_max_entries("relayd_slots", directions)
             .map_max_entries("relayd_seen", SEEN_ADDRESSES)
@@ -40,9 +40,9 @@ impl Program {
             return Err(io::ErrorKind::InvalidData.into());
         };
         let maps = Maps {
-            ports: program.take_hash("relayd_ports")?,
-            routes: program.take_hash("relayd_routes")?,
-            seen: program.take_hash("relayd_seen")?,
+            ports: Ports(program.take_as("relayd_ports")?),
+            routes: program.take_as("relayd_routes")?,
+            seen: program.take_as("relayd_seen")?,
             slots: Slots::map(&slots, 2 * flows)?,
         };
         Ok((program, maps))
@@ -57,7 +57,7 @@ impl Program {
     }
 
     /// Fails if the sizes of the types differ from the program's.
-    fn take_hash<K: Pod, V: Pod>(&mut self, name: &str) -> io::Result<HashMap<MapData, K, V>> {
+    fn take_as<M: TryFrom<Map, Error = MapError>>(&mut self, name: &str) -> io::Result<M> {
         self.take(name)?.try_into().map_err(innermost)
     }
 }
