@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use relayd_common::Moment;
 use relayd_common::limits::wakeups::{
-    BUSY_WAKEUPS, FULL_BATCH, IDLE_PAUSES, NATURAL_BATCH, PAUSE_BACKOFF, SLEEP_OVERSHOOT,
+    BUSY_WAKEUPS, FULL_BATCH, GOOD_BATCH, IDLE_PAUSES, NATURAL_BATCH, PAUSE_BACKOFF, SLEEP_OVERSHOOT,
 };
 
 /// What a shard has read between waking and running out of work.
@@ -52,7 +52,8 @@ impl Moderation {
                 let close_wakeups =
                     if is_close { close_wakeups.saturating_add(wakeup.streamed.min(1)) } else { 0 };
                 if close_wakeups >= BUSY_WAKEUPS && now >= self.not_before {
-                    State::Pausing { length: self.longest, in_vain: 0, has_gathered: false }
+                    let length = (gap * GOOD_BATCH).clamp(self.longest / 2, self.longest);
+                    State::Pausing { length, in_vain: 0, has_gathered: false }
                 } else {
                     State::Watching { close_wakeups }
                 }
@@ -60,11 +61,7 @@ impl Moderation {
             State::Pausing { length, in_vain, has_gathered } => {
                 let gathered = wakeup.streamed > 0 && wakeup.packets > 1;
                 let in_vain = if gathered { 0 } else { in_vain + 1 };
-                let length = match wakeup.packets {
-                    packets if packets > FULL_BATCH => length / 2,
-                    packets if packets < FULL_BATCH / 2 => (length * 2).min(self.longest),
-                    _ => length,
-                };
+                let length = self.next_length(length, wakeup.packets);
                 if in_vain >= IDLE_PAUSES && !has_gathered {
                     // The sender waits for each packet to arrive, by some other way than this relay.
                     self.not_before = now + PAUSE_BACKOFF;
@@ -80,6 +77,23 @@ impl Moderation {
         match self.state {
             State::Watching { .. } => None,
             State::Pausing { length, .. } => Some(length),
+        }
+    }
+
+    /// Beyond a good batch a longer pause saves the relay little, and slows the TCP stream inside the tunnel.
+    fn next_length(&self, length: Duration, gathered: u32) -> Duration {
+        let step = self.longest / 8;
+        let half = self.longest / 2;
+        if gathered <= GOOD_BATCH {
+            (length + step).min(self.longest)
+        } else if gathered > FULL_BATCH {
+            length / 2
+        } else if length > half {
+            (length - step).max(half)
+        } else if gathered < FULL_BATCH / 2 {
+            (length * 2).min(half)
+        } else {
+            length
         }
     }
 }
@@ -123,6 +137,13 @@ mod tests {
         let (_, pauses) = second(BATCH_DELAY, stream(5));
         assert!(pauses.last().unwrap().as_micros() / 5 <= FULL_BATCH.into());
         assert_eq!(second(Duration::ZERO, stream(100)), (10_000, Vec::new()));
+    }
+
+    #[test]
+    fn a_faster_stream_waits_less() {
+        let settled = |micros_apart| second(BATCH_DELAY, stream(micros_apart)).1.last().unwrap().as_micros();
+        assert_eq!([100, 25, 8].map(settled), [900, 450, 450]);
+        assert!((550..800).contains(&settled(50)));
     }
 
     #[test]

@@ -10,6 +10,8 @@ pub const SLEEP_OVERSHOOT: Duration = Duration::from_micros(100);
 pub const BUSY_WAKEUPS: u32 = 4;
 /// Packets in one wake-up from which a shard that is not pausing has no need to.
 pub const NATURAL_BATCH: u32 = 8;
+/// Packets that are worth a wake-up. Pauses that gather more shrink towards half of the delay.
+pub const GOOD_BATCH: u32 = 10;
 /// Packets that one pause should gather at most. More make the next pause shorter.
 pub const FULL_BATCH: u32 = 64;
 /// Pauses in a row that gathered too little, after which a shard stops pausing.
