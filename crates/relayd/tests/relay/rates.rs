@@ -22,6 +22,17 @@ fn health(client: &mut Client) -> String {
     String::from_utf8(text).unwrap()
 }
 
+/// Passes 1,000 bytes, and returns what each client is told. The health message can overtake the packet.
+fn use_quota_up(from: &mut Client, to: &mut Client) -> [String; 2] {
+    from.send(to.key, &[1; 1000]);
+    let mut frames = [to.next().unwrap(), to.next().unwrap()];
+    frames.sort_by_key(|(kind, _)| *kind == kind::HEALTH);
+    let [(first, packet), (second, told)] = frames;
+    assert_eq!([first, second], [kind::RECV_PACKET, kind::HEALTH]);
+    assert!(packet.ends_with(&[1; 1000]));
+    [health(from), String::from_utf8(told).unwrap()]
+}
+
 fn with_quota(state: &Path, bytes: u64) -> Builder {
     builder().state_dir(state).limits(Limits::new().monthly_quota(bytes))
 }
@@ -64,9 +75,9 @@ fn over_quota_clients_are_told_and_only_disco_passes_on_either_protocol() {
     let (relay, [left, right]) = with_udp(Limits::new().monthly_quota(3000));
     let (mut a, mut b) = (Client::log_in(&relay), Client::log_in(&relay));
     left.pass(&right, &[1; 2000]);
-    a.pass(&mut b, &[1; 2000]);
-    for client in [&mut a, &mut b, &mut Client::log_in(&relay)] {
-        assert!(health(client).contains("This relay has used its monthly traffic quota"));
+    let [told_a, told_b] = use_quota_up(&mut a, &mut b);
+    for told in [told_a, told_b, health(&mut Client::log_in(&relay))] {
+        assert!(told.contains("This relay has used its monthly traffic quota"));
     }
     a.send(b.key, b"data");
     a.pass(&mut b, &disco());
@@ -120,8 +131,7 @@ fn usage_outlasts_a_restart_but_not_the_month() {
     fs::write(state.path().join("usage.json"), last_month).unwrap();
     let relay = with_quota(state.path(), 1000).start().unwrap();
     let (mut a, mut b) = (Client::log_in(&relay), Client::log_in(&relay));
-    a.pass(&mut b, &[1; 1000]);
-    health(&mut a);
+    use_quota_up(&mut a, &mut b);
     drop((a, b, relay));
 
     let relay = with_quota(state.path(), 1000).start().unwrap();
@@ -181,8 +191,7 @@ fn a_reload_that_raises_or_lifts_the_quota_clears_the_notice_and_keeps_the_count
     let relay = with_quota(state.path(), 1000).start().unwrap();
     let (mut a, mut b) = (Client::log_in(&relay), Client::log_in(&relay));
     for quota in [2000, u64::MAX] {
-        a.pass(&mut b, &[1; 1000]);
-        assert!(!health(&mut a).is_empty() && !health(&mut b).is_empty());
+        assert!(use_quota_up(&mut a, &mut b).iter().all(|told| !told.is_empty()));
         assert_eq!(relay.reload(with_quota(state.path(), 0)).unwrap_err().kind(), ErrorKind::Invalid);
         assert!(relay.reload(with_quota(state.path(), quota)).unwrap().is_empty());
         assert_eq!([health(&mut a), health(&mut b)], ["", ""]);
