@@ -29,7 +29,7 @@ fn use_quota_up(from: &mut Client, to: &mut Client) -> [String; 2] {
     frames.sort_by_key(|(kind, _)| *kind == kind::HEALTH);
     let [(first, packet), (second, told)] = frames;
     assert_eq!([first, second], [kind::RECV_PACKET, kind::HEALTH]);
-    assert!(packet.ends_with(&[1; 1000]));
+    assert_eq!(packet, [&from.key.as_bytes()[..], &[1; 1000]].concat());
     [health(from), String::from_utf8(told).unwrap()]
 }
 
