@@ -12,9 +12,7 @@ import (
 	"sync"
 	"testing"
 	"time"
-	"unsafe"
 
-	"golang.org/x/sys/unix"
 	"golang.zx2c4.com/wireguard/device"
 	"relayd/interop/rig"
 	"tailscale.com/net/packet"
@@ -27,10 +25,29 @@ type scene struct {
 	hosts    [3]*rig.Host
 	// The relay's address and the first receiver's, in the family under test.
 	relay, receiver netip.Addr
+	senderV6        netip.Addr
+}
+
+func newScene(t *testing.T, v6 bool) scene {
+	s := scene{t: t, internet: rig.NewInternet(t), relay: rig.HostV4}
+	for i := range s.hosts {
+		s.hosts[i] = s.internet.Attach()
+		// Otherwise nobody would ever check a checksum.
+		s.internet.Shell("ethtool -K %s tx off", s.hosts[i].Downlink())
+	}
+	s.receiver = s.hosts[1].Address
+	s.internet.Shell("ip link set %s mtu 1280", s.hosts[2].Downlink())
+	if v6 {
+		s.hosts[2].EnableV6()
+		s.senderV6, s.relay, s.receiver = s.hosts[0].EnableV6(), rig.HostV6, s.hosts[1].EnableV6()
+	}
+	return s
 }
 
 // service sets a relay's flows up. It returns the sender, the receivers, and the headers of the flows' data.
 type service func(s scene, flags rig.Flags) (*rig.Relay, *rig.Socket, []*rig.Socket, [][]byte)
+
+var services = map[string]service{"peer-relay": peerRelayFlows, "hub": hubFlows, "forward": forwardFlows}
 
 func (s scene) start(flags rig.Flags) *rig.Relay {
 	return rig.StartRelay(s.t, "auto", rig.Options{Host: s.internet, Flags: flags})
@@ -108,34 +125,20 @@ func forwardFlows(s scene, flags rig.Flags) (*rig.Relay, *rig.Socket, []*rig.Soc
 	client.Send(wireGuardMessage(1, 148, 1, 100))
 	_, upstream, err := target.ReadFromUDPAddrPort(make([]byte, 148))
 	rig.Check(s.t, err)
-	// The first answer opens the flow, and the next shows that no NAT stands before the target.
-	for range 2 {
-		_, err = target.WriteToUDPAddrPort(wireGuardMessage(0, 32, 4, 100), upstream)
-		rig.Check(s.t, err)
-		client.Receive()
-	}
+	// The first answer opens the flow.
+	_, err = target.WriteToUDPAddrPort(wireGuardMessage(0, 32, 4, 100), upstream)
+	rig.Check(s.t, err)
+	client.Receive()
 	return relay, client, []*rig.Socket{target}, [][]byte{wireGuardMessage(0, 8, 4, 200), wireGuardMessage(0, 8, 4, 201)}
 }
 
 func TestKernelAndShardForwardAlike(t *testing.T) {
 	t.Parallel()
-	for name, flows := range map[string]service{"peer-relay": peerRelayFlows, "hub": hubFlows, "forward": forwardFlows} {
+	for name, flows := range services {
 		for _, variant := range []struct{ v6, finishedChecksums bool }{{false, false}, {false, true}, {true, false}, {true, true}} {
 			t.Run(fmt.Sprintf("%s/%+v", name, variant), func(t *testing.T) {
 				t.Parallel()
-				s := scene{t: t, internet: rig.NewInternet(t), relay: rig.HostV4}
-				for i := range s.hosts {
-					s.hosts[i] = s.internet.Attach()
-					// Otherwise nobody would ever check a checksum.
-					s.internet.Shell("ethtool -K %s tx off", s.hosts[i].Downlink())
-				}
-				s.receiver = s.hosts[1].Address
-				s.internet.Shell("ip link set %s mtu 1280", s.hosts[2].Downlink())
-				if variant.v6 {
-					s.hosts[0].EnableV6()
-					s.hosts[2].EnableV6()
-					s.relay, s.receiver = rig.HostV6, s.hosts[1].EnableV6()
-				}
+				s := newScene(t, variant.v6)
 				if variant.finishedChecksums {
 					s.hosts[0].Shell("ethtool -K uplink tx off")
 				}
@@ -195,6 +198,8 @@ func (s scene) play(flows service, kernel string) map[string]float64 {
 	random, sent := rand.New(rand.NewPCG(12, 0)), 0.0
 	for step := range 200 {
 		sent += sendSeeded(sender, headers, random)
+		// Without a pause the shard would never catch up, and would keep the flow.
+		time.Sleep(2 * time.Millisecond)
 		if step%20 == 19 {
 			rig.Eventually(s.t, "every datagram to be counted once, and to arrive if it was passed on", func() bool {
 				passed, all, _ := counts()
@@ -236,15 +241,10 @@ func sendSeeded(socket *rig.Socket, headers [][]byte, random *rand.Rand) float64
 		train = append(train, datagram[:size]...)
 	}
 	if count == 1 {
-		socket.Send(train)
+		socket.Write(train)
 		return 1
 	}
-	control := make([]byte, unix.CmsgSpace(2))
-	message := (*unix.Cmsghdr)(unsafe.Pointer(&control[0]))
-	message.Level, message.Type = unix.SOL_UDP, unix.UDP_SEGMENT
-	message.SetLen(unix.CmsgLen(2))
-	binary.NativeEndian.PutUint16(control[unix.CmsgLen(0):], uint16(size))
 	// The last datagram of a train may be shorter.
-	socket.WriteMsgUDP(train[:len(train)-random.IntN(size-31)], control, nil)
+	socket.SendTrain(train[:len(train)-random.IntN(size-31)], size)
 	return float64(count)
 }

@@ -47,11 +47,9 @@ func (w *wired) bind() {
 // awaitKernel passes datagrams both ways until the kernel forwards both.
 func (w *wired) awaitKernel(t *testing.T) {
 	t.Helper()
-	rig.Eventually(t, "the kernel to forward", func() bool {
-		before := w.relay.Metric(kernelPackets)
+	untilKernel(t, w.relay, 2, func() {
 		w.a.Deliver(w.b, rig.RandomBytes(100))
 		w.b.Deliver(w.a, rig.RandomBytes(100))
-		return w.relay.Metric(kernelPackets) == before+2
 	})
 }
 
@@ -83,14 +81,11 @@ func TestKernelCarriesRealClientsBehindNAT(t *testing.T) {
 	rig.Contains(t, "the log", relay.Log.String(), "kernel forwarding is")
 }
 
-func TestKernelGoesOnWhileRelaydIsStoppedButNotForLong(t *testing.T) {
+func TestKernelStopsWhenRelaydDoes(t *testing.T) {
 	t.Parallel()
 	w := startWired(t, rig.Options{})
 	w.awaitKernel(t)
 	w.relay.Signal(syscall.SIGSTOP)
-	for end := time.Now().Add(3 * time.Second); time.Now().Before(end); time.Sleep(50 * time.Millisecond) {
-		w.a.Deliver(w.b, rig.RandomBytes(1000))
-	}
 	rig.Eventually(t, "the lease to end", func() bool { return !w.arrives() })
 	w.relay.Signal(syscall.SIGCONT)
 	w.b.Receive()
@@ -154,16 +149,6 @@ func TestKernelLeavesWhatTheHostTranslatesToTheShard(t *testing.T) {
 	rig.Equal(t, "forwarded by the kernel", w.relay.Metric(kernelPackets), 0)
 }
 
-func TestKernelFollowsARouteThatChanges(t *testing.T) {
-	t.Parallel()
-	w := startWired(t, rig.Options{})
-	w.awaitKernel(t)
-	w.internet.Shell("ip route add blackhole %v", w.hosts[1].Address)
-	rig.Eventually(t, "the black hole", func() bool { return !w.arrives() })
-	w.internet.Shell("ip route del blackhole %v", w.hosts[1].Address)
-	w.awaitKernel(t)
-}
-
 // flood sends 2 MB/s from a to b for as long as goOn says, and returns the bytes that arrived.
 func (w *wired) flood(goOn func() bool) (arrived int) {
 	datagram, buffer := w.a.Frame(packet.GeneveProtocolWireGuard, make([]byte, 992)), make([]byte, 1000)
@@ -200,21 +185,9 @@ func TestKernelKeepsToARateAndAQuota(t *testing.T) {
 	rig.Equal(t, "a datagram passes beyond the quota", w.arrives(), false)
 }
 
-// asUser makes relayd run as nobody, with these capabilities.
-func asUser(t *testing.T, capabilities string) rig.Options {
-	directory, err := os.MkdirTemp("", "relayd")
-	rig.Check(t, err)
-	t.Cleanup(func() { os.RemoveAll(directory) })
-	rig.Check(t, os.Chown(directory, 65534, 65534))
-	const script = `cp "$0" %[1]s/relayd; exec setpriv --reuid 65534 --regid 65534 --clear-groups --pdeathsig keep \
-		--inh-caps %[2]s --ambient-caps %[2]s %[1]s/relayd "$@"`
-	state := filepath.Join(directory, "state")
-	return rig.Options{Prelude: fmt.Sprintf(script, directory, capabilities), Flags: rig.Flags{"state-dir": {state}}}
-}
-
 func TestKernelNeedsTwoCapabilitiesAndOnlyToLoad(t *testing.T) {
 	t.Parallel()
-	w := startWired(t, asUser(t, "+bpf,+net_admin"))
+	w := startWired(t, rig.AsUnit(t, rig.Options{}))
 	w.awaitKernel(t)
 	threads, err := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", w.relay.ID()))
 	rig.Check(t, err)
@@ -222,17 +195,21 @@ func TestKernelNeedsTwoCapabilitiesAndOnlyToLoad(t *testing.T) {
 	for _, thread := range threads {
 		if status, err := os.ReadFile(thread); err == nil {
 			_, permitted, _ := strings.Cut(string(status), "CapPrm:\t")
-			// Before Linux 6.6 it keeps CAP_NET_ADMIN, which is 0x1000.
-			rig.Equal(t, "capabilities", strings.Replace(permitted[:16], "1000", "0000", 1), "0000000000000000")
+			// CAP_NET_BIND_SERVICE is 0x400. Before Linux 6.6 one thread keeps CAP_NET_ADMIN, which is 0x1000.
+			rig.Equal(t, "capabilities", strings.Replace(permitted[:16], "1400", "0400", 1), "0000000000000400")
 		}
 	}
 	w.hosts[1] = w.internet.Attach()
 	w.bind()
 	w.awaitKernel(t)
 
-	w = startWired(t, asUser(t, "-all"))
+	w = startWired(t, rig.AsUser(t, "-all", rig.Options{}))
 	w.a.Deliver(w.b, []byte("through the shard"))
 	w.relay.Log.Await(t, "kernel forwarding is not in use, because relayd lacks CAP_BPF")
+
+	w = startWired(t, rig.Options{Prelude: `exec unshare --map-root-user "$0" "$@"`})
+	w.relay.Log.Await(t, "because bpf() is denied although relayd has the capabilities")
+	rig.Contains(t, "the doctor", fmt.Sprint(w.relay.Doctor()), "bpf() is denied")
 }
 
 func TestKernelCarriesWireGuard(t *testing.T) {

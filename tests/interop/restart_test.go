@@ -49,7 +49,7 @@ func vnisOf(relay *rig.Relay) (text string) {
 func tailscaledTraffic(t testing.TB) traffic {
 	internet := rig.NewInternet(t)
 	tailnet := rig.NewTailnetOn(internet, &testcontrol.Server{PeerRelayGrants: true})
-	relay := tailnet.StartRelay("auto", rig.Options{})
+	relay := tailnet.StartRelay("auto", rig.AsUnit(t, rig.Options{}))
 	tailnet.AwaitRelay()
 	a, b := tailnet.JoinDaemon(internet.AttachNAT().Attach(), "a"), tailnet.JoinDaemon(internet.AttachNAT().Attach(), "b")
 	a.AwaitPath(b, true)
@@ -75,7 +75,7 @@ func hubPair(t testing.TB) (relay *rig.Relay, nat *rig.Host, a, b *rig.WireGuard
 	nat = internet.AttachNAT()
 	a, b = rig.StartWireGuard(t, nat.Attach()), rig.StartWireGuard(t, internet.Attach())
 	flags := rig.Flags{"wireguard-hub": {":51820"}, "wireguard-peer": {a.PublicKey(), b.PublicKey()}}
-	relay = rig.StartRelay(t, "auto", rig.Options{Host: internet, Flags: flags})
+	relay = rig.StartRelay(t, "auto", rig.AsUnit(t, rig.Options{Host: internet, Flags: flags}))
 	a.Call(b, relayPort(51820))
 	rig.Eventually(t, "the first call", func() bool { return relay.Metric(droppedPackets, `reason="member_absent"`) > 0 })
 	b.Call(a, relayPort(51820))
@@ -93,7 +93,7 @@ func forwardTraffic(t testing.TB) traffic {
 	home := internet.Attach()
 	server, client := rig.StartWireGuard(t, home), rig.StartWireGuard(t, internet.AttachNAT().Attach())
 	flags := rig.Flags{"wireguard-forward": {fmt.Sprint(":443=", netip.AddrPortFrom(home.Address, server.Port))}}
-	relay := rig.StartRelay(t, "auto", rig.Options{Host: internet, Flags: flags})
+	relay := rig.StartRelay(t, "auto", rig.AsUnit(t, rig.Options{Host: internet, Flags: flags}))
 	server.Accept(client)
 	client.Call(server, relayPort(443))
 	session := func() string { return fmt.Sprint(client.Handshakes(), server.Endpoint(client)) }
@@ -103,8 +103,8 @@ func forwardTraffic(t testing.TB) traffic {
 func tunnelTraffic(t testing.TB) traffic {
 	internet := rig.NewInternet(t)
 	a, b := rig.NewTunnel(t, internet.AttachNAT().Attach()), rig.NewTunnel(t, internet.AttachNAT().Attach())
-	flags := rig.Flags{"allow-keys-file": {rig.WriteFile(t, a.NodeKey+"\n"+b.NodeKey)}}
-	relay := rig.StartRelay(t, "auto", rig.Options{Host: internet, Flags: flags})
+	flags := rig.Flags{"allow-keys-file": {rig.WritePublicFile(t, a.NodeKey+"\n"+b.NodeKey)}}
+	relay := rig.StartRelay(t, "auto", rig.AsUnit(t, rig.Options{Host: internet, Flags: flags}))
 	transfer := transferThrough(relay.Region().Nodes[0], a, b, func() { relay.AwaitMetric(2, derpClients) })
 	return traffic{relay, transfer.Done, func() string { return a.Handshakes() + vnisOf(relay) }, forwardedBytes}
 }

@@ -55,7 +55,7 @@ enum Task {
     },
     /// Rewrite the tables of docs/limits.md
     Limits,
-    /// Test kernel TLS on a Debian kernel, in qemu
+    /// Test kernel TLS, the kernel's WireGuard and kernel forwarding on Debian's kernels, in qemu
     VmTest {
         /// Boot the kernel in this package instead; repeat it if the modules are in another
         #[arg(long, value_name = "DEB")]

@@ -19,8 +19,11 @@ pub fn member_key(pair: u8, side: u8) -> [u8; 32] {
 }
 
 fn open(address: SocketAddr, count: usize) -> io::Result<Vec<UdpSocket>> {
-    let (_, sockets) =
-        bind_group(address, count, SocketOptions { buffer_bytes: SOCKET_BYTES, trains: true })?;
+    let (_, sockets) = bind_group(
+        address,
+        count,
+        SocketOptions { buffer_bytes: SOCKET_BYTES, trains: true, may_fragment: false },
+    )?;
     let blocking = |socket: UdpSocket| {
         socket
             .set_nonblocking(false)

@@ -5,6 +5,7 @@ mod budget;
 mod counter;
 pub mod limits;
 mod moment;
+pub mod offload;
 mod path;
 mod pool;
 mod share;

@@ -22,13 +22,13 @@ pub(crate) fn may_load() -> bool {
 }
 
 /// Takes from the calling thread what only loading needed. Root keeps all, since it could take them back.
-pub fn drop_spent_capabilities(is_loaded: bool) {
+pub fn drop_spent_capabilities(keeps_program: bool) {
     if holds(Capability::CAP_SYS_ADMIN) || !holds(Capability::CAP_BPF) {
         return;
     }
     // Before 5.19 every use of a map needs the first. A clsact filter needs the second to be added or removed.
     let needs = [(Capability::CAP_BPF, !is_linux(5, 19)), (Capability::CAP_NET_ADMIN, !has_tcx())];
-    for (capability, _) in needs.into_iter().filter(|&(_, is_needed)| !(is_loaded && is_needed)) {
+    for (capability, _) in needs.into_iter().filter(|&(_, is_needed)| !(keeps_program && is_needed)) {
         // Giving one up cannot be refused. The ambient set follows the permitted one.
         for set in [CapSet::Effective, CapSet::Permitted] {
             let _ = caps::drop(None, set, capability);

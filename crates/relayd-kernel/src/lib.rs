@@ -1,19 +1,20 @@
-//! Forwards proven UDP flows in a tc eBPF program. It mirrors the session table's flows into the program's maps,
-//! and feeds the program's counts back. Not a public API.
+//! Forwards proven UDP flows in tc eBPF programs. Not a public API.
+//!
+//! `bpf/forward.c` learns each flow's way out from the host's own stack. This crate tells it which flows there are,
+//! sets what each may send, and feeds its counts back.
 
 #![allow(unsafe_code)]
 
 mod abi;
-mod attach;
 mod capabilities;
 mod error;
 mod forwarding;
+mod interfaces;
+mod maps;
 mod mirror;
-mod netlink;
-mod ports;
 mod program;
 mod slots;
 
 pub use capabilities::drop_spent_capabilities;
 pub use error::Error;
-pub use forwarding::{Forwarding, Port, Status};
+pub use forwarding::{Forwarding, Keeper, Status};

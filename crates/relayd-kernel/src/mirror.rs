@@ -1,35 +1,37 @@
-//! The program's copy of the open flows.
+//! The flows that have slots in the kernel: what each may send, and what it has sent. Shards take its lock, so
+//! nothing here makes a system call.
 
-use std::collections::{BTreeMap, HashMap};
-use std::net::{IpAddr, SocketAddr};
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use relayd_common::limits::kernel::{ACTIVE, DETOUR, LEASE, POLL_LIMITED};
+use relayd_common::limits::kernel::{ACTIVE, POLL_LIMITED};
+use relayd_common::offload::Gso;
 use relayd_common::{Moment, Reason, Volume};
 use relayd_sessions::metering::Limiter;
-use relayd_sessions::{Flow, FlowKind, Leg, Match};
+use relayd_sessions::{Flow, FlowKind, Leg};
 use slab::Slab;
 
-use crate::abi::{Key, Route, Slot, Tuple};
-use crate::netlink::{Interface, Netlink};
-use crate::program::Maps;
-use crate::slots::monotonic_nanos;
+use crate::abi::Key;
+use crate::maps::Keys;
+use crate::slots::Slots;
 
-/// `bpf_map_update_elem`'s flag: another flow's entry is never replaced.
-const NO_EXIST: u64 = 1;
+/// What the maps still lack, by slot.
+pub(crate) enum Edit {
+    Install(usize, Keys),
+    Remove(usize),
+}
 
 pub(crate) struct Mirror {
-    maps: Maps,
-    pub netlink: Netlink,
-    pub interfaces: BTreeMap<u32, Interface>,
-    /// For each port that the program looks at, the address that it is bound to and how many hold it.
-    ports: HashMap<u16, (Option<IpAddr>, usize)>,
-    /// An entry's place gives its two slots.
+    slots: Slots,
+    /// The datagrams from a flow's first side have the slot at twice its place, and the other side's the next.
     entries: Slab<Entry>,
     by_id: HashMap<u64, usize>,
-    /// Whether a rate or a quota was set at the last poll.
-    is_limited: bool,
+    /// The slots that carry something, or whose flow has just closed. No other's counts can change.
+    watched: BTreeSet<usize>,
+    /// At most four for each entry: only a poll frees one, and the edits are taken after each poll.
+    edits: Vec<Edit>,
     pub forwarded: [Volume; FlowKind::ALL.len()],
 }
 
@@ -38,246 +40,176 @@ struct Entry {
     sides: [Side; 2],
     /// A packet may still be on its way to the counters, so the slots are kept for a moment.
     closed: Option<Moment>,
-    next_detour: Moment,
 }
 
 struct Side {
-    remote: SocketAddr,
-    local: SocketAddr,
-    key: Key,
-    /// The program has seen this side's datagrams with the addresses that the shard saw. So no NAT on this host
-    /// stands in between, and datagrams to it may skip netfilter.
-    is_untranslated: bool,
-    /// Where its datagrams go, while the program has that.
-    route: Option<Route>,
     /// The slot's packets and bytes when they were last counted.
     counted: (u64, u64),
     uncharged: u64,
+    last_busy: Moment,
+}
+
+/// Both directions' keys, if the programs can forward the flow.
+fn keys(flow: &Flow) -> Option<[Keys; 2]> {
+    let [first, second] = flow.legs.each_ref();
+    // Such an address does not say which link it is on.
+    let is_scoped = |leg: &Leg| matches!(leg.path.remote.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local());
+    let is_plain = !flow.is_ambiguous
+        && first.path.remote != second.path.remote
+        && first.path.remote.is_ipv4() == second.path.remote.is_ipv4()
+        && !flow.legs.iter().any(is_scoped);
+    is_plain.then(|| {
+        [(first, second), (second, first)].map(|(from, to)| Keys {
+            entry: Key::new(from.path.remote, from.local(), from.matches),
+            exit: Key::new(to.local(), to.path.remote, from.matches),
+        })
+    })
 }
 
 impl Mirror {
-    pub fn new(maps: Maps, netlink: Netlink) -> Self {
+    pub fn new(slots: Slots) -> Self {
         Self {
-            maps,
-            netlink,
-            interfaces: BTreeMap::new(),
-            ports: HashMap::new(),
+            slots,
             entries: Slab::new(),
             by_id: HashMap::new(),
-            is_limited: true,
+            watched: BTreeSet::new(),
+            edits: Vec::new(),
             forwarded: Default::default(),
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+    pub fn is_idle(&self) -> bool {
+        self.watched.is_empty()
     }
 
-    /// Every entry's place is below this.
-    pub fn places(&self) -> usize {
-        self.entries.capacity()
+    /// Flows of which the program has lately forwarded at least one direction.
+    pub fn busy_flows(&self) -> usize {
+        let open =
+            self.watched.iter().map(|slot| slot / 2).filter(|&place| self.entries[place].closed.is_none());
+        open.collect::<BTreeSet<_>>().len()
     }
 
-    /// Flows of which the program forwards at least one direction.
-    pub fn routed(&self) -> usize {
-        self.entries.iter().filter(|(_, entry)| entry.sides.iter().any(|side| side.route.is_some())).count()
-    }
-
-    pub fn hold_port(&mut self, port: u16, bound: Option<IpAddr>, matches: Match) {
-        let (_, holders) = self.ports.entry(port).or_insert((bound, 0));
-        if *holders == 0 {
-            // Without the entry the port's datagrams stay with the shard.
-            let _ = self.maps.ports.set(port, Some(matches));
-        }
-        *holders += 1;
-    }
-
-    pub fn release_port(&mut self, port: u16) {
-        let Some((_, holders)) = self.ports.get_mut(&port) else { return };
-        *holders -= 1;
-        if *holders == 0 {
-            self.ports.remove(&port);
-            let _ = self.maps.ports.set(port, None);
-        }
+    pub fn take_edits(&mut self) -> Vec<Edit> {
+        std::mem::take(&mut self.edits)
     }
 
     pub fn open(&mut self, flow: &Arc<Flow>, now: Moment) {
         let place = self.entries.vacant_key();
-        let [first, second] = flow.legs.each_ref().map(|leg| leg.path.remote);
-        let is_plain = !flow.is_ambiguous && first != second && first.is_ipv4() == second.is_ipv4();
-        let sides = [0, 1].map(|side| self.side(&flow.legs[side], self.maps.slots.get(2 * place + side)?));
-        let (true, [Some(first), Some(second)]) = (is_plain, sides) else { return };
-        flow.legs.iter().for_each(|leg| self.hold_port(leg.port, None, leg.matches));
-        let entry =
-            Entry { flow: flow.clone(), sides: [first, second], closed: None, next_detour: now + DETOUR };
-        for slot in &self.maps.slots[2 * place..][..2] {
-            slot.ceiling.store(if self.is_limited { 0 } else { u64::MAX }, Relaxed);
-            slot.until.store(entry.lease(now, monotonic_nanos()), Relaxed);
-            slot.detour.store(0, Relaxed);
-        }
-        self.by_id.insert(flow.id, self.entries.insert(entry));
-        self.find_routes(place);
-    }
-
-    fn side(&self, leg: &Leg, slot: &Slot) -> Option<Side> {
-        let local = SocketAddr::new(leg.path.local.or_else(|| self.ports.get(&leg.port)?.0)?, leg.port);
-        // Such an address does not say which link it is on.
-        if matches!(leg.path.remote.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()) {
-            return None;
-        }
-        Some(Side {
-            remote: leg.path.remote,
-            local,
-            key: Key::new(Tuple::new(leg.path.remote, local), leg.matches),
-            is_untranslated: false,
-            route: None,
-            counted: (slot.packets.load(Relaxed), slot.bytes.load(Relaxed)),
-            uncharged: 0,
-        })
+        let Some((keys, slots)) = keys(flow).zip(self.slots.get(2 * place..2 * place + 2)) else { return };
+        let sides = [0, 1].map(|side| {
+            self.edits.push(Edit::Install(2 * place + side, keys[side]));
+            let slot = &slots[side];
+            slot.is_watched.store(0, Relaxed);
+            Side {
+                counted: (slot.packets.load(Relaxed), slot.bytes.load(Relaxed)),
+                uncharged: 0,
+                last_busy: now,
+            }
+        });
+        self.by_id.insert(flow.id, self.entries.insert(Entry { flow: flow.clone(), sides, closed: None }));
     }
 
     pub fn change(&mut self, before: &Flow, after: &Arc<Flow>, now: Moment) {
         let forwarding =
             |flow: &Flow| (flow.is_ambiguous, flow.legs.each_ref().map(|leg| (leg.path, leg.matches)));
-        let entry = self.by_id.get(&after.id).map(|&place| &mut self.entries[place]);
-        if let Some(entry) = entry.filter(|_| forwarding(before) == forwarding(after)) {
-            entry.flow = after.clone();
-            return;
-        }
-        // A side that stays has shown that it is untranslated, and may not send again soon.
-        let proven = self.close(before, now);
-        self.open(after, now);
-        if let Some(&place) = self.by_id.get(&after.id) {
-            self.entries[place]
-                .sides
-                .iter_mut()
-                .for_each(|side| side.is_untranslated |= proven.contains(&side.key));
-            self.find_routes(place);
-        }
-    }
-
-    /// Returns the keys of its untranslated sides.
-    pub fn close(&mut self, flow: &Flow, now: Moment) -> Vec<Key> {
-        let Some(place) = self.by_id.remove(&flow.id) else { return Vec::new() };
-        let entry = &mut self.entries[place];
-        entry.closed = Some(now);
-        for (side, slot) in entry.sides.iter_mut().zip(&self.maps.slots[2 * place..]) {
-            slot.until.store(0, Relaxed);
-            if side.route.take().is_some() {
-                let _ = self.maps.routes.remove(&side.key);
+        match self.by_id.get(&after.id) {
+            Some(&place) if forwarding(before) == forwarding(after) => {
+                self.entries[place].flow = after.clone()
+            }
+            _ => {
+                self.close(before, now);
+                self.open(after, now);
             }
         }
-        entry.count(&self.maps.slots[2 * place..], &self.forwarded, now);
-        let proven = entry.sides.iter().filter(|side| side.is_untranslated).map(|side| side.key).collect();
-        flow.legs.iter().for_each(|leg| self.release_port(leg.port));
-        proven
     }
 
-    /// Whether a flow has carried something lately. Only then can its path's MTU have changed, or a side be proven.
-    pub fn is_active(&self, place: usize, now: Moment) -> bool {
-        self.entries.get(place).is_some_and(|entry| (0..2).any(|side| entry.is_active(side, now)))
+    /// The program stops at once, before the flow's keys have left the maps.
+    pub fn close(&mut self, flow: &Flow, now: Moment) {
+        let Some(place) = self.by_id.remove(&flow.id) else { return };
+        self.entries[place].closed = Some(now);
+        for slot in [2 * place, 2 * place + 1] {
+            self.slots[slot].ceiling.store(0, Relaxed);
+            self.edits.push(Edit::Remove(slot));
+            self.watched.insert(slot);
+            self.count_slot(slot, now);
+        }
     }
 
-    /// Gives the program each direction of a flow that has a plain way out now, and takes any other away.
-    pub fn find_routes(&mut self, place: usize) {
-        let Some(entry) = self.entries.get_mut(place).filter(|entry| entry.closed.is_none()) else { return };
-        for from in 0..2 {
-            let to = &mut entry.sides[1 - from];
-            to.is_untranslated =
-                to.is_untranslated || self.maps.seen.get(&Tuple::new(to.remote, to.local), 0).is_ok();
-            let exit = to.is_untranslated.then(|| self.netlink.exit(to.local, to.remote)).flatten();
-            let route = exit.and_then(|exit| {
-                Some(Route {
-                    tuple: Tuple::new(to.local, to.remote),
-                    next_hop: exit.next_hop.into(),
-                    interface: exit.interface,
-                    mtu: self.interfaces.get(&exit.interface)?.mtu.min(exit.mtu.unwrap_or(u32::MAX)),
-                    slot: (2 * place + from) as u32,
-                })
-            });
-            let side = &mut entry.sides[from];
-            if side.route != route {
-                let flags = if side.route.is_some() { 0 } else { NO_EXIST };
-                let installed = route.filter(|route| self.maps.routes.insert(side.key, route, flags).is_ok());
-                if std::mem::replace(&mut side.route, installed).is_some() && installed.is_none() {
-                    let _ = self.maps.routes.remove(&side.key);
-                }
-            }
+    /// The program has a lease for this slot, and something to send. The next poll lets it.
+    pub fn watch(&mut self, slot: usize, now: Moment) {
+        if let Some(entry) = self.entries.get_mut(slot / 2) {
+            entry.sides[slot % 2].last_busy = now;
+            self.watched.insert(slot);
         }
     }
 
     /// Adds what the program has forwarded to the counts of flows and payers.
     pub fn count(&mut self, now: Moment) {
-        for (place, entry) in &mut self.entries {
-            entry.count(&self.maps.slots[2 * place..], &self.forwarded, now);
+        for slot in self.watched.clone() {
+            self.count_slot(slot, now);
         }
     }
 
-    /// Counts, charges the payers, and renews every lease and allowance.
-    pub fn poll(&mut self, limiter: Option<&Limiter>, now: Moment) {
+    fn count_slot(&mut self, slot: usize, now: Moment) {
+        let Entry { flow, sides, .. } = &mut self.entries[slot / 2];
+        let side = &mut sides[slot % 2];
+        let bytes = self.slots[slot].bytes.load(Relaxed) - side.counted.1;
+        let packets = self.slots[slot].packets.load(Relaxed) - side.counted.0;
+        if packets > 0 || bytes > 0 {
+            side.counted = (side.counted.0 + packets, side.counted.1 + bytes);
+            side.uncharged += bytes;
+            side.last_busy = now;
+            flow.record(slot % 2, packets, bytes, now);
+            self.forwarded[flow.kind.index()].add(packets, bytes);
+        }
+    }
+
+    /// Counts, charges the payers, and renews the allowances of the watched slots.
+    pub fn poll(&mut self, limiter: Option<&Limiter>, trains: Gso, now: Moment) {
         self.count(now);
-        self.is_limited = limiter.is_some();
-        // For each payer, what it may still send and how many legs share that.
+        // For each payer, what it may still send and how many slots share that.
         let mut allowances = HashMap::new();
-        for (_, entry) in &mut self.entries {
-            for side in 0..2 {
-                let bytes = std::mem::take(&mut entry.sides[side].uncharged);
-                let payer = &entry.flow.legs[side].payer;
-                if let Some(limiter) = limiter.filter(|_| bytes > 0 || entry.is_active(side, now)) {
-                    let (left, legs) = allowances.entry(Arc::as_ptr(payer)).or_insert((0, 0));
-                    *left = limiter.settle(payer, bytes, now);
-                    *legs += 1;
-                }
+        for &slot in &self.watched {
+            let Entry { flow, sides, closed } = &mut self.entries[slot / 2];
+            let (payer, bytes) = (&flow.legs[slot % 2].payer, std::mem::take(&mut sides[slot % 2].uncharged));
+            if let Some(limiter) = limiter {
+                let (left, sharers) = allowances.entry(Arc::as_ptr(payer)).or_insert((0, 0));
+                *left = limiter.settle(payer, bytes, now);
+                *sharers += u64::from(closed.is_none());
             }
         }
-        self.entries.retain(|_, entry| entry.closed.is_none_or(|closed| now.since(closed) < POLL_LIMITED));
-        let nanos = monotonic_nanos();
-        for (place, entry) in self.entries.iter_mut().filter(|(_, entry)| entry.closed.is_none()) {
-            // A stateful firewall lets a target's datagrams in only while conntrack knows the flow.
-            let is_detour_due = entry.flow.kind == FlowKind::Forward && now >= entry.next_detour;
-            if is_detour_due {
-                entry.next_detour = now + DETOUR;
+        let mut ended = Vec::new();
+        self.watched.retain(|&number| {
+            let (entry, slot) = (&self.entries[number / 2], &self.slots[number]);
+            let side = &entry.sides[number % 2];
+            if let Some(closed) = entry.closed {
+                let is_over = now.since(closed) >= POLL_LIMITED;
+                ended.extend(is_over.then_some(number / 2));
+                return !is_over;
             }
-            for (side, slot) in self.maps.slots[2 * place..][..2].iter().enumerate() {
-                let allowance = match allowances.get(&Arc::as_ptr(&entry.flow.legs[side].payer)) {
-                    _ if !self.is_limited => u64::MAX,
-                    Some((left, legs)) if entry.is_active(side, now) => left / legs,
-                    _ => 0,
-                };
-                slot.ceiling.store(entry.sides[side].counted.1.saturating_add(allowance), Relaxed);
-                slot.until.store(entry.lease(now, nanos), Relaxed);
-                if is_detour_due {
-                    slot.detour.store(1, Relaxed);
-                }
+            if now.since(side.last_busy) >= ACTIVE {
+                // One more poll counts what was on its way when the ceiling fell.
+                let is_over = slot.ceiling.swap(0, Relaxed) == 0;
+                slot.is_watched.store((!is_over).into(), Relaxed);
+                return !is_over;
             }
+            let allowance = allowances.get(&Arc::as_ptr(&entry.flow.legs[number % 2].payer));
+            let allowance = allowance.map_or(u64::MAX, |(left, sharers)| left / sharers);
+            slot.trains.store(trains as u64, Relaxed);
+            slot.ceiling.store(side.counted.1.saturating_add(allowance), Relaxed);
+            true
+        });
+        for place in ended {
+            self.entries.try_remove(place);
         }
     }
-}
 
-impl Entry {
-    fn is_active(&self, side: usize, now: Moment) -> bool {
-        now.since(self.flow.activity.last_seen(side)) < ACTIVE
-    }
-
-    /// `nanos` is `now` on the program's clock.
-    fn lease(&self, now: Moment, nanos: u64) -> u64 {
-        nanos + self.flow.expires.map_or(LEASE, |expires| expires.since(now).min(LEASE)).as_nanos() as u64
-    }
-
-    fn count(&mut self, slots: &[Slot], forwarded: &[Volume], now: Moment) {
-        for (number, (side, slot)) in self.sides.iter_mut().zip(slots).enumerate() {
-            let total_bytes = slot.bytes.load(Relaxed);
-            let total_packets = slot.packets.load(Relaxed);
-            let packets = total_packets - side.counted.0;
-            let bytes = total_bytes - side.counted.1;
-            if packets > 0 || bytes > 0 {
-                side.counted = (total_packets, total_bytes);
-                side.uncharged += bytes;
-                // The program records only what it passes up, and has matched these against the shard's addresses.
-                side.is_untranslated = true;
-                self.flow.record(number, packets, bytes, now);
-                forwarded[self.flow.kind.index()].add(packets, bytes);
-            }
+    /// Ends all forwarding, and charges for the last of it.
+    pub fn stop(&mut self, limiter: Option<&Limiter>, now: Moment) {
+        let open: Vec<_> = self.entries.iter().map(|(_, entry)| entry.flow.clone()).collect();
+        for flow in open {
+            self.close(&flow, now);
         }
+        self.poll(limiter, Gso::Off, now);
     }
 }

@@ -1,55 +1,59 @@
-//! Loads the program, and hands out its maps.
+//! Loads the programs, and hands out their maps.
 
 use std::io;
 
-use aya::maps::{HashMap, Map, MapData, MapError};
-use aya::programs::SchedClassifier;
+use aya::maps::{Map, MapData, MapError, RingBuf};
+use aya::programs::{SchedClassifier, TcAttachType};
 use aya::{Ebpf, EbpfLoader};
-use relayd_common::limits::kernel::SEEN_ADDRESSES;
 
-use crate::abi::{Key, Route, Tuple};
-use crate::error::innermost;
-use crate::ports::{self, Ports};
+use crate::error::{Error, innermost};
+use crate::maps::{Maps, PORT_WORDS};
 use crate::slots::Slots;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../bpf/forward.o");
 
-pub(crate) struct Program(Ebpf);
+pub(crate) struct Programs(Ebpf);
 
-pub(crate) struct Maps {
-    pub ports: Ports,
-    pub routes: HashMap<MapData, Key, Route>,
-    pub seen: HashMap<MapData, Tuple, u32>,
+pub(crate) struct Loaded {
+    pub programs: Programs,
+    pub maps: Maps,
     pub slots: Slots,
+    /// The numbers of the slots that have something to forward, and are not watched.
+    pub busy: RingBuf<MapData>,
 }
 
-impl Program {
-    pub fn load(flows: usize) -> io::Result<(Self, Maps)> {
-        let directions = 2 * flows as u32;
-        let mut program = EbpfLoader::new()
-            .btf(None)
-            .map_max_entries("relayd_ports", ports::WORDS)
-            .map_max_entries("relayd_routes", directions)
-            .map_max_entries("relayd_slots", directions)
-            .map_max_entries("relayd_seen", SEEN_ADDRESSES)
-            .load(OBJECT)
-            .map(Self)
-            .map_err(innermost)?;
-        program.classifier()?.load().map_err(innermost)?;
-        let Map::Array(slots) = program.take("relayd_slots")? else {
-            return Err(io::ErrorKind::InvalidData.into());
-        };
-        let maps = Maps {
-            ports: Ports(program.take_as("relayd_ports")?),
-            routes: program.take_as("relayd_routes")?,
-            seen: program.take_as("relayd_seen")?,
-            slots: Slots::map(&slots, 2 * flows)?,
-        };
-        Ok((program, maps))
+pub(crate) fn load(flows: usize) -> Result<Loaded, Error> {
+    let directions = 2 * flows as u32;
+    let loaded = EbpfLoader::new()
+        .btf(None)
+        .map_max_entries("relayd_ports", PORT_WORDS)
+        .map_max_entries("relayd_entries", directions)
+        .map_max_entries("relayd_exits", directions)
+        .map_max_entries("relayd_slots", directions)
+        .load(OBJECT);
+    let mut programs = Programs(loaded.map_err(Error::of_maps)?);
+    for hook in [TcAttachType::Ingress, TcAttachType::Egress] {
+        programs.at(hook)?.load().map_err(Error::of_program)?;
     }
+    let Map::Array(slots) = programs.take("relayd_slots")? else {
+        return Err(Error::Load(io::ErrorKind::InvalidData.into()));
+    };
+    Ok(Loaded {
+        maps: Maps::new(
+            programs.take_as("relayd_ports")?,
+            programs.take_as("relayd_entries")?,
+            programs.take_as("relayd_exits")?,
+        ),
+        slots: Slots::map(&slots, 2 * flows)?,
+        busy: programs.take_as("relayd_busy")?,
+        programs,
+    })
+}
 
-    pub fn classifier(&mut self) -> io::Result<&mut SchedClassifier> {
-        self.0.program_mut("relayd").ok_or(io::ErrorKind::NotFound)?.try_into().map_err(innermost)
+impl Programs {
+    pub fn at(&mut self, hook: TcAttachType) -> io::Result<&mut SchedClassifier> {
+        let name = if hook == TcAttachType::Ingress { "relayd_ingress" } else { "relayd_egress" };
+        self.0.program_mut(name).ok_or(io::ErrorKind::NotFound)?.try_into().map_err(innermost)
     }
 
     fn take(&mut self, name: &str) -> io::Result<Map> {

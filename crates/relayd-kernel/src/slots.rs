@@ -1,4 +1,4 @@
-//! The program's counters and leases, mapped into this process so that reading them takes no system call.
+//! The program's counters and ceilings, mapped into this process so that reading them takes no system call.
 
 use std::io;
 use std::ops::Deref;
@@ -45,15 +45,4 @@ impl Drop for Slots {
         // SAFETY: this is the mapping that `map` made, and no borrow of it is left.
         unsafe { libc::munmap(self.start.cast_mut().cast(), self.count * size_of::<Slot>()) };
     }
-}
-
-/// The clock by which the program judges a lease.
-pub(crate) fn monotonic_nanos() -> u64 {
-    // SAFETY: all zeros is a valid timespec, and the kernel writes only to it.
-    let now = unsafe {
-        let mut now: libc::timespec = std::mem::zeroed();
-        libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now);
-        now
-    };
-    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }

@@ -87,7 +87,7 @@ impl Side {
             IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
             IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         };
-        let options = SocketOptions { buffer_bytes: SOCKET_BYTES, trains: true };
+        let options = SocketOptions { buffer_bytes: SOCKET_BYTES, trains: true, may_fragment: false };
         let socket = bind_group((local, 0).into(), 1, options)?.1.pop();
         let socket = UdpSocket::from(socket.ok_or(io::ErrorKind::AddrNotAvailable)?);
         socket.connect(allocation.address)?;

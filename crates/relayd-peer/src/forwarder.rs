@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use relayd_common::limits::udp::{MAX_ENDPOINTS, ROUTE_SWEEP};
+use relayd_common::offload::TRAIN_TAIL;
 use relayd_common::{Moment, UdpPath};
 use relayd_sessions::metering::{Limiter, Refusal};
 use relayd_sessions::{Bindings, Endpoint, Endpoints};
@@ -45,7 +46,7 @@ impl<'a> Forwarder<'a> {
     }
 
     /// Takes the first run off a train of datagrams that have `segment` bytes each, the last perhaps
-    /// fewer. A run is one datagram, or several of data with the same header. Call [`Self::settle`] after
+    /// fewer. A run is one datagram, or several of data with the same header and their tail. Call [`Self::settle`] after
     /// each batch.
     #[inline]
     pub fn judge<'t>(
@@ -60,12 +61,12 @@ impl<'a> Forwarder<'a> {
         let mut packets = 1;
         let mut bytes = first.len();
         let verdict = match Header::parse(first) {
+            None if first == TRAIN_TAIL => Err(PeerDrop::TrainTail),
             None => Err(PeerDrop::Malformed),
             Some((header, packet)) if header.control => self.control(from, header, packet, now),
             Some((header, packet)) => {
-                for next in
-                    datagrams.take_while(|next| next.first_chunk::<HEADER_LEN>() == first.first_chunk())
-                {
+                let is_alike = |next: &[u8]| next.first_chunk::<HEADER_LEN>() == first.first_chunk();
+                for next in datagrams.take_while(|next| is_alike(next) || *next == TRAIN_TAIL) {
                     packets += 1;
                     bytes += next.len();
                 }

@@ -20,6 +20,8 @@ relayd_common::reasons! {
     pub enum PeerDrop {
         /// Too short for a Geneve header, or a control datagram that holds no handshake.
         Malformed = "malformed",
+        /// The byte that ended a train which arrived in pieces. It is no fault.
+        TrainTail = "train_tail",
         UnknownVni = "unknown_vni",
         /// Data from an address that has not bound.
         UnboundSource = "unbound_source",

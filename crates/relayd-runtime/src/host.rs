@@ -33,6 +33,17 @@ pub fn trim_heap() {
     };
 }
 
+/// As `uname -r` prints it.
+pub fn kernel_release() -> String {
+    // SAFETY: all zeros is a valid utsname, and the kernel writes only to it.
+    let names = unsafe {
+        let mut names: libc::utsname = std::mem::zeroed();
+        libc::uname(&mut names);
+        names
+    };
+    names.release.iter().take_while(|&&byte| byte != 0).map(|&byte| char::from(byte as u8)).collect()
+}
+
 /// The CPUs that the calling thread may run on. Empty if the system does not say.
 pub fn allowed_cpus() -> Vec<usize> {
     let mut set = empty_cpu_set();

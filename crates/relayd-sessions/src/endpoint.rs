@@ -1,6 +1,6 @@
 //! One peer-relay endpoint: two keys, and the paths that they have bound.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 
@@ -22,11 +22,17 @@ relayd_common::reasons! {
 }
 
 /// What the endpoints of one peer relay have in common.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Service {
     pub flows: Flows,
     pub usage: UsageBook,
-    pub port: u16,
+    pub socket: SocketAddr,
+}
+
+impl Default for Service {
+    fn default() -> Self {
+        Self { flows: Flows::default(), usage: UsageBook::default(), socket: ([0; 4], 0).into() }
+    }
 }
 
 /// The counterpart of udprelay's `serverEndpoint`. Every array holds the two sides, 0 and 1, in ascending order of their keys.
@@ -216,7 +222,7 @@ impl Endpoint {
         }
         let legs = [(first, 0), (second, 1)].map(|(path, side)| Leg {
             path,
-            port: self.service.port,
+            socket: self.service.socket,
             matches: Match::Geneve(self.vni),
             payer: self.payer(side).clone(),
         });

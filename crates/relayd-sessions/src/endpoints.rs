@@ -1,6 +1,7 @@
 //! Every peer-relay endpoint, by VNI, by pair of keys, by owner, by party and by deadline.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use relayd_common::Moment;
@@ -63,13 +64,13 @@ struct Entry {
 
 impl Endpoints {
     pub(crate) fn new(limit: usize, flows: Flows, usage: UsageBook) -> Self {
-        let service = Service { flows, usage, port: 0 };
+        let service = Service { flows, usage, ..Service::default() };
         Self(RwLock::new(Index { service, limit: limit.min(MAX_ENDPOINTS), ..Index::default() }))
     }
 
-    /// Sets the local port that flows report. Call it before the first allocation.
-    pub fn serve_on(&self, port: u16) {
-        self.0.write().service.port = port;
+    /// Sets the socket address that flows report. Call it before the first allocation.
+    pub fn serve_on(&self, socket: SocketAddr) {
+        self.0.write().service.socket = socket;
     }
 
     /// Makes an endpoint for a pair of keys, or gives the one that it has a new bind lifetime. Follows udprelay's

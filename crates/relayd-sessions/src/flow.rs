@@ -1,5 +1,6 @@
 //! A flow: a proven pair of UDP addresses, whichever service proved it.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -35,12 +36,19 @@ pub enum Match {
 #[derive(Clone, Debug)]
 pub struct Leg {
     pub path: UdpPath,
-    /// The relay's local port for this side.
-    pub port: u16,
+    /// What the relay's socket for this side is bound to.
+    pub socket: SocketAddr,
     /// Which datagrams from this side belong to the flow.
     pub matches: Match,
     /// Charged for what this side sends.
     pub payer: Arc<Account>,
+}
+
+impl Leg {
+    /// The address that this side sends to. Only a socket for all addresses reports it in the path.
+    pub fn local(&self) -> SocketAddr {
+        SocketAddr::new(self.path.local.unwrap_or(self.socket.ip().to_canonical()), self.socket.port())
+    }
 }
 
 /// What each side has sent, and when. The sides usually arrive on different shards, so each has its own cache line.
@@ -84,7 +92,7 @@ pub struct Flow {
     /// Some datagram that matches must also go elsewhere, as when hub indices collide. Only the shard may forward it.
     pub is_ambiguous: bool,
     /// The address of the forwarded port that it belongs to.
-    pub listen: Option<std::net::SocketAddr>,
+    pub listen: Option<SocketAddr>,
     pub activity: Arc<Activity>,
 }
 

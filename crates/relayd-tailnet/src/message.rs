@@ -120,21 +120,33 @@ pub struct Node {
     #[serde(rename = "UnsignedPeerAPIOnly")]
     pub unsigned: Option<bool>,
     pub key_signature: Option<IgnoredAny>,
-    #[serde(rename = "CapMap", deserialize_with = "map_disables_relay")]
-    pub relay_disabled: bool,
+    #[serde(rename = "CapMap", deserialize_with = "attributes_of_map")]
+    pub attributes: Vec<Attribute>,
     /// The same in the older list, which Tailscale's client merges into the map.
-    #[serde(rename = "Capabilities", deserialize_with = "list_disables_relay")]
-    pub relay_disabled_in_list: bool,
+    #[serde(rename = "Capabilities", deserialize_with = "attributes_of_list")]
+    pub listed_attributes: Vec<Attribute>,
 }
 
-const DISABLE_RELAY: &str = "disable-relay-server";
-
-fn map_disables_relay<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
-    Ok(nullable::<_, BTreeMap<String, IgnoredAny>>(from)?.contains_key(DISABLE_RELAY))
+/// The node attributes that a relay obeys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Attribute {
+    DisableRelayServer,
+    NeverGsoEqualTail,
+    DisableUdpGso,
+    DisableUdpGro,
 }
 
-fn list_disables_relay<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
-    Ok(List::<String>::deserialize(from)?.items().any(|name| name == DISABLE_RELAY))
+fn known_attributes(names: impl Iterator<Item = String>) -> Vec<Attribute> {
+    names.filter_map(|name| serde_json::from_value(name.into()).ok()).collect()
+}
+
+fn attributes_of_map<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Attribute>, D::Error> {
+    Ok(known_attributes(nullable::<_, BTreeMap<String, IgnoredAny>>(from)?.into_keys()))
+}
+
+fn attributes_of_list<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Attribute>, D::Error> {
+    Ok(known_attributes(List::<String>::deserialize(from)?.items()))
 }
 
 fn single_addresses<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<IpAddr>, D::Error> {

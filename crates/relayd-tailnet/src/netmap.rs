@@ -6,13 +6,14 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use relayd_common::limits::admission::MACHINE_TAGS;
 use relayd_common::limits::tailnet::{FILTERS, PEERS};
+use relayd_common::offload::{Gso, Offloads};
 use relayd_wire::key::{DiscoKey, NodeKey};
 use relayd_wire::machine::{Machine, cut};
 use serde::{Deserialize, Serialize};
 
 use crate::go_json::List;
 use crate::grant::{DISABLED_ADVICE, FilterRule, GRANT_ADVICE, Grant};
-use crate::message::{Expiry, MapResponse, Node, Patch};
+use crate::message::{Attribute, Expiry, MapResponse, Node, Patch};
 use crate::region::{DerpMap, Region};
 
 relayd_common::reasons! {
@@ -94,6 +95,9 @@ pub struct Contents {
     regions: Vec<Region>,
     #[serde(default)]
     pub relay_disabled: bool,
+    /// This node's.
+    #[serde(default)]
+    attributes: Vec<Attribute>,
     /// Login names. A stream sends each once, so none is dropped with its last node.
     #[serde(default)]
     users: BTreeMap<i64, String>,
@@ -103,7 +107,8 @@ impl Contents {
     /// Follows `controlclient.mapSession.updateStateFromResponse`.
     pub fn apply(&mut self, response: MapResponse) -> Result<(), String> {
         if let Some(node) = response.node {
-            self.relay_disabled = node.relay_disabled || node.relay_disabled_in_list;
+            self.attributes = [&node.attributes[..], &node.listed_attributes].concat();
+            self.relay_disabled = self.attributes.contains(&Attribute::DisableRelayServer);
             self.own = Some(Member::new(node));
         }
         if let Some(regions) = response.derp_map.and_then(DerpMap::regions) {
@@ -233,6 +238,17 @@ impl Netmap {
             return Some(DISABLED_ADVICE);
         }
         (!self.contents.grants_anyone()).then_some(GRANT_ADVICE)
+    }
+
+    /// What this node's attributes allow. Control sets them for hosts that it knows to mangle trains.
+    pub fn offloads(&self) -> Offloads {
+        let has = |attribute| self.contents.attributes.contains(&attribute);
+        let gso = match (has(Attribute::DisableUdpGso), has(Attribute::NeverGsoEqualTail)) {
+            (true, _) => Gso::Off,
+            (false, true) => Gso::Unequal,
+            (false, false) => Gso::On,
+        };
+        Offloads { gso, gro: !has(Attribute::DisableUdpGro) }
     }
 
     pub fn peer_count(&self) -> usize {

@@ -45,7 +45,8 @@ pub use api::{
     Acme, Addresses, Applicant, ClientSession, DerpMap, DerpMapFormat, DropCount, Endpoint, EndpointRecord,
     EndpointSession, EndpointSide, Error, ErrorKind, Event, Events, FlowSession, ForwardedPort, Home,
     HubMember, Io, KernelForwarding, Ktls, Limits, MachineUsage, MeshLink, MonthlyUsage, Pem, PinCpus,
-    Problem, ProxyHeader, Reloaded, Sessions, Stats, TailnetSession, TenantLimits, Tls, Traffic, Verdict,
+    Problem, ProxyHeader, Reloaded, Sessions, Stats, TailnetSession, TenantLimits, Tls, Traffic, UdpOffload,
+    Verdict,
 };
 pub use builder::Builder;
 pub use relay::Relay;

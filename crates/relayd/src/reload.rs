@@ -72,7 +72,7 @@ impl Relay {
         if let Some(options) = config.peer_relay.filter(|_| settings.advertise != applied.advertise) {
             services.udp.peer_relay.advertise(&options, config.identity.host.as_ref());
         }
-        for service in services.udp.forwards.replace(forwards, &services.udp.kernel) {
+        for service in services.udp.forwards.replace(forwards) {
             services.added_services.iter().for_each(|shard| drop(shard.try_send(service.clone())));
             tokio::spawn(vital(service.maintain()));
         }

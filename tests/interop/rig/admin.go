@@ -40,6 +40,14 @@ func (r *Relay) AdminURL() string {
 	return "http://" + r.admin.String()
 }
 
+// Get returns the body of an admin route.
+func (r *Relay) Get(path string) []byte {
+	r.t.Helper()
+	body, err := r.ask("GET", path, nil)
+	Check(r.t, err)
+	return body
+}
+
 func (r *Relay) healthy() bool {
 	_, err := r.ask("GET", "/healthz", nil)
 	return err == nil

@@ -15,7 +15,7 @@ type Diagnosis struct {
 // Doctor runs `relayd doctor` on a host.
 func Doctor(t testing.TB, host *Host, args ...string) (diagnosis Diagnosis) {
 	t.Helper()
-	command := host.Command(binary(), append([]string{"doctor", "--json"}, args...)...)
+	command := host.Command(program(), append([]string{"doctor", "--json"}, args...)...)
 	printed, err := command.Output()
 	NewLog(t, "relayd doctor").Write(printed)
 	Check(t, json.Unmarshal(printed, &diagnosis))
@@ -41,7 +41,7 @@ func (d Diagnosis) Has(check, outcome, phrase string) bool {
 
 // StartBench keeps two clients of the host busy until the test ends.
 func (h *Host) StartBench(url, pin string) {
-	command := h.Command(binary(), "bench", url, "--pin", pin, "--rate", "0.1", "--duration", "600")
+	command := h.Command(program(), "bench", url, "--pin", pin, "--rate", "0.1", "--duration", "600")
 	Check(h.t, command.Start())
 	h.t.Cleanup(func() {
 		command.Process.Kill()

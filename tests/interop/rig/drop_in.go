@@ -26,13 +26,13 @@ func RealDerper() string {
 // DropIn is the path of the binary under test, by the name derper.
 func DropIn(t testing.TB) string {
 	path := filepath.Join(t.TempDir(), "derper")
-	Check(t, os.Symlink(binary(), path))
+	Check(t, os.Symlink(program(), path))
 	return path
 }
 
 // Native is the path of the binary under test, by its own name.
 func Native() string {
-	return binary()
+	return program()
 }
 
 // StartServer starts a program, and waits until it listens on a TCP address.

@@ -66,6 +66,16 @@ func (h *Host) Attach() *Host {
 	return child
 }
 
+// AttachAgain adds a second link to an attached host, which calls it "spare". It returns the name on this side, where
+// the link has an address of no use but to make it routable.
+func (h *Host) AttachAgain(child *Host) string {
+	name := fmt.Sprint("spare", child.link)
+	h.ip("link add %s up type veth peer name spare netns %s\naddress add 10.255.255.1/32 dev %[1]s", name, child.path())
+	h.Shell("ethtool -K %s tx off", name)
+	child.ip("link set spare up")
+	return name
+}
+
 // Downlink is the name of the interface by which its parent reaches it.
 func (h *Host) Downlink() string {
 	return fmt.Sprint("down", h.link)

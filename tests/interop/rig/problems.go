@@ -65,7 +65,7 @@ func (r *Relay) AwaitCleared(kind string) {
 // Run runs one of relayd's commands with the relay's own options, and returns what it prints.
 func (r *Relay) Run(args ...string) string {
 	r.t.Helper()
-	printed, err := r.host.Command(binary(), append(args, r.args...)...).CombinedOutput()
+	printed, err := r.host.Command(program(), append(args, r.args...)...).CombinedOutput()
 	if err != nil {
 		r.t.Fatalf("relayd %v: %v: %s", args, err, printed)
 	}

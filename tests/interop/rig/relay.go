@@ -110,9 +110,9 @@ func (r *Relay) Restart() {
 // Start runs the relay and waits until it is healthy.
 func (r *Relay) Start() {
 	r.t.Helper()
-	command := r.host.Command(binary(), r.args...)
+	command := r.host.Command(program(), r.args...)
 	if r.prelude != "" {
-		command = r.host.Command("sh", append([]string{"-ec", r.prelude + `; exec "$0" "$@"`, binary()}, r.args...)...)
+		command = r.host.Command("sh", append([]string{"-ec", r.prelude + `; exec "$0" "$@"`, program()}, r.args...)...)
 	}
 	command.Env = append(command.Env, r.Env...)
 	r.Process = StartProcess(r.t, command, r.healthy)
@@ -152,7 +152,7 @@ func (r *Relay) DERPMap() *tailcfg.DERPMap {
 // RunWithOptions runs a command of relayd with this relay's options, and returns its standard output.
 func (r *Relay) RunWithOptions(args ...string) string {
 	r.t.Helper()
-	command := Command(binary(), append(args, r.args...)...)
+	command := Command(program(), append(args, r.args...)...)
 	command.Stderr = NewLog(r.t, "relayd "+args[0])
 	printed, err := command.Output()
 	Check(r.t, err)
@@ -166,6 +166,6 @@ func (r *Relay) Region() *tailcfg.DERPRegion {
 	return derpMap.Regions[derpMap.RegionIDs()[0]]
 }
 
-func binary() string {
+func program() string {
 	return os.Getenv("INTEROP_RELAYD")
 }

@@ -9,7 +9,7 @@ import (
 // Reload runs `relayd reload`, and returns what it prints.
 func (r *Relay) Reload() string {
 	r.t.Helper()
-	printed, err := r.host.Command(binary(), "reload", "--pid", fmt.Sprint(r.ID())).CombinedOutput()
+	printed, err := r.host.Command(program(), "reload", "--pid", fmt.Sprint(r.ID())).CombinedOutput()
 	if err != nil {
 		r.t.Fatalf("relayd reload: %v: %s", err, printed)
 	}

@@ -25,7 +25,7 @@ type Tunnel struct {
 // NewTunnel makes the keys, and starts only WireGuard.
 func NewTunnel(t testing.TB, host *Host) *Tunnel {
 	keyFile := filepath.Join(t.TempDir(), "key")
-	printed, err := Command(binary(), "keygen", keyFile).Output()
+	printed, err := Command(program(), "keygen", keyFile).Output()
 	Check(t, err)
 	local := netip.AddrPortFrom(Loopback, FreePort())
 	return &Tunnel{StartWireGuard(t, host), strings.TrimSpace(string(printed)), local, host, keyFile}
@@ -34,7 +34,7 @@ func NewTunnel(t testing.TB, host *Host) *Tunnel {
 // Start runs the tunnel to one peer through a DERP server.
 func (tn *Tunnel) Start(server *tailcfg.DERPNode, peer *Tunnel) {
 	tn.t.Helper()
-	command := tn.host.Command(binary(), "tunnel", fmt.Sprintf("https://%s:%d", server.HostName, server.DERPPort),
+	command := tn.host.Command(program(), "tunnel", fmt.Sprintf("https://%s:%d", server.HostName, server.DERPPort),
 		"--pin", server.CertName, "--key", tn.keyFile, "--peer", fmt.Sprint(peer.NodeKey, "=", tn.Local),
 		"--to", netip.AddrPortFrom(Loopback, tn.Port).String())
 	StartProcess(tn.t, command, func() bool { return true }).Log.Await(tn.t, tn.Local.String())

@@ -1,10 +1,14 @@
 package rig
 
 import (
+	"encoding/binary"
 	"net"
 	"net/netip"
 	"testing"
 	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
 )
 
 // Socket is a UDP socket that talks to one address and hears only from that one, as if behind a NAT.
@@ -59,6 +63,23 @@ func (s *Socket) Send(datagram []byte) {
 	s.t.Helper()
 	_, err := s.Write(datagram)
 	Check(s.t, err)
+}
+
+// SendTrain writes datagrams of one size, of which the last may be shorter, in one call.
+func (s *Socket) SendTrain(train []byte, size int) {
+	control := make([]byte, unix.CmsgSpace(2))
+	message := (*unix.Cmsghdr)(unsafe.Pointer(&control[0]))
+	message.Level, message.Type = unix.SOL_UDP, unix.UDP_SEGMENT
+	message.SetLen(unix.CmsgLen(2))
+	binary.NativeEndian.PutUint16(control[unix.CmsgLen(0):], uint16(size))
+	s.WriteMsgUDP(train, control, nil)
+}
+
+// ClearError forgets what ICMP has reported.
+func (s *Socket) ClearError() {
+	raw, err := s.SyscallConn()
+	Check(s.t, err)
+	Check(s.t, raw.Control(func(fd uintptr) { unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_ERROR) }))
 }
 
 // Receive waits for one datagram.

@@ -16,6 +16,7 @@ const PROGRAMS: &[(&str, &str)] = &[
     ("/bin/bash", "bash"),
     ("/bin/ip", "iproute2"),
     ("/sbin/tc", "iproute2"),
+    ("/usr/bin/setpriv", "util-linux"),
     ("/usr/bin/wg", "wireguard-tools"),
     ("/usr/sbin/nft", "nftables"),
 ];

@@ -1,4 +1,4 @@
-//! Debian's cloud kernel, unpacked and never installed.
+//! A Debian cloud kernel, unpacked and never installed.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,7 +7,14 @@ use std::process::Command;
 use super::directory::{make_directory, make_empty_directory};
 use crate::workspace::{self, Result, output};
 
-const META_PACKAGE: &str = "linux-image-cloud-amd64";
+/// Debian 12's own 6.1, and the 6.12 of Debian 13.
+pub const META_PACKAGES: [&str; 2] = ["linux-image-cloud-amd64", "linux-image-6.12-cloud-amd64"];
+
+pub enum Source<'a> {
+    /// What apt offers under this name.
+    Apt(&'a str),
+    Files(&'a [PathBuf]),
+}
 
 pub struct Kernel {
     pub image: PathBuf,
@@ -16,15 +23,17 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// Unpacks `packages`, or with none the cloud kernel that apt offers, once.
-    pub fn unpack(directory: &Path, packages: &[PathBuf]) -> Result<Self> {
-        let root = directory.join(if packages.is_empty() { "kernel" } else { "given-kernel" });
+    /// What comes from apt is unpacked only once.
+    pub fn unpack(directory: &Path, source: Source<'_>) -> Result<Self> {
+        let root = directory.join(if let Source::Apt(name) = source { name } else { "given-kernel" });
         let complete = root.join("complete");
-        if !packages.is_empty() || !complete.exists() {
+        if matches!(source, Source::Files(_)) || !complete.exists() {
             make_empty_directory(&root)?;
-            for package in
-                if packages.is_empty() { download(&root.join("packages"))? } else { packages.into() }
-            {
+            let packages = match source {
+                Source::Apt(name) => download(name, &root.join("packages"))?,
+                Source::Files(files) => files.into(),
+            };
+            for package in packages {
                 workspace::run(Command::new("dpkg-deb").arg("-x").args([&package, &root]))?;
             }
         }
@@ -62,12 +71,12 @@ impl Kernel {
     }
 }
 
-fn download(directory: &Path) -> Result<Vec<PathBuf>> {
+fn download(meta_package: &str, directory: &Path) -> Result<Vec<PathBuf>> {
     let advice = |cause| format!("{cause}; run `apt-get update` on Debian, or name a package with --kernel");
-    let depends = output(Command::new("apt-cache").env("LC_ALL", "C").args(["depends", META_PACKAGE]));
+    let depends = output(Command::new("apt-cache").env("LC_ALL", "C").args(["depends", meta_package]));
     let depends = depends.map_err(advice)?;
     let package = depends.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
-    let package = package.ok_or_else(|| advice(format!("apt does not know {META_PACKAGE}")))?;
+    let package = package.ok_or_else(|| advice(format!("apt does not know {meta_package}")))?;
     make_directory(directory)?;
     workspace::run(Command::new("apt-get").current_dir(directory).args(["download", package]))
         .map_err(advice)?;

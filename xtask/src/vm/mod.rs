@@ -1,4 +1,4 @@
-//! Runs the tests in `crates/relayd/tests/vm` on a Debian kernel, in qemu.
+//! Runs the tests in `crates/relayd/tests/vm` on Debian's kernels, in qemu.
 
 mod directory;
 mod initramfs;
@@ -11,28 +11,36 @@ use std::process::{Command, Stdio};
 
 use self::directory::make_directory;
 use self::initramfs::PASSED;
-use self::kernel::Kernel;
+use self::kernel::{Kernel, META_PACKAGES, Source};
 use crate::workspace::{self, Profile, Result, output};
 
 /// Loaded in this order, each after what it depends on. The guest cannot load a module on demand.
 const MODULES: &[&[&str]] = &[
     &["ctr", "ghash", "gcm", "chacha20", "poly1305", "chacha20poly1305", "tls"],
     &["veth", "wireguard", "sch_ingress", "cls_bpf"],
+    &["hmac", "sha512", "jitterentropy_rng", "drbg", "seqiv", "rfc4106", "xfrm_user", "esp6"],
     // For the rules that wg-quick adds to a default route.
     &["crc32c_generic", "nf_tables", "nft_ct", "nft_fib_ipv4"],
 ];
 const TIMEOUT_SECONDS: &str = "300";
+
 pub fn test(kernel_packages: &[PathBuf], test_args: &[String]) -> Result<()> {
     if env::consts::ARCH != "x86_64" {
         return Err("vm-test boots an x86-64 kernel: run it on an x86-64 host".into());
     }
     let directory = workspace::target_directory()?.join("vm");
     make_directory(&directory)?;
-    let kernel = Kernel::unpack(&directory, kernel_packages)?;
-    let modules = kernel.modules(&MODULES.concat())?;
-    let relayd = workspace::build_relayd(Profile::Debug)?;
-    let initramfs = initramfs::build(&directory, &modules, &build_tests()?, &relayd, test_args)?;
-    boot(&kernel.image, &initramfs)
+    let (relayd, tests) = (workspace::build_relayd(Profile::Debug)?, build_tests()?);
+    let sources = match kernel_packages {
+        [] => META_PACKAGES.map(Source::Apt).into(),
+        given => vec![Source::Files(given)],
+    };
+    for source in sources {
+        let kernel = Kernel::unpack(&directory, source)?;
+        let modules = kernel.modules(&MODULES.concat())?;
+        boot(&kernel.image, &initramfs::build(&directory, &modules, &tests, &relayd, test_args)?)?;
+    }
+    Ok(())
 }
 
 fn build_tests() -> Result<PathBuf> {

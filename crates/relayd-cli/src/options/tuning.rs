@@ -45,6 +45,10 @@ pub struct Tuning {
     #[arg(long, value_name = "WHEN", ignore_case = true, default_value = "auto")]
     kernel_forwarding: When,
 
+    /// Whether UDP datagrams are sent and received in trains (GSO, GRO); auto avoids those that this Linux mangles
+    #[arg(long, value_name = "WHEN", ignore_case = true, default_value = "auto")]
+    udp_offload: When,
+
     /// The longest that a busy shard pauses to gather DERP packets, or 0 [default: 1ms]
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     batch_delay: Option<Duration>,
@@ -59,6 +63,7 @@ impl Tuning {
         builder = set(builder, Builder::udp_buffer, self.udp_buffer);
         builder = set(builder, Builder::memory_limit, self.memory_limit);
         builder = set(builder, Builder::batch_delay, self.batch_delay);
+        builder = builder.udp_offload(self.udp_offload.into());
         builder.io(self.io.into()).ktls(self.ktls.into()).kernel_forwarding(self.kernel_forwarding.into())
     }
 }
@@ -77,25 +82,21 @@ enum When {
     Off,
 }
 
-impl From<When> for relayd::Ktls {
-    fn from(when: When) -> Self {
-        match when {
-            When::Auto => Self::Auto,
-            When::On => Self::On,
-            When::Off => Self::Off,
+macro_rules! from_when {
+    ($($choice:ty),*) => {$(
+        impl From<When> for $choice {
+            fn from(when: When) -> Self {
+                match when {
+                    When::Auto => Self::Auto,
+                    When::On => Self::On,
+                    When::Off => Self::Off,
+                }
+            }
         }
-    }
+    )*};
 }
 
-impl From<When> for relayd::KernelForwarding {
-    fn from(when: When) -> Self {
-        match when {
-            When::Auto => Self::Auto,
-            When::On => Self::On,
-            When::Off => Self::Off,
-        }
-    }
-}
+from_when!(relayd::Ktls, relayd::KernelForwarding, relayd::UdpOffload);
 
 impl From<Driver> for relayd::Io {
     fn from(driver: Driver) -> Self {

@@ -135,6 +135,9 @@ impl Receiver {
         // SAFETY: there are at least `wanted` headers, and each describes memory that `self` owns.
         let count = unsafe { libc::recvmmsg(socket.fd(), headers, self.wanted as _, flags, null_mut()) };
         self.received = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
+        if self.received < self.wanted {
+            socket.follow_gro();
+        }
         Ok(())
     }
 

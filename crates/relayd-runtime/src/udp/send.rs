@@ -3,6 +3,7 @@ use std::marker::PhantomData;
 
 use libc::{iovec, mmsghdr};
 use relayd_common::limits::udp::{SEND_BYTES, SEND_RUNS, SEND_SEGMENTS};
+use relayd_common::offload::Gso;
 use relayd_common::{Tally, UdpPath, Volume};
 
 use super::header::{Envelope, empty_header};
@@ -58,7 +59,7 @@ impl Sender {
     ) -> Sending<'a> {
         self.messages.clear();
         self.runs.clear();
-        Sending { work: self, socket, sent, drops, payloads: PhantomData }
+        Sending { work: self, socket, gso: socket.gso(), sent, drops, payloads: PhantomData }
     }
 }
 
@@ -67,6 +68,7 @@ impl Sender {
 pub struct Sending<'a> {
     work: &'a mut Sender,
     socket: &'a BatchSocket,
+    gso: Gso,
     sent: &'a Volume,
     drops: &'a Tally<IoDrop>,
     payloads: PhantomData<&'a [u8]>,
@@ -80,10 +82,14 @@ impl<'a> Sending<'a> {
         if datagrams.len() <= segment {
             return self.push_run(to, datagrams, datagrams.len(), 1);
         }
-        let at_once =
-            if self.socket.can_segment { (SEND_BYTES / segment).clamp(1, SEND_SEGMENTS) } else { 1 };
-        for run in datagrams.chunks(at_once * segment) {
-            self.push_run(to, run, segment.min(run.len()), run.len().div_ceil(segment));
+        for run in datagrams.chunks((SEND_BYTES / segment).clamp(1, SEND_SEGMENTS) * segment) {
+            if self.gso == Gso::On || (self.gso == Gso::Unequal && run.len() % segment != 0) {
+                self.push_run(to, run, segment.min(run.len()), run.len().div_ceil(segment));
+            } else {
+                for datagram in run.chunks(segment) {
+                    self.push_run(to, datagram, datagram.len(), 1);
+                }
+            }
         }
     }
 
@@ -106,7 +112,7 @@ impl<'a> Sending<'a> {
         let new = Message { to: *to, segment, packets, bytes, first_run: index, last_run: index };
         // Only a destination's latest message may grow, or its datagrams would change places.
         match messages.iter_mut().rfind(|message| message.to.remote == to.remote) {
-            Some(latest) if self.socket.can_segment && latest.can_take(&new) => {
+            Some(latest) if self.gso == Gso::On && latest.can_take(&new) => {
                 runs[latest.last_run].next = Some(index);
                 latest.last_run = index;
                 latest.packets += packets;

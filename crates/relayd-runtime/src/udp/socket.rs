@@ -1,9 +1,11 @@
+use std::cell::Cell;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
 use libc::c_int;
+use relayd_common::offload::{Gso, LiveOffloads, Offloads};
 use socket2::{Socket, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -14,6 +16,8 @@ pub struct SocketOptions {
     pub buffer_bytes: usize,
     /// Lets the kernel deliver a train of datagrams as one message (GRO).
     pub trains: bool,
+    /// Lets routers fragment what it sends over IPv4.
+    pub may_fragment: bool,
 }
 
 /// Binds `count` sockets to one port, which nothing else may hold. Returns the address that they have.
@@ -50,6 +54,9 @@ fn configure(socket: &Socket, wildcard: bool, options: SocketOptions) -> io::Res
         // A kernel without GRO delivers single datagrams, which is only slower.
         let _ = set_option(socket, libc::SOL_UDP, libc::UDP_GRO, 1);
     }
+    if options.may_fragment {
+        set_option(socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DONT)?;
+    }
     match (wildcard, local_address(socket)?) {
         (false, _) => Ok(()),
         (true, SocketAddr::V4(_)) => set_option(socket, libc::IPPROTO_IP, libc::IP_PKTINFO, 1),
@@ -74,7 +81,10 @@ pub(super) fn set_option(socket: &impl AsRawFd, level: c_int, name: c_int, value
 pub struct BatchSocket {
     pub(super) io: AsyncFd<Arc<Socket>>,
     pub(super) is_ipv6: bool,
-    pub(super) can_segment: bool,
+    can_segment: bool,
+    offloads: Option<Arc<LiveOffloads>>,
+    /// Whether GRO is on, once the offloads have set it.
+    has_gro: Cell<Option<bool>>,
 }
 
 impl BatchSocket {
@@ -90,7 +100,30 @@ impl BatchSocket {
         // Sends never wait, and interest in them would wake the shard after each one.
         // SAFETY: the socket owns its descriptor, which stays the same and open until it is dropped.
         let io = unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?;
-        Ok(Self { io, is_ipv6, can_segment })
+        Ok(Self { io, is_ipv6, can_segment, offloads: None, has_gro: Cell::new(None) })
+    }
+
+    /// From now on it sends and takes only the trains that `offloads` allow.
+    pub fn within(self, offloads: Arc<LiveOffloads>) -> Self {
+        Self { offloads: Some(offloads), ..self }
+    }
+
+    pub(super) fn gso(&self) -> Gso {
+        match &self.offloads {
+            _ if !self.can_segment => Gso::Off,
+            Some(offloads) => offloads.get().gso,
+            None => Gso::On,
+        }
+    }
+
+    /// Call it when the socket is empty: with GRO off, a train that is queued already would read as one datagram.
+    #[inline]
+    pub(super) fn follow_gro(&self) {
+        if let Some(Offloads { gro, .. }) = self.offloads.as_ref().map(|offloads| offloads.get())
+            && self.has_gro.replace(Some(gro)) != Some(gro)
+        {
+            let _ = set_option(&self.io, libc::SOL_UDP, libc::UDP_GRO, gro.into());
+        }
     }
 
     /// Waits until [`Receiver::receive_now`](super::Receiver::receive_now) may find something.

@@ -1,14 +1,16 @@
 use std::net::{SocketAddr, UdpSocket};
+use std::sync::Arc;
 use std::time::Duration;
 
 use relayd_common::limits::udp::TRAIN_BYTES;
+use relayd_common::offload::{Gso, LiveOffloads, Offloads};
 use relayd_common::{Reason, Tally, UdpPath, Volume};
 
 use super::socket::set_option;
 use super::*;
 use crate::Driver;
 
-const OPTIONS: SocketOptions = SocketOptions { buffer_bytes: 1 << 20, trains: true };
+const OPTIONS: SocketOptions = SocketOptions { buffer_bytes: 1 << 20, trains: true, may_fragment: false };
 
 struct Rig {
     socket: BatchSocket,
@@ -108,6 +110,36 @@ async fn sends_a_refused_train_singly_and_segments_the_next() {
         assert_eq!((received.len(), received.concat()), (trains, addressed_to(&datagrams, &to)));
     }
     assert_eq!((from.sent.packets.get(), from.sent.bytes.get(), from.lost()), (10, 920, vec![0; 3]));
+}
+
+#[tokio::test]
+async fn sends_only_the_trains_that_the_offloads_allow() {
+    let offloads = Arc::new(LiveOffloads::new(Offloads::ALL));
+    let [from, to] = ["127.0.0.1:0"; 2].map(Rig::new);
+    let from = Rig { socket: from.socket.within(offloads.clone()), ..from };
+    for (gso, expected) in [(Gso::On, &[3, 3][..]), (Gso::Unequal, &[3, 1, 1, 1]), (Gso::Off, &[1; 6])] {
+        offloads.follow_control(Offloads { gso, gro: true });
+        let mut sender = Sender::default();
+        let mut sending = sender.begin(&from.socket, &from.sent, &from.drops);
+        sending.push(&to.address.into(), &[1; 201], 100);
+        sending.push(&to.address.into(), &[2; 300], 100);
+        sending.finish();
+        assert_eq!(to.trains(6, TRAIN_BYTES).await.iter().map(Vec::len).collect::<Vec<_>>(), expected);
+    }
+}
+
+#[tokio::test]
+async fn a_train_that_waits_while_gro_goes_off_stays_whole() {
+    let offloads = Arc::new(LiveOffloads::new(Offloads::ALL));
+    let [from, to] = ["127.0.0.1:0"; 2].map(Rig::new);
+    let to = Rig { socket: to.socket.within(offloads.clone()), ..to };
+    let datagrams: Vec<_> = (0..5).map(|n| (to.address, vec![n; 100])).collect();
+    for (gro, trains) in [(false, 1), (true, 5), (true, 1)] {
+        from.send(&datagrams);
+        offloads.follow_control(Offloads { gso: Gso::On, gro });
+        let received = to.trains(5, TRAIN_BYTES).await;
+        assert_eq!((received.len(), received.concat()), (trains, addressed_to(&datagrams, &to)));
+    }
 }
 
 #[tokio::test]

@@ -2,6 +2,8 @@ relayd_common::reasons! {
     /// Why the hub dropped a datagram.
     pub enum HubDrop {
         Malformed = "malformed",
+        /// The byte that ended a train which arrived in pieces. It is no fault.
+        TrainTail = "train_tail",
         /// A handshake that is for no member, or for one of another group.
         BadMac = "bad_mac",
         /// No handshake linked this index to this address.

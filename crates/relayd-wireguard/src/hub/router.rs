@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 
 use foldhash::HashMap;
 use relayd_common::limits::wireguard::{LINKS, SWEEP};
+use relayd_common::offload::TRAIN_TAIL;
 use relayd_common::{Moment, UdpPath};
 use relayd_sessions::{Account, Protocol};
 use relayd_wire::wireguard::{DATA_PREFIX_LEN, Message};
@@ -54,7 +55,7 @@ impl<'a> Router<'a> {
     }
 
     /// Takes the first run off a train of datagrams that have `segment` bytes each, the last perhaps fewer.
-    /// A run is one datagram, or several of data for the same index.
+    /// A run is one datagram, or several of data for the same index and their tail.
     #[inline]
     pub fn judge<'t>(
         &mut self,
@@ -68,7 +69,9 @@ impl<'a> Router<'a> {
         let message = Message::parse(first);
         let mut length = first.len();
         if let Some(Message::Data { .. }) = message {
-            let is_alike = |next: &&[u8]| next.first_chunk::<DATA_PREFIX_LEN>() == first.first_chunk();
+            let is_alike = |next: &&[u8]| {
+                next.first_chunk::<DATA_PREFIX_LEN>() == first.first_chunk() || *next == TRAIN_TAIL
+            };
             length += datagrams.take_while(is_alike).map(<[u8]>::len).sum::<usize>();
         }
         let run;
@@ -118,6 +121,7 @@ impl<'a> Router<'a> {
             Some(Message::CookieReply { receiver }) => {
                 hub.state.lock().route_cookie(from.remote, receiver, now, to)
             }
+            _ if datagram == TRAIN_TAIL => Err(HubDrop::TrainTail),
             _ => Err(HubDrop::Malformed),
         }?;
         Ok(Delivery { to, sender: None, route: None })

@@ -72,7 +72,7 @@ pub(super) struct Sessions {
     /// Each member's public key and payer.
     members: Vec<(NodeKey, Arc<Account>)>,
     flows: Flows,
-    port: u16,
+    socket: SocketAddr,
 }
 
 impl Sessions {
@@ -86,13 +86,13 @@ impl Sessions {
             last_session: 0,
             members: Vec::new(),
             flows: Flows::default(),
-            port: 0,
+            socket: ([0; 4], 0).into(),
         }
     }
 
-    pub fn publish_to(&mut self, flows: Flows, port: u16, accounts: Vec<Arc<Account>>) {
+    pub fn publish_to(&mut self, flows: Flows, socket: SocketAddr, accounts: Vec<Arc<Account>>) {
         self.flows = flows;
-        self.port = port;
+        self.socket = socket;
         for ((_, payer), account) in self.members.iter_mut().zip(accounts) {
             *payer = account;
         }
@@ -248,7 +248,7 @@ impl Sessions {
         let Stage::Confirmed { side: 0, activity, .. } = &out.stage else { return };
         let leg = |path, (_, index): RouteKey, member: usize| Leg {
             path,
-            port: self.port,
+            socket: self.socket,
             matches: Match::WireGuardIndex(index),
             payer: self.members[member].1.clone(),
         };

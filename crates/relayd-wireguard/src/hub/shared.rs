@@ -114,9 +114,9 @@ impl Hub {
         self
     }
 
-    /// Publishes confirmed sessions in `flows`. `port` is the hub's own, and `accounts` has each member's payer.
-    pub fn with_flows(self, flows: Flows, port: u16, accounts: Vec<Arc<Account>>) -> Self {
-        self.state.lock().sessions.publish_to(flows, port, accounts);
+    /// Publishes confirmed sessions in `flows`. `socket` is the hub's own, and `accounts` has each member's payer.
+    pub fn with_flows(self, flows: Flows, socket: SocketAddr, accounts: Vec<Arc<Account>>) -> Self {
+        self.state.lock().sessions.publish_to(flows, socket, accounts);
         self
     }
 

@@ -92,7 +92,7 @@ pub enum Ktls {
 }
 
 /// Whether an eBPF program forwards the UDP flows that the relay has proven. That needs `CAP_BPF` and
-/// `CAP_NET_ADMIN`, and such flows no longer pass the host's firewall.
+/// `CAP_NET_ADMIN`. It sends only what the host's own stack has sent within the last second.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum KernelForwarding {
@@ -102,6 +102,20 @@ pub enum KernelForwarding {
     On,
     /// No.
     #[default]
+    Off,
+}
+
+/// Whether trains of UDP datagrams are sent and received as one (GSO and GRO). A tailnet's node attributes can
+/// restrict that further.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum UdpOffload {
+    /// Yes, apart from the trains that this version of Linux is known to mangle.
+    #[default]
+    Auto,
+    /// Yes, as on a kernel that has the fix under an older version number.
+    On,
+    /// No, for a host whose kernel or network card mangles them.
     Off,
 }
 

@@ -23,7 +23,7 @@ pub(crate) use self::acme::ExternalAccount;
 pub use self::addresses::Addresses;
 pub(crate) use self::admission::Hook;
 pub use self::admission::{Applicant, Verdict};
-pub use self::choices::{Home, Io, KernelForwarding, Ktls, Pem, PinCpus, ProxyHeader, Tls};
+pub use self::choices::{Home, Io, KernelForwarding, Ktls, Pem, PinCpus, ProxyHeader, Tls, UdpOffload};
 pub use self::derp_map::{DerpMap, DerpMapFormat};
 pub(crate) use self::derp_map::{MapOptions, Pinned};
 pub use self::endpoint::{Endpoint, EndpointRecord, EndpointSession, EndpointSide};

@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use relayd_common::offload::LiveOffloads;
 use relayd_runtime::{Clock, Driver};
 use relayd_sessions::{FlowEvent, FlowListener, Table};
 use tokio::sync::{Notify, broadcast};
@@ -15,6 +16,7 @@ pub(crate) struct Core {
     pub blocks: Blocks,
     pub driver: Driver,
     pub shards: usize,
+    pub offloads: Arc<LiveOffloads>,
     pub events: broadcast::Sender<Event>,
     pub flows_changed: Arc<FlowsChanged>,
     /// Cancelled when the relay begins to shut down.

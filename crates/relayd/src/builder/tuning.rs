@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Builder;
-use crate::{Io, KernelForwarding, Ktls, PinCpus};
+use crate::{Io, KernelForwarding, Ktls, PinCpus, UdpOffload};
 
 impl Builder {
     /// The number of threads that move packets. The default is one for each CPU that the process may use.
@@ -54,6 +54,12 @@ impl Builder {
     /// Chooses whether the kernel forwards proven UDP flows. Off by default.
     pub fn kernel_forwarding(mut self, forwarding: KernelForwarding) -> Self {
         self.0.kernel_forwarding = forwarding;
+        self
+    }
+
+    /// Chooses whether trains of UDP datagrams are sent and received as one.
+    pub fn udp_offload(mut self, offload: UdpOffload) -> Self {
+        self.0.udp_offload = offload;
         self
     }
 

@@ -21,6 +21,8 @@ mod wireguard;
 
 use std::net::SocketAddr;
 
+use relayd_common::offload::Offloads;
+
 pub(crate) use self::admin::AdminOptions;
 pub(crate) use self::admission::AdmissionOptions;
 pub(crate) use self::derp::DerpOptions;
@@ -37,7 +39,7 @@ pub(crate) use self::settings::{ForwardSetting, Settings, Tenanted};
 pub(crate) use self::site::{BootstrapName, SiteOptions, VarzOptions};
 pub(crate) use self::timeouts::Timeouts;
 pub(crate) use self::wireguard::{ForwardOptions, HubOptions};
-use crate::{Error, KernelForwarding};
+use crate::{Error, KernelForwarding, UdpOffload};
 
 pub(crate) struct Config {
     pub runtime: RuntimeOptions,
@@ -53,6 +55,7 @@ pub(crate) struct Config {
     pub forwards: Vec<ForwardOptions>,
     pub hub: Option<HubOptions>,
     pub kernel_forwarding: KernelForwarding,
+    pub offloads: Offloads,
     pub mesh: MeshOptions,
     pub metering: MeteringOptions,
     pub admission: AdmissionOptions,
@@ -78,6 +81,11 @@ impl Config {
             forwards: ForwardOptions::parse(settings)?,
             hub: HubOptions::parse(settings)?,
             kernel_forwarding: settings.kernel_forwarding,
+            offloads: match settings.udp_offload {
+                UdpOffload::Auto => Offloads::of_kernel(&relayd_runtime::host::kernel_release()),
+                UdpOffload::On => Offloads::ALL,
+                UdpOffload::Off => Offloads::NONE,
+            },
             derp: DerpOptions::parse(settings)?,
             http: settings.http,
             stun: settings.stun,

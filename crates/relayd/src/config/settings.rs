@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::api::Hook;
-use crate::{Home, Io, KernelForwarding, Ktls, Limits, PinCpus, ProxyHeader, Reloaded, Tls};
+use crate::{Home, Io, KernelForwarding, Ktls, Limits, PinCpus, ProxyHeader, Reloaded, Tls, UdpOffload};
 
 /// Declares each option as `name: Type = rule`. There is no way to leave the rule out.
 macro_rules! settings {
@@ -54,6 +54,7 @@ settings! {
     io: Io = restart("io"),
     ktls: Ktls = restart("ktls"),
     kernel_forwarding: KernelForwarding = restart("kernel_forwarding"),
+    udp_offload: UdpOffload = restart("udp_offload"),
     batch_delay: Option<Duration> = restart("batch_delay"),
     pin_cpus: PinCpus = restart("pin_cpus"),
     tcp_congestion: Option<String> = restart("tcp_congestion"),

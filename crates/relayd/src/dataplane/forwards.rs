@@ -5,7 +5,6 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::forward::Forward;
-use super::kernel::Kernel;
 use super::udp::{UdpEnv, UdpService};
 use crate::config::ForwardOptions;
 use crate::{Error, Stats};
@@ -47,7 +46,7 @@ impl Forwards {
     }
 
     /// Returns the new ports, which the caller must serve.
-    pub fn replace(&self, BoundForwards(bound): BoundForwards, kernel: &Kernel) -> Vec<Arc<dyn UdpService>> {
+    pub fn replace(&self, BoundForwards(bound): BoundForwards) -> Vec<Arc<dyn UdpService>> {
         let mut running = self.running.lock();
         let mut added = Vec::new();
         for (options, forward) in &bound {
@@ -56,20 +55,15 @@ impl Forwards {
                 .position(|known| Arc::ptr_eq(known, forward))
                 .map(|place| running.remove(place))
             {
-                Some(_) if forward.is_as(options) => continue,
-                Some(_) => {
-                    kernel.remove_port(forward.forwarding_port());
-                    forward.retarget(options);
-                }
+                Some(_) if forward.is_as(options) => {}
+                Some(_) => forward.retarget(options),
                 None => added.push(forward.clone() as _),
             }
-            kernel.add_port(forward.forwarding_port());
         }
         for gone in std::mem::replace(&mut *running, bound.into_iter().map(|(_, forward)| forward).collect())
         {
             gone.remove();
             gone.add_stats(&mut self.removed.lock());
-            kernel.remove_port(gone.forwarding_port());
         }
         added
     }

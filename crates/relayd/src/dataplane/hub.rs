@@ -44,11 +44,11 @@ struct StoredSession {
 
 impl HubService {
     pub fn bind(options: &HubOptions, env: &UdpEnv) -> Result<Arc<Self>, Error> {
-        let spec = PortSpec { name: NAME, label: "wireguard_hub", forwards: true };
+        let spec = PortSpec { name: NAME, label: "wireguard_hub", forwards: true, may_fragment: true };
         let port = UdpPort::bind(spec, Some(options.listen), env)?;
         let hub = Hub::new(std::iter::empty()).with_room_for(env.budget.udp_sessions).with_flows(
             env.core.table.flows.clone(),
-            port.address.map_or(0, |address| address.port()),
+            port.address.unwrap_or(options.listen),
             Vec::new(),
         );
         let service = Self {
@@ -165,10 +165,6 @@ impl UdpService for HubService {
                 self.hub.expire(self.port.env.core.clock.now());
             }
         })
-    }
-
-    fn forwarding_port(&self) -> Option<(SocketAddr, Match)> {
-        Some((self.port.address?, Match::WireGuardIndex(0)))
     }
 
     fn save(&self, is_last: bool) -> bool {

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use self::forwards::Forwards;
 use self::hub::HubService;
 pub(crate) use self::hub::member_name;
-use self::kernel::Kernel;
+pub(crate) use self::kernel::Kernel;
 use self::peer_relay::PeerRelay;
 pub(crate) use self::stun::Stun;
 use self::udp::{UdpEnv, UdpService};
@@ -54,9 +54,10 @@ impl UdpServices {
         let hub = config.hub.as_ref().map(|options| HubService::bind(options, env)).transpose()?;
         let mut fixed: Vec<Arc<dyn UdpService>> = vec![peer_relay.clone(), stun.clone()];
         fixed.extend(hub.clone().map(|hub| hub as _));
-        let all = fixed.iter().cloned().chain(forwards.all());
-        let ports: Vec<_> = all.filter_map(|service| service.forwarding_port()).collect();
-        let kernel = Kernel::start(config.kernel_forwarding, &ports, env)?;
+        let ports =
+            [peer_relay.port.address, hub.as_ref().and_then(|hub| hub.address())].into_iter().flatten();
+        let ports = ports.chain(config.forwards.iter().map(|options| options.listen)).collect();
+        let kernel = Kernel::new(config.kernel_forwarding, ports, env);
         Ok(Self { fixed, forwards, stun, peer_relay, hub, kernel })
     }
 

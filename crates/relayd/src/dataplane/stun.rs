@@ -67,7 +67,11 @@ impl Askers {
 impl Stun {
     pub(super) fn bind(listen: Option<SocketAddr>, env: &UdpEnv) -> Result<Arc<Self>, Error> {
         Ok(Arc::new(Self {
-            port: UdpPort::bind(PortSpec { name: NAME, label: "stun", forwards: false }, listen, env)?,
+            port: UdpPort::bind(
+                PortSpec { name: NAME, label: "stun", forwards: false, may_fragment: false },
+                listen,
+                env,
+            )?,
             server: StunServer::default(),
             askers: Askers::default(),
             families: (0..env.core.shards).map(|_| CachePadded::default()).collect(),

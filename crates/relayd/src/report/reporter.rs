@@ -111,6 +111,7 @@ impl Reporter {
             advertised: self.udp.peer_relay.advertised(),
             blocks: self.derp.core.blocks.list(at),
             kernel: self.udp.kernel.condition(),
+            offloads: self.derp.core.offloads.describe(),
             room: self.shares.condition(self.identity.tls.is_some()),
             process: if detail >= Detail::Process { read_process() } else { Process::default() },
         }

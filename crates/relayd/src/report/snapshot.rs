@@ -53,6 +53,7 @@ pub(crate) struct Snapshot {
     pub memory: Vec<MemoryPart>,
     pub room: Condition,
     pub kernel: Condition,
+    pub offloads: String,
     pub proxy_protocol: bool,
     pub needs_restart: Vec<&'static str>,
     /// As of the monitor's last look.

@@ -18,6 +18,7 @@ use crate::base::listen::Listeners;
 #[cfg(feature = "tailnet")]
 use crate::control::tailnet;
 use crate::control::{allocator, kick, mesh};
+use crate::dataplane::Kernel;
 use crate::edge::site::Pages;
 use crate::edge::{front_door, plain_http};
 use crate::report::admin;
@@ -35,7 +36,7 @@ pub(super) struct FrontDoor {
 impl FrontDoor {
     pub fn run(self, ready: &Ready) -> io::Result<()> {
         // Before the runtime makes its threads, which inherit them.
-        self.services.udp.kernel.drop_capabilities();
+        Kernel::drop_capabilities();
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(self.threads).thread_name("relayd-door").enable_all().build()?;
         let services = self.services.clone();
@@ -68,8 +69,6 @@ impl FrontDoor {
         for service in udp.all() {
             tokio::spawn(vital(service.maintain()));
         }
-        let udp_services = udp.clone();
-        tokio::spawn(vital(async move { udp_services.kernel.maintain().await }));
         let services = self.services.clone();
         tokio::spawn(vital(async move {
             loop {

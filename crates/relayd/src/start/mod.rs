@@ -14,6 +14,7 @@ use parking_lot::{Mutex, RwLock};
 use relayd_common::limits::memory::STARTUP_DESCRIPTORS;
 use relayd_common::limits::shard::{EVENT_BACKLOG, MAX_FRONT_DOOR_THREADS};
 use relayd_common::limits::wireguard::FORWARDS;
+use relayd_common::offload::LiveOffloads;
 use relayd_common::{Budget, Resources, Share, Tally};
 use relayd_runtime::{Clock, Driver, host, spawn_vital};
 use relayd_sessions::Table;
@@ -36,9 +37,9 @@ use crate::control::admission::Admission;
 use crate::control::allocator::Allocator;
 use crate::control::mesh::Mesh;
 use crate::control::stored_endpoints::StoredEndpoints;
-use crate::dataplane::UdpServices;
 use crate::dataplane::derp::{self, Derp};
 use crate::dataplane::udp::UdpEnv;
+use crate::dataplane::{Kernel, UdpServices};
 use crate::edge::front_door::Proxies;
 use crate::edge::site::{Bootstrap, Pages};
 use crate::flow_store::FlowStore;
@@ -81,6 +82,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         blocks: Default::default(),
         driver,
         shards,
+        offloads: Arc::new(LiveOffloads::new(config.offloads)),
         events: broadcast::Sender::new(EVENT_BACKLOG),
         flows_changed: Arc::default(),
         stopping: running.stopping.clone(),
@@ -193,7 +195,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
     for (index, (mailbox, mut additions)) in mailboxes.into_iter().zip(additions).enumerate() {
         let services = services.clone();
         let serve = move |ready: threads::Ready| async move {
-            services.udp.kernel.drop_capabilities();
+            Kernel::drop_capabilities();
             let _ = ready.send(services.udp.all().try_for_each(|service| service.serve(index)));
             spawn_vital(move || async move {
                 while let Some(service) = additions.recv().await {
@@ -215,6 +217,13 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         pages,
     };
     running.spawn("relayd".into(), move |ready| front_door.run(ready)).map_err(thread_error)?;
+    if services.udp.kernel.needs_thread() {
+        let udp = services.udp.clone();
+        let keep =
+            move |ready: &threads::Ready| Driver::Epoll.run(udp.kernel.run(|| drop(ready.send(Ok(())))));
+        running.spawn("relayd-kernel".into(), keep).map_err(thread_error)?;
+    }
+    services.udp.kernel.check()?;
 
     tracing::info!(
         driver = if driver == Driver::Uring { "io_uring" } else { "epoll" },

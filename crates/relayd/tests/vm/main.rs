@@ -1,6 +1,7 @@
 //! Tests that need more of the kernel than a host may offer. `cargo xtask vm-test` runs them in a guest.
 #![cfg(test)]
 
+mod kernel;
 mod ktls;
 mod ktls_rig;
 mod wireguard;

@@ -1,18 +1,16 @@
 //! The kernel's WireGuard in each mode, set up by `wg-quick` from the files in the manual.
 
-use std::io::Read;
 use std::net::IpAddr;
-use std::process::{Command, Stdio};
 
-use relayd::{KernelForwarding, Relay};
+use relayd::Relay;
 
 use crate::support::udp::wait_until;
 use crate::wireguard_rig::{FILE_BYTES, Host, RELAY_V4, RELAY_V6, assert_nothing_was_fragmented, files};
 
-const WIREGUARD_PAGE: &str = include_str!("../../../../docs/wireguard.md");
+pub const WIREGUARD_PAGE: &str = include_str!("../../../../docs/wireguard.md");
 const TUNNEL_PAGE: &str = include_str!("../../../../docs/tunnel.md");
 
-const SERVER_FILE: &str = "[Interface]
+pub const SERVER_FILE: &str = "[Interface]
 PrivateKey = SERVER_PRIVATE_KEY
 Address = 10.8.0.1/24
 ListenPort = 51820
@@ -46,36 +44,6 @@ fn through_the_hub() {
     a.download(&mut b, "10.9.0.2");
     wait_until("the hub's count", || relay.stats().wireguard_hub_forwarded.bytes > FILE_BYTES);
     assert_nothing_was_fragmented();
-}
-
-/// Before Linux 6.6 the program is a clsact filter, which would outlive its process.
-#[test]
-fn through_the_hub_in_the_kernel_after_another_relayd_was_killed() {
-    let (a, mut b) = (Host::new(), Host::new());
-    let address = std::net::SocketAddr::from((RELAY_V6, 51820));
-    let mut killed = Command::new("relayd")
-        .args(["--listen", "off", "--stun", "off", "--admin", "off", "--state-dir", "/tmp/killed"])
-        .args(["--kernel-forwarding", "on", "--peer-relay", &address.to_string()])
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    killed.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-    killed.kill().unwrap();
-    killed.wait().unwrap();
-
-    let builder = Relay::builder().shards(2).wireguard_hub(address).kernel_forwarding(KernelForwarding::On);
-    let builder = builder.wireguard_peer("default", a.public_key()).wireguard_peer("default", b.public_key());
-    let (relay, file) = (builder.start().unwrap(), files(WIREGUARD_PAGE)[1]);
-    a.wg_quick_up(file, &b);
-    b.wg_quick_up(&file.replace("0.1/24", "0.2/24").replace("0.2/32", "0.1/32"), &a);
-
-    a.download(&mut b, "10.9.0.2");
-    assert!(relay.stats().kernel_forwarded.bytes > FILE_BYTES);
-    assert_nothing_was_fragmented();
-    relay.shutdown();
-    let filters =
-        Command::new("/sbin/tc").args(["filter", "show", "dev", &a.name, "ingress"]).output().unwrap();
-    assert!(filters.status.success() && filters.stdout.is_empty(), "{filters:?}");
 }
 
 #[test]

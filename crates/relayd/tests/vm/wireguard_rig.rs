@@ -22,9 +22,11 @@ pub struct Host {
     pub name: String,
     /// Where the relay reaches it.
     pub address: String,
+    pub v4: String,
     key: SecretKey,
     directory: TempDir,
     servers: Vec<Child>,
+    serves_files: bool,
 }
 
 fn output(command: &mut Command) -> String {
@@ -72,7 +74,15 @@ impl Host {
         );
         let (address, key, directory) =
             (format!("[{v6}:2]"), SecretKey::generate(), tempfile::tempdir().unwrap());
-        let host = Self { name, address, key, directory, servers: Vec::new() };
+        let host = Self {
+            name,
+            address,
+            v4: format!("{v4}.2"),
+            key,
+            directory,
+            servers: Vec::new(),
+            serves_files: false,
+        };
         ip(Command::new("ip"), &outside);
         ip(host.command("ip"), &inside);
         host
@@ -121,7 +131,9 @@ impl Host {
         let mut file = vec![0; FILE_BYTES as usize];
         rand::rng().fill_bytes(&mut file);
         fs::write(server.directory.path().join("file"), &file).unwrap();
-        server.spawn(&format!("httpd -f -p {address}:80"));
+        if !std::mem::replace(&mut server.serves_files, true) {
+            server.spawn(&format!("httpd -f -p {address}:80"));
+        }
         wait_until("a download", || {
             let fetched =
                 self.command(&format!("timeout 30 wget -q -O - http://{address}/file")).output().unwrap();

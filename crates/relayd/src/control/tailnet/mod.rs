@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use relayd_common::limits::node::EXPIRY_CHECK;
+use relayd_common::offload::Offloads;
 use relayd_derp::Close;
 use relayd_runtime::vital;
 use relayd_sessions::{Account, AdmittedBy, EndpointEnd};
@@ -67,6 +68,14 @@ pub(crate) fn replace(handles: &Arc<Handles>, Prepared(nodes): Prepared) {
         .iter()
         .filter(|node| !is_in(&before, node))
         .for_each(|node| spawn_node(handles.clone(), node.clone()));
+    follow_offloads(handles);
+}
+
+/// The attributes speak of the host, so what any tailnet forbids is forbidden for all.
+fn follow_offloads(handles: &Handles) {
+    let nodes = handles.tailnets.nodes.read();
+    let allowed = nodes.iter().map(|node| node.netmap.borrow().offloads()).fold(Offloads::ALL, Offloads::and);
+    handles.core.offloads.follow_control(allowed);
 }
 
 /// Acts on each new netmap, and on keys that expire within one.
@@ -77,6 +86,7 @@ async fn follow_netmap(handles: &Handles, node: &Node) {
     loop {
         let (netmap, now) = (updates.borrow_and_update().clone(), SystemTime::now());
         handles.tailnets.netmap_changed.notify_waiters();
+        follow_offloads(handles);
         grants::revoke(handles, node, now);
         for account in handles.core.table.accounts() {
             // The tenant finds a key that came and went between two looks.

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::BoxFuture;
-use relayd_sessions::Match;
 
 use super::shared::Shared;
 use super::target::Target;
@@ -24,7 +23,7 @@ pub(crate) struct Forward {
 
 impl Forward {
     pub fn bind(options: &ForwardOptions, env: &UdpEnv) -> Result<Arc<Self>, Error> {
-        let spec = PortSpec { name: NAME, label: "wireguard_forward", forwards: true };
+        let spec = PortSpec { name: NAME, label: "wireguard_forward", forwards: true, may_fragment: true };
         let port = UdpPort::bind(spec, Some(options.listen), env)?;
         let shared = Arc::new(Shared {
             listen: port.address.unwrap_or(options.listen),
@@ -74,10 +73,6 @@ impl UdpService for Forward {
         Box::pin(async move {
             self.shared.removed.run_until_cancelled(self.shared.target.follow()).await;
         })
-    }
-
-    fn forwarding_port(&self) -> Option<(SocketAddr, Match)> {
-        Some((self.shared.listen, self.shared.matches()))
     }
 
     fn save(&self, is_last: bool) -> bool {

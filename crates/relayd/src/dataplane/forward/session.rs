@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
-use std::net::Ipv6Addr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub(super) const TARGET: usize = 1;
 pub(super) struct Upstream {
     /// Not connected, so that the target can move without the session changing its port.
     pub socket: Arc<Socket>,
-    pub port: u16,
+    pub address: SocketAddr,
     /// The relay never learns a forwarded client's key, so its session stands for one in the rates. It has the
     /// name of its forwarded port.
     pub payer: Arc<Account>,
@@ -37,14 +37,17 @@ impl Upstream {
     pub fn bind(port: u16, listen_port: u16, env: &UdpEnv) -> io::Result<Arc<Self>> {
         let take = |share: &Share| share.take(1).ok_or(io::ErrorKind::QuotaExceeded);
         let _descriptor = (take(&env.forward_sockets)?, env.borrowed_sockets.as_ref().map(take).transpose()?);
-        let options =
-            SocketOptions { buffer_bytes: env.buffer_bytes.min(UPSTREAM_SOCKET_BYTES), trains: true };
+        let options = SocketOptions {
+            buffer_bytes: env.buffer_bytes.min(UPSTREAM_SOCKET_BYTES),
+            trains: env.core.offloads.get().gro,
+            may_fragment: true,
+        };
         let (bound, mut sockets) = bind_group((Ipv6Addr::UNSPECIFIED, port).into(), 1, options)?;
         let payer = Account::keyless(&env.core.table.usage);
         payer.set_machine(Some(Machine::new(&format!("forward-{listen_port}"), None, &[])));
         Ok(Arc::new(Self {
             socket: Arc::new(sockets.pop().ok_or(io::ErrorKind::NotFound)?),
-            port: bound.port(),
+            address: bound,
             payer,
             activity: Arc::default(),
             _descriptor,
@@ -62,7 +65,8 @@ pub(super) struct Session {
     pub client: Cell<UdpPath>,
     pub socket: BatchSocket,
     pub upstream: Arc<Upstream>,
-    /// From the target's first answer on.
+    /// Both from the target's first answer on.
+    pub target: Cell<Option<UdpPath>>,
     pub flow: RefCell<Option<OpenFlow>>,
     /// When a request may next be copied to the target's other addresses.
     pub next_probe: Cell<Moment>,

@@ -218,8 +218,10 @@ impl Forwarder {
     fn open(self: &Rc<Self>, client: UdpPath, upstream: Arc<Upstream>) -> io::Result<SessionGuard> {
         let session = Rc::new(Session {
             client: Cell::new(client),
-            socket: BatchSocket::shared(upstream.socket.clone())?,
+            socket: BatchSocket::shared(upstream.socket.clone())?
+                .within(self.shared.port.env.core.offloads.clone()),
             upstream,
+            target: Cell::default(),
             flow: RefCell::default(),
             next_probe: Cell::default(),
             ended: Notify::new(),
@@ -268,7 +270,8 @@ impl Forwarder {
         if let Some(target) = answered_by {
             self.clients.borrow_mut().note_answer(&session.client.get().remote, now);
             self.shared.target.note_answer(now);
-            if session.flow.borrow().is_none() {
+            // The target answers to the source that the routes gave the requests, which a failover changes.
+            if session.target.get() != Some(target) || session.flow.borrow().is_none() {
                 self.open_flow(session, target);
             }
         }
@@ -295,10 +298,12 @@ impl Forwarder {
     #[cold]
     fn open_flow(&self, session: &Session, target: UdpPath) {
         let matches = self.shared.matches();
-        let leg = |path, port| Leg { path, port, matches, payer: session.upstream.payer.clone() };
-        let legs = [leg(session.client.get(), self.shared.listen.port()), leg(target, session.upstream.port)];
+        let leg = |path, socket| Leg { path, socket, matches, payer: session.upstream.payer.clone() };
+        let legs = [leg(session.client.get(), self.shared.listen), leg(target, session.upstream.address)];
         let activity = session.upstream.activity.clone();
         let flow = Flow { listen: Some(self.shared.listen), ..Flow::new(FlowKind::Forward, legs, activity) };
+        session.target.set(Some(target));
+        session.flow.take();
         session.flow.replace(Some(self.shared.port.env.core.table.flows.open(flow)));
     }
 

@@ -35,7 +35,7 @@ pub(super) fn save(shared: &Shared, is_last: bool) -> bool {
     let stored = |flow: &Arc<Flow>| StoredSession {
         client: flow.legs[CLIENT].path.into(),
         target: flow.legs[TARGET].path.into(),
-        upstream_port: flow.legs[TARGET].port,
+        upstream_port: flow.legs[TARGET].socket.port(),
         last_seen: now.to_wall(flow.activity.last_seen(CLIENT).max(flow.activity.last_seen(TARGET))),
     };
     let gather = || {

@@ -1,11 +1,12 @@
 //! Joins `relayd-kernel` to the session table, the rates and the counts.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use relayd_common::limits::kernel::KERNEL_FLOWS;
-use relayd_kernel::{Forwarding, Port, Status};
-use relayd_sessions::{FlowKind, Match};
+use relayd_kernel::{Forwarding, Keeper, Status};
+use relayd_sessions::FlowKind;
 
 use crate::Stats;
 use crate::base::metering::Metering;
@@ -17,31 +18,38 @@ pub(super) struct Program {
 }
 
 impl Program {
-    /// Unless it `is_required`, an interface that refuses the program is only left out.
-    pub fn load(ports: &[(SocketAddr, Match)], is_required: bool, env: &UdpEnv) -> Result<Self, String> {
-        let ports: Vec<_> = ports.iter().map(|&(address, matches)| Port { address, matches }).collect();
+    /// Also returns the work that keeps it going. Unless it `is_required`, an interface that refuses the program is
+    /// only left out.
+    pub fn load(
+        ports: &[SocketAddr],
+        is_required: bool,
+        env: &UdpEnv,
+    ) -> Result<(Self, impl Future<Output = ()>), String> {
+        let relay = BuildHasherDefault::<DefaultHasher>::new().hash_one(ports.first()) as u32;
         let clock = env.core.clock;
-        let loaded = Forwarding::load(&ports, KERNEL_FLOWS.min(env.budget.udp_sessions), move || clock.now());
+        let loaded = Keeper::load(relay, KERNEL_FLOWS.min(env.budget.udp_sessions), move || clock.now());
         // aya has parsed all of the kernel's type information.
         relayd_runtime::host::trim_heap();
-        let forwarding = Arc::new(loaded.map_err(|error| error.to_string())?);
-        if let (Err(error), true) = (forwarding.attach(), is_required) {
+        let mut keeper = loaded.map_err(|error| error.to_string())?;
+        if let (Err(error), true) = (keeper.attach(), is_required) {
             return Err(error.to_string());
         }
+        let forwarding = keeper.forwarding.clone();
         env.core.table.flows.subscribe(Arc::<Forwarding>::downgrade(&forwarding));
-        Ok(Self { forwarding, metering: env.metering.clone() })
+        let program = Self { forwarding: forwarding.clone(), metering: env.metering.clone() };
+        let mut policies = env.metering.watch_policies();
+        let follow_policies = async move {
+            while policies.changed().await.is_ok() {
+                forwarding.poll_soon();
+            }
+        };
+        Ok((program, async {
+            tokio::join!(keeper.run(&env.metering.limiter, &env.core.offloads), follow_policies);
+        }))
     }
 
-    pub fn drop_capabilities(is_loaded: bool) {
-        relayd_kernel::drop_spent_capabilities(is_loaded);
-    }
-
-    pub fn add_port(&self, address: SocketAddr, matches: Match) {
-        self.forwarding.add_port(&Port { address, matches });
-    }
-
-    pub fn remove_port(&self, port: u16) {
-        self.forwarding.remove_port(port);
+    pub fn drop_capabilities(keeps_program: bool) {
+        relayd_kernel::drop_spent_capabilities(keeps_program);
     }
 
     pub fn describe(&self) -> (String, Option<String>) {
@@ -56,16 +64,6 @@ impl Program {
         )
     }
 
-    pub async fn maintain(&self) {
-        let mut policies = self.metering.watch_policies();
-        let follow_policies = async {
-            while policies.changed().await.is_ok() {
-                self.forwarding.poll_soon();
-            }
-        };
-        tokio::join!(self.forwarding.maintain(&self.metering.limiter), follow_policies);
-    }
-
     pub fn add_stats(&self, stats: &mut Stats) {
         let flows = self.forwarding.count(|kind, volume| {
             stats.kernel_forwarded.add(volume);
@@ -78,7 +76,7 @@ impl Program {
         stats.kernel_flows = flows as u64;
     }
 
-    pub fn detach(&self) {
-        self.forwarding.detach(&self.metering.limiter);
+    pub fn stop(&self) {
+        self.forwarding.stop(&self.metering.limiter);
     }
 }

@@ -1,4 +1,5 @@
-//! The kernel path: an eBPF program that forwards the flows of every UDP service.
+//! The kernel path: eBPF programs that forward the flows of every UDP service. They are loaded and kept by a thread
+//! of their own, which starts once the shards serve, and is the only one that keeps a capability.
 
 #[cfg(not(feature = "kernel-forwarding"))]
 mod absent;
@@ -6,8 +7,8 @@ mod absent;
 mod loaded;
 
 use std::net::SocketAddr;
+use std::sync::OnceLock;
 
-use relayd_sessions::Match;
 use relayd_wire::status::Condition;
 
 #[cfg(not(feature = "kernel-forwarding"))]
@@ -19,66 +20,91 @@ use crate::{Error, ErrorKind, KernelForwarding, Stats};
 
 const NAME: &str = "kernel forwarding";
 
-/// The program, or why there is none.
-pub(crate) struct Kernel(Result<Program, String>);
+pub(crate) struct Kernel {
+    wanted: KernelForwarding,
+    /// Those that forward.
+    ports: Vec<SocketAddr>,
+    env: UdpEnv,
+    /// The program, or why there is none. Empty while it loads.
+    program: OnceLock<Result<Program, String>>,
+}
 
 impl Kernel {
-    /// `ports` are those that forward, and what kind of data each takes.
-    pub fn start(
-        wanted: KernelForwarding,
-        ports: &[(SocketAddr, Match)],
-        env: &UdpEnv,
-    ) -> Result<Self, Error> {
-        let is_required = wanted == KernelForwarding::On;
-        let program = match wanted {
-            KernelForwarding::Off => return Ok(Self(Err("kernel-forwarding is off".into()))),
-            _ if ports.iter().all(|(address, _)| address.ip().to_canonical().is_loopback()) => {
-                Err("no UDP port forwards beyond loopback".into())
-            }
-            _ => Program::load(ports, is_required, env),
-        };
-        if let (Err(cause), true) = (&program, is_required) {
-            let problem =
-                format!("kernel-forwarding is on, but {cause}. Set it to auto or off to do without.");
-            return Err(Error::new(ErrorKind::System, problem));
+    pub fn new(wanted: KernelForwarding, ports: Vec<SocketAddr>, env: &UdpEnv) -> Self {
+        let kernel = Self { wanted, ports, env: env.clone(), program: OnceLock::new() };
+        if wanted == KernelForwarding::Off {
+            kernel.program.get_or_init(|| Err("kernel-forwarding is off".into()));
+        } else if kernel.ports.iter().all(|port| port.ip().to_canonical().is_loopback()) {
+            kernel.publish(Err("no UDP port forwards beyond loopback".into()));
         }
-        let kernel = Self(program);
-        let Condition { summary, problem, .. } = kernel.condition();
+        kernel
+    }
+
+    pub fn needs_thread(&self) -> bool {
+        self.program.get().is_none()
+    }
+
+    /// The thread's work. It calls `go_on` when the start need wait no longer, which is at once unless the program is
+    /// required.
+    pub async fn run(&self, go_on: impl Fn()) {
+        let is_required = self.wanted == KernelForwarding::On;
+        if !is_required {
+            go_on();
+        }
+        let loaded = Program::load(&self.ports, is_required, &self.env);
+        Program::drop_capabilities(loaded.is_ok());
+        let (program, work) = match loaded {
+            Ok((program, work)) => (Ok(program), Some(work)),
+            Err(cause) => (Err(cause), None),
+        };
+        self.publish(program);
+        if is_required {
+            go_on();
+        }
+        if let Some(work) = work {
+            self.env.core.stopping.run_until_cancelled(work).await;
+        }
+    }
+
+    fn publish(&self, program: Result<Program, String>) {
+        self.program.get_or_init(|| program);
+        let Condition { summary, problem, .. } = self.condition();
         tracing::info!("{NAME} is {summary}");
-        problem.iter().for_each(|problem| tracing::warn!("{problem}"));
-        Ok(kernel)
+        if let Some(problem) = problem {
+            tracing::warn!("{problem}");
+        }
     }
 
-    pub fn add_port(&self, port: Option<(SocketAddr, Match)>) {
-        self.0.iter().zip(port).for_each(|(program, (address, matches))| program.add_port(address, matches));
-    }
-
-    pub fn remove_port(&self, port: Option<(SocketAddr, Match)>) {
-        self.0.iter().zip(port).for_each(|(program, (address, _))| program.remove_port(address.port()));
+    /// Fails if the program is required and is not there.
+    pub fn check(&self) -> Result<(), Error> {
+        match self.program.get() {
+            Some(Err(cause)) if self.wanted == KernelForwarding::On => Err(Error::new(
+                ErrorKind::System,
+                format!("kernel-forwarding is on, but {cause}. Set it to auto or off to do without."),
+            )),
+            _ => Ok(()),
+        }
     }
 
     pub fn condition(&self) -> Condition {
-        let (summary, problem) = match &self.0 {
-            Ok(program) => program.describe(),
-            Err(cause) => (format!("not in use, because {cause}"), None),
+        let (summary, problem) = match self.program.get() {
+            None => ("still loading".into(), None),
+            Some(Ok(program)) => program.describe(),
+            Some(Err(cause)) => (format!("not in use, because {cause}"), None),
         };
         Condition::new(NAME, summary, problem)
     }
 
-    /// Each of the relay's threads calls it once, before it serves.
-    pub fn drop_capabilities(&self) {
-        Program::drop_capabilities(self.0.is_ok());
-    }
-
-    pub async fn maintain(&self) {
-        if let Ok(program) = &self.0 {
-            program.maintain().await;
-        }
+    /// Each of the relay's other threads calls it once, before it serves.
+    pub fn drop_capabilities() {
+        Program::drop_capabilities(false);
     }
 
     /// Call it after the services' own, and before their sessions are listed.
     pub fn add_stats(&self, stats: &mut Stats) {
-        self.0.iter().for_each(|program| program.add_stats(stats));
+        if let Some(Ok(program)) = self.program.get() {
+            program.add_stats(stats);
+        }
     }
 
     /// Brings the counts of the flows, and when each was last heard, up to date.
@@ -87,6 +113,8 @@ impl Kernel {
     }
 
     pub fn finish(&self) {
-        self.0.iter().for_each(Program::detach);
+        if let Some(Ok(program)) = self.program.get() {
+            program.stop();
+        }
     }
 }

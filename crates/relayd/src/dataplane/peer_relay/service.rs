@@ -10,7 +10,7 @@ use relayd_common::limits::udp::{BIND_LIFETIME, STEADY_STATE_LIFETIME};
 use relayd_common::{Moment, Reason, Tally};
 use relayd_peer::{Binder, Forwarder, PeerDrop};
 use relayd_runtime::spawn_vital;
-use relayd_sessions::{Account, AllocateError, Allocation, EndpointEnd, Match};
+use relayd_sessions::{Account, AllocateError, Allocation, EndpointEnd};
 use tokio::sync::Notify;
 
 use super::advertise::{Advertiser, NO_ADDRESS, ProbeDrop};
@@ -49,11 +49,11 @@ impl PeerRelay {
         stun: Arc<Stun>,
         env: &UdpEnv,
     ) -> Result<Arc<Self>, Error> {
-        let spec = PortSpec { name: NAME, label: LABEL, forwards: true };
+        let spec = PortSpec { name: NAME, label: LABEL, forwards: true, may_fragment: false };
         let port = UdpPort::bind(spec, options.map(|options| options.listen), env)?;
         let advertiser = match options.zip(port.address) {
             Some((options, bound)) => {
-                env.core.table.endpoints.serve_on(bound.port());
+                env.core.table.endpoints.serve_on(bound);
                 Advertiser::new(options, host, bound, port.clone_socket())
             }
             None => Advertiser::default(),
@@ -186,10 +186,6 @@ impl UdpService for PeerRelay {
         Box::pin(async move {
             tokio::join!(self.expire_endpoints(), self.advertiser.keep_current());
         })
-    }
-
-    fn forwarding_port(&self) -> Option<(SocketAddr, Match)> {
-        Some((self.port.address?, Match::Geneve(0)))
     }
 
     fn add_stats(&self, stats: &mut Stats) {

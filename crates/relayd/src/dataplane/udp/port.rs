@@ -42,6 +42,8 @@ pub(crate) struct PortSpec {
     pub label: &'static str,
     /// Whether it passes clients' traffic on. Then it takes GRO trains, has large buffers, and is metered.
     pub forwards: bool,
+    /// Whether routers may fragment what it sends. Plain WireGuard counts on that, and Tailscale probes a path's MTU.
+    pub may_fragment: bool,
 }
 
 pub(crate) struct UdpPort<R> {
@@ -63,7 +65,8 @@ impl<R: Reason> UdpPort<R> {
         let small = relayd_common::limits::udp::STUN_SOCKET_BYTES.min(env.budget.udp_socket_bytes(1) / 4);
         let options = SocketOptions {
             buffer_bytes: if spec.forwards { env.buffer_bytes } else { small },
-            trains: spec.forwards,
+            trains: spec.forwards && env.core.offloads.get().gro,
+            may_fragment: spec.may_fragment,
         };
         let bind =
             |at| bind_group(at, env.core.shards, options).map_err(|error| bind_error(spec.name, at, error));

@@ -87,7 +87,9 @@ impl ShardSocket {
         let message_bytes = if port.spec.forwards { TRAIN_BYTES } else { STUN_REQUEST_BYTES };
         let receiver = Receiver::new(port.env.core.driver, message_bytes)?;
         let _watched = port.counters[shard].overflows.watch(&socket)?;
-        Ok(Some((Self { socket: BatchSocket::new(socket)?, shard, _watched }, receiver)))
+        let socket = BatchSocket::new(socket)?;
+        let socket = if port.spec.forwards { socket.within(port.env.core.offloads.clone()) } else { socket };
+        Ok(Some((Self { socket, shard, _watched }, receiver)))
     }
 
     /// Runs until the shard's runtime is dropped.

@@ -1,9 +1,7 @@
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use relayd_sessions::Match;
 
 use crate::{NodeKey, Sessions, Stats};
 
@@ -15,11 +13,6 @@ pub(crate) trait UdpService: Send + Sync {
     /// Its timers and name lookups, which run on the front door.
     fn maintain(self: Arc<Self>) -> BoxFuture<'static, ()> {
         Box::pin(async {})
-    }
-
-    /// If it has flows: its address, and the kind of data that they match.
-    fn forwarding_port(&self) -> Option<(SocketAddr, Match)> {
-        None
     }
 
     /// Stores its flows, and says whether it has any. It waits for the disk.

@@ -43,6 +43,9 @@ fn words(reason: &str) -> Option<(&'static str, &'static str)> {
         "malformed" | "not_binding_request" | "bad_fingerprint" | "unreadable" | "stray_stun" => {
             ("It is not this port's protocol.", NOISE)
         }
+        "train_tail" => {
+            ("It is the padding byte with which Tailscale ends a train.", "Nothing: it holds no data.")
+        }
         "unauthenticated" | "bad_handshake" | "bad_answer" => ("A bind was forged, replayed or late.", CHURN),
         "unknown_vni" => ("Its endpoint has ended.", "Nothing: the client asks for a new one."),
         "unbound_source" | "unknown_index" => (

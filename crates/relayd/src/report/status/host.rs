@@ -21,6 +21,7 @@ pub(super) fn conditions(snapshot: &Snapshot) -> Vec<Condition> {
     conditions.extend(raised(Kind::Restart));
     conditions.extend([
         snapshot.kernel.clone(),
+        Condition::new("UDP offload", snapshot.offloads.clone(), None),
         Condition::new("UDP drops", overflows, raised(Kind::UdpDrops).and_then(|raised| raised.problem)),
         open_files(snapshot.process.open_files, snapshot.process.file_limit),
         snapshot.room.clone(),
