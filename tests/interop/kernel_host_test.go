@@ -24,7 +24,7 @@ type change struct {
 }
 
 func chain(family, hook, rule string) string {
-	return fmt.Sprintf("nft 'add table %s t; add chain %[1]s t c { %s; }; add rule %[1]s t c %s'\n", family, hook, rule)
+	return fmt.Sprintf("nft 'add table %s t; add chain %[1]s t c { %s; }; add rule %[1]s t c %[3]s'\n", family, hook, rule)
 }
 
 func onOutput(rule string) string {
@@ -40,11 +40,11 @@ var changes = []change{
 	{"tc takes it away", `tc qdisc replace dev IN clsact
 		tc filter add dev IN ingress prio 9 u32 match u32 0 0 action mirred egress redirect dev lo`,
 		"tc filter del dev IN ingress prio 9", false},
-	{"IPsec required inwards", "ip xfrm policy add src SENDER dst RELAY proto udp dir in tmpl proto esp", "ip xfrm policy flush", false},
-	{"IPsec required outwards", "ip xfrm policy add src ANY dst RECEIVER proto udp dir out tmpl proto esp", "ip xfrm policy flush", false},
+	{"IPsec required inwards", "ip xfrm policy add src SENDER dst RELAY proto 17 dir in tmpl proto esp", "ip xfrm policy flush", false},
+	{"IPsec required outwards", "ip xfrm policy add src ANY dst RECEIVER proto 17 dir out tmpl proto esp", "ip xfrm policy flush", false},
 	{"the address goes", "ip address del RELAY dev lo", "ip address add RELAY dev lo", false},
 	{"black hole", "ip route add blackhole RECEIVER", "ip route del blackhole RECEIVER", false},
-	{"rule by protocol", "ip -FAMILY rule add to RECEIVER ipproto udp prohibit priority 9", "ip -FAMILY rule del priority 9", false},
+	{"rule by protocol", "ip -FAMILY rule add to RECEIVER ipproto 17 prohibit priority 9", "ip -FAMILY rule del priority 9", false},
 	{"source port rewritten", onOutput("udp sport set 4444"), noRules, false},
 	{"traffic class", onOutput("IP dscp set cs5"), noRules, true},
 	{"hop limit", "ip route add RECEIVER dev OUT hoplimit 9", "ip route del RECEIVER", true},
@@ -111,7 +111,9 @@ func playChanges(t *testing.T, flows service, v6 bool, kernel string) (outcomes 
 		keepSending(func() bool {
 			return kernel == "on" && relay.Metric(kernelPackets) < before+2 && time.Now().Before(deadline)
 		})
-		rig.Equal(t, "in the kernel before "+change.name, time.Now().Before(deadline), true)
+		if time.Now().After(deadline) {
+			t.Fatal("not in the kernel before", change.name)
+		}
 
 		s.internet.Shell("%s", fill.Replace(change.apply))
 		deadline = time.Now().Add(2 * time.Second)

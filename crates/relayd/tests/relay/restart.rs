@@ -161,6 +161,15 @@ fn a_forward_keeps_its_upstream_ports_so_the_target_can_speak_first() {
     wait_until("the answers", || relay.stats().wireguard_forwarded.packets == 24);
     relay.shutdown();
 
+    // Keep-alives, which the target does not answer, move half of them to another shard.
+    let relay = to(target.local_addr().unwrap().to_string());
+    for (client, upstream) in &clients {
+        client.send(&data(1, 0)).unwrap();
+        assert_eq!(receive_from(&target).1, *upstream);
+    }
+    wait_until("each to be on one shard", || relay.stats().wireguard_forward_clients == 12);
+    relay.shutdown();
+
     let relay = to(target.local_addr().unwrap().to_string());
     for number in 1..3 {
         for (client, upstream) in &clients {

@@ -114,7 +114,7 @@ fn a_leg_under_ipsec_is_left_to_the_stack() {
         let state = format!("ip xfrm state add src {from} dst {to} proto esp spi 256 mode tunnel {aead}");
         let policy = |direction| {
             format!(
-                "ip xfrm policy add src {from} dst {to} proto udp dir {direction} tmpl src {from} dst {to} proto esp mode tunnel"
+                "ip xfrm policy add src {from} dst {to} proto 17 dir {direction} tmpl src {from} dst {to} proto esp mode tunnel"
             )
         };
         run(&format!("{}; {}", state.replace('(', "\\(").replace(')', "\\)"), policy(at_relay)));

@@ -9,7 +9,7 @@ use relayd_common::limits::wireguard::{CLIENT_IDLE, UNANSWERED_IDLE};
 use relayd_sessions::{Account, Activity, Flow, FlowKind, Flows, Leg, Match, OpenFlow};
 use relayd_wireguard::Clients;
 
-use crate::mirror::{Mirror, RELAY_PORT, path};
+use crate::mirror::{Mirror, RELAY, path};
 
 #[derive(Default)]
 struct Session {
@@ -51,7 +51,7 @@ fn a_flow_lasts_from_the_first_answer_until_no_path_has_seen_traffic() {
                         let payer = Account::keyless(&Default::default());
                         let legs = [port, 51820].map(|remote| Leg {
                             path: path(remote),
-                            port: RELAY_PORT,
+                            socket: RELAY,
                             matches: Match::Any,
                             payer: payer.clone(),
                         });

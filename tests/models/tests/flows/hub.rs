@@ -7,7 +7,7 @@ use relayd_common::limits::wireguard::{LINK_LIFETIME, OFFER_LIFETIME};
 use relayd_sessions::{Flow, FlowKind, Match, Table};
 use relayd_wireguard::{Hub, Mac1, Router};
 
-use crate::mirror::{Mirror, RELAY_PORT, key, path};
+use crate::mirror::{Mirror, RELAY, key, path};
 
 /// As many addresses as members, and so few indices that they often collide.
 const MEMBERS: u8 = 3;
@@ -78,7 +78,7 @@ fn summary(flow: &Flow) -> Summary {
     let sides = [0, 1].map(|side| {
         let leg = &flow.legs[side];
         let Match::WireGuardIndex(index) = leg.matches else { panic!("{leg:?}") };
-        assert_eq!((leg.port, leg.payer.key), (RELAY_PORT, flow.keys[side]));
+        assert_eq!((leg.socket, leg.payer.key), (RELAY, flow.keys[side]));
         (leg.path.remote.port(), index, leg.payer.key.as_bytes()[0], flow.activity.received(side).bytes.get())
     });
     (sides, flow.expires, flow.is_ambiguous)
@@ -99,7 +99,7 @@ fn flows_follow_confirmations_collisions_and_a_fixed_end() {
         let accounts: Vec<_> = (0..MEMBERS).map(|member| table.account(key(member), None)).collect();
         let hub = Hub::new((0..MEMBERS).map(|member| ([member; 32], 0))).with_flows(
             table.flows.clone(),
-            RELAY_PORT,
+            RELAY,
             accounts.clone(),
         );
         let mut shards = [Router::new(&hub), Router::new(&hub)];

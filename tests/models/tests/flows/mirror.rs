@@ -1,12 +1,12 @@
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
 use relayd_common::{Reason, UdpPath};
 use relayd_sessions::{Flow, FlowEvent, FlowKind, FlowListener, Flows};
 use relayd_wire::key::NodeKey;
 
-pub const RELAY_PORT: u16 = 4000;
+pub const RELAY: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 4000);
 
 pub fn key(number: u8) -> NodeKey {
     NodeKey::from_bytes([number; 32])

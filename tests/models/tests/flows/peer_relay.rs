@@ -9,7 +9,7 @@ use relayd_common::limits::udp::{BIND_LIFETIME, MAX_PARTIES, STEADY_STATE_LIFETI
 use relayd_sessions::{Endpoint, FlowKind, Match, Table};
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey};
 
-use crate::mirror::{Mirror, RELAY_PORT, key, path};
+use crate::mirror::{Mirror, RELAY, key, path};
 
 struct Model {
     endpoint: Arc<Endpoint>,
@@ -53,7 +53,7 @@ fn flows_follow_binds_parties_and_outside_counts() {
         let mut random = StdRng::seed_from_u64(seed);
         let table = Table::default();
         let endpoints = &table.endpoints;
-        endpoints.serve_on(RELAY_PORT);
+        endpoints.serve_on(RELAY);
         let mirror = Mirror::of(&table.flows);
         let owner = table.account(key(0), None);
         let mut models = BTreeMap::<u8, Model>::new();
@@ -141,7 +141,7 @@ fn flows_follow_binds_parties_and_outside_counts() {
                 let model = models.values().find(is_its).unwrap();
                 assert_eq!(flow.keys, model.parties);
                 for (side, leg) in flow.legs.iter().enumerate() {
-                    assert_eq!((Some(leg.path), leg.port), (model.ports[side].map(path), RELAY_PORT));
+                    assert_eq!((Some(leg.path), leg.socket), (model.ports[side].map(path), RELAY));
                     assert_eq!(model.endpoint.received(side).bytes.get(), model.bytes[side]);
                 }
             }

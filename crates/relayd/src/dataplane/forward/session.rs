@@ -1,11 +1,12 @@
 //! One client of a forwarded port.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use relayd_common::limits::wireguard::UPSTREAM_SOCKET_BYTES;
 use relayd_common::{Charge, Moment, Share, UdpPath};
 use relayd_runtime::udp::{BatchSocket, SocketOptions, bind_group};
@@ -29,6 +30,8 @@ pub(super) struct Upstream {
     /// name of its forwarded port.
     pub payer: Arc<Account>,
     pub activity: Arc<Activity>,
+    /// From the target's first answer on.
+    pub flow: Mutex<Option<OpenFlow>>,
     _descriptor: (Charge, Option<Charge>),
 }
 
@@ -50,6 +53,7 @@ impl Upstream {
             address: bound,
             payer,
             activity: Arc::default(),
+            flow: Mutex::default(),
             _descriptor,
         }))
     }
@@ -65,12 +69,18 @@ pub(super) struct Session {
     pub client: Cell<UdpPath>,
     pub socket: BatchSocket,
     pub upstream: Arc<Upstream>,
-    /// Both from the target's first answer on.
+    /// The target's side of the flow, while there is one.
     pub target: Cell<Option<UdpPath>>,
-    pub flow: RefCell<Option<OpenFlow>>,
     /// When a request may next be copied to the target's other addresses.
     pub next_probe: Cell<Moment>,
     pub ended: Notify,
+}
+
+impl Session {
+    pub fn close_flow(&self) {
+        self.target.take();
+        self.upstream.flow.lock().take();
+    }
 }
 
 /// Ends its session when it is dropped.
@@ -78,7 +88,10 @@ pub(super) struct SessionGuard(pub Rc<Session>);
 
 impl Drop for SessionGuard {
     fn drop(&mut self) {
-        self.0.flow.take();
+        // A shard that has claimed the session keeps its flow.
+        if Arc::strong_count(&self.0.upstream) == 1 {
+            self.0.close_flow();
+        }
         self.0.ended.notify_one();
     }
 }

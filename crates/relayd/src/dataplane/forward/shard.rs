@@ -136,11 +136,9 @@ impl Forwarder {
                 self.clients.borrow_mut().hear(&train.from.remote, expects_answer, now)
             {
                 if session.client.replace(train.from) != train.from {
-                    session
-                        .flow
-                        .borrow_mut()
-                        .iter_mut()
-                        .for_each(|open| open.change(|flow| flow.legs[CLIENT].path = train.from));
+                    if let Some(open) = &mut *session.upstream.flow.lock() {
+                        open.change(|flow| flow.legs[CLIENT].path = train.from);
+                    }
                 }
                 if is_overdue || (expects_answer && !self.shared.target.has_answered()) {
                     self.try_other_addresses(session, train, is_overdue, now);
@@ -157,7 +155,7 @@ impl Forwarder {
     #[cold]
     fn try_other_addresses(&self, session: &Session, train: &Train<'_>, is_overdue: bool, now: Moment) {
         let target = &self.shared.target;
-        if session.flow.borrow().is_some() {
+        if session.target.get().is_some() {
             target.note_answer(session.upstream.activity.last_seen(TARGET));
         }
         let (_, sender) = &mut *self.answers.borrow_mut();
@@ -216,13 +214,13 @@ impl Forwarder {
 
     #[cold]
     fn open(self: &Rc<Self>, client: UdpPath, upstream: Arc<Upstream>) -> io::Result<SessionGuard> {
+        let paths = upstream.flow.lock().as_ref().map(|open| open.flow().legs.each_ref().map(|leg| leg.path));
         let session = Rc::new(Session {
-            client: Cell::new(client),
+            client: Cell::new(paths.map_or(client, |paths| paths[CLIENT])),
             socket: BatchSocket::shared(upstream.socket.clone())?
                 .within(self.shared.port.env.core.offloads.clone()),
             upstream,
-            target: Cell::default(),
-            flow: RefCell::default(),
+            target: Cell::new(paths.map(|paths| paths[TARGET])),
             next_probe: Cell::default(),
             ended: Notify::new(),
         });
@@ -271,7 +269,7 @@ impl Forwarder {
             self.clients.borrow_mut().note_answer(&session.client.get().remote, now);
             self.shared.target.note_answer(now);
             // The target answers to the source that the routes gave the requests, which a failover changes.
-            if session.target.get() != Some(target) || session.flow.borrow().is_none() {
+            if session.target.get() != Some(target) {
                 self.open_flow(session, target);
             }
         }
@@ -291,7 +289,7 @@ impl Forwarder {
     /// A flow is proven for one address of the target, so each opens anew when the next one answers.
     fn set_target(&self, address: Option<SocketAddr>) {
         if self.target.replace(address) != address {
-            self.clients.borrow().sessions().for_each(|guard| drop(guard.0.flow.take()));
+            self.clients.borrow().sessions().for_each(|guard| guard.0.close_flow());
         }
     }
 
@@ -302,9 +300,9 @@ impl Forwarder {
         let legs = [leg(session.client.get(), self.shared.listen), leg(target, session.upstream.address)];
         let activity = session.upstream.activity.clone();
         let flow = Flow { listen: Some(self.shared.listen), ..Flow::new(FlowKind::Forward, legs, activity) };
+        session.close_flow();
         session.target.set(Some(target));
-        session.flow.take();
-        session.flow.replace(Some(self.shared.port.env.core.table.flows.open(flow)));
+        *session.upstream.flow.lock() = Some(self.shared.port.env.core.table.flows.open(flow));
     }
 
     async fn follow_target(&self) {
@@ -332,7 +330,7 @@ impl Forwarder {
             tokio::time::sleep(SWEEP).await;
             let mut clients = self.clients.borrow_mut();
             // Answers that the kernel forwarded show only in the sessions' counts.
-            let with_flows = clients.sessions().filter(|guard| guard.0.flow.borrow().is_some());
+            let with_flows = clients.sessions().filter(|guard| guard.0.target.get().is_some());
             let answers = with_flows.map(|guard| guard.0.upstream.activity.last_seen(TARGET));
             answers.max().into_iter().for_each(|latest| self.shared.target.note_answer(latest));
             let last_seen = |guard: &SessionGuard| {
