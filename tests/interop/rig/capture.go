@@ -26,11 +26,12 @@ type Frame struct {
 	End                      string
 }
 
-// Against describes a frame in words that do not depend on the addresses and ports of a test.
+// Against describes a frame in words that do not depend on the addresses and ports of a test. It leaves out Don't
+// Fragment, which by default Linux itself sets on a single datagram and not on a train.
 func (f Frame) Against(usual Frame) string {
-	return fmt.Sprintf("usual link %v, neighbour %v, source %v, port %v; class %d, hop limit %d, DF %v, fragment %v, %d bytes, %x",
+	return fmt.Sprintf("usual link %v, neighbour %v, source %v, port %v; class %d, hop limit %d, fragment %v, %d bytes, %x",
 		f.Link == usual.Link, f.Neighbour == usual.Neighbour, f.Source == usual.Source, f.SourcePort == usual.SourcePort,
-		f.Class, f.HopLimit, f.DontFragment, f.IsFragment, f.Bytes, f.End)
+		f.Class, f.HopLimit, f.IsFragment, f.Bytes, f.End)
 }
 
 // Capture starts to record.
@@ -67,7 +68,11 @@ func (c *Capture) Take() (frames []Frame) {
 }
 
 func parseFrame(bytes []byte) (f Frame, isUDP bool) {
-	f = Frame{Neighbour: net.HardwareAddr(bytes[:6]).String(), Bytes: len(bytes), End: string(bytes[len(bytes)-3:])}
+	f = Frame{Neighbour: net.HardwareAddr(bytes[:6]).String(), Bytes: len(bytes)}
+	// A shorter one may end in a VNI, which differs from run to run.
+	if len(bytes) > 72 {
+		f.End = string(bytes[len(bytes)-3:])
+	}
 	var udp []byte
 	switch ip := bytes[14:]; binary.BigEndian.Uint16(bytes[12:]) {
 	case unix.ETH_P_IP:

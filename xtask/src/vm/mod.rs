@@ -18,7 +18,7 @@ use crate::workspace::{self, Profile, Result, output};
 const MODULES: &[&[&str]] = &[
     &["ctr", "ghash", "gcm", "chacha20", "poly1305", "chacha20poly1305", "tls"],
     &["veth", "wireguard", "sch_ingress", "cls_bpf"],
-    &["hmac", "sha512", "jitterentropy_rng", "drbg", "seqiv", "rfc4106", "xfrm_user", "esp6"],
+    &["hmac", "sha512", "drbg", "seqiv", "rfc4106", "xfrm_user", "esp6"],
     // For the rules that wg-quick adds to a default route.
     &["crc32c_generic", "nf_tables", "nft_ct", "nft_fib_ipv4"],
 ];

@@ -104,7 +104,8 @@ fn a_leg_under_ipsec_is_left_to_the_stack() {
     let (client, mut server) = (Host::new(), Host::new());
     let relay = Daemon::start(&format!("--wireguard-forward :443={}:51820", server.address));
     server.wg_quick_up(SERVER_FILE, &client);
-    client.wg_quick_up(files(WIREGUARD_PAGE)[0], &server);
+    // Leaves room for ESP, since other tests count the guest's fragments.
+    client.wg_quick_up(&files(WIREGUARD_PAGE)[0].replace("MTU = 1420", "MTU = 1280"), &server);
     relay.await_kernel(|| client.download(&mut server, "10.8.0.1"));
 
     let far = server.address.trim_matches(['[', ']']).to_owned();
