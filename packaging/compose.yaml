@@ -1,4 +1,4 @@
-# RELAYD_HOSTNAME=relay.example.com docker compose -f packaging/compose.yaml up -d
+# RELAYD_HOSTNAME=relay.example.com TS_AUTHKEY=tskey-auth-... docker compose -f packaging/compose.yaml up -d
 name: relayd
 services:
   relayd:
@@ -10,12 +10,15 @@ services:
     network_mode: host
     environment:
       RELAYD_HOSTNAME: ${RELAYD_HOSTNAME:?set it to the name or address at which clients reach this host}
+      # One of these must say who may use it, or it does not start.
+      RELAYD_VERIFY_URL: ${RELAYD_VERIFY_URL:-}
+      RELAYD_ADMIT_ANYONE: ${RELAYD_ADMIT_ANYONE:-}
       RELAYD_CONTROL_URL: ${RELAYD_CONTROL_URL:-}
       TS_AUTHKEY: ${TS_AUTHKEY:-}
     volumes:
       - state:/var/lib/relayd
     healthcheck:
-      test: [CMD, relayd, status]
+      test: [CMD, relayd, status, --json]
     read_only: true
     cap_drop: [ALL]
     cap_add: [NET_BIND_SERVICE]

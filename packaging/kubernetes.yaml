@@ -6,6 +6,8 @@ metadata:
 data:
   relayd.toml: |
     hostname = "relay.example.com"
+    # Who may use it. control-url or allow-keys-file can say that instead.
+    verify-url = "https://headscale.example.com/verify"
     cert = "/run/relayd/tls/tls.crt"
     key = "/run/relayd/tls/tls.key"
     mesh-key-file = "/run/relayd/mesh/key"

@@ -212,14 +212,17 @@ func TestProblemsOfWireGuard(t *testing.T) {
 	client.Call(server, relayPort(443))
 	a.Call(b, relayPort(51820))
 	transfers := []*rig.Transfer{client.Transfer(server), a.Transfer(b)}
-	relay.AwaitProblem("forward_target_silent", home.Address.String())
 	relay.AwaitProblem("hub_member_silent", "nas")
+	// A caller that the target has never answered may be any stranger.
+	rig.Eventually(t, "advice", func() bool { return strings.Contains(relay.Run("status"), "If that is your client") })
+	relay.AwaitMetric(0, "relayd_problems", `kind="forward_target_silent"`)
 	server.Accept(client)
 	b.Call(a, relayPort(51820))
 	advanceAll(transfers, "once both answer")
-	relay.AwaitCleared("forward_target_silent")
 	relay.AwaitCleared("hub_member_silent")
 	rig.Contains(t, "the usage", relay.Run("usage"), "forward-443")
+	home.Shell("nft 'add table inet t; add chain inet t c { type filter hook input priority 0; policy drop; }'")
+	relay.AwaitProblem("forward_target_silent", home.Address.String())
 }
 
 func TestProblemOfTooFewDescriptors(t *testing.T) {

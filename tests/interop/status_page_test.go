@@ -29,7 +29,7 @@ func TestStatusPage(t *testing.T) {
 	relay := rig.StartRelay(t, "auto", rig.Options{Flags: rig.Flags{
 		"config": {rig.WriteFile(t, config)}, "mesh-key-file": {rig.WriteFile(t, strings.Repeat("ab", 32))},
 	}})
-	browser := rig.OpenBrowser(t, relay.AdminURL())
+	browser := rig.OpenBrowser(t, relay.PageLink())
 	awaitText(t, browser, "live", "days left", markup, "0 B of 2 TB", "mesh link to http://127.0.0.1:1",
 		"anyone who can reach the listener", relayPort(relay.PeerRelayPort).String())
 
@@ -76,7 +76,8 @@ func TestStatusPage(t *testing.T) {
 
 	relay.Env = []string{"RELAYD_ADMIN_TOKEN=sesame"}
 	relay.Start()
-	awaitText(t, browser, "needs the token")
+	awaitText(t, browser, "wrong token")
+	rig.Equal(t, "the token in the address", browser.Evaluate("location.hash"), "")
 	for _, attempt := range [][2]string{{"guess", "wrong token"}, {"sesame", "live"}} {
 		browser.Evaluate(fmt.Sprintf("token.value = %q; login.requestSubmit()", attempt[0]))
 		awaitText(t, browser, attempt[1])
@@ -109,7 +110,7 @@ func BenchmarkScreenshots(b *testing.B) {
 		go io.Copy(io.Discard, sender.Stream(b, nas, rig.RandomBytes(1<<16)))
 		time.Sleep(20 * time.Second)
 	}
-	browser := rig.OpenBrowserOn(b, internet, relay.AdminURL())
+	browser := rig.OpenBrowserOn(b, internet, relay.PageLink())
 	for file, screen := range map[string]struct {
 		width, height int
 		scheme        string

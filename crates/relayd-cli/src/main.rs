@@ -40,6 +40,9 @@ fn run() -> Result<(), Failure> {
     let Cli { action, options } = cli::load().map_err(Failure::Usage)?;
     logging::init(options.log_level, options.log_format);
     config::warn_of_misspelt_variables(&Cli::command());
+    if matches!(action, None | Some(Action::Check { .. })) {
+        values::auth_key::warn_of_unused_secrets();
+    }
     let builder = || options.builder_with_secrets().map_err(Failure::Usage);
     match action {
         None => serve::run(builder()?, inherited, read_again, |relay| summary::describe(relay, &options)),

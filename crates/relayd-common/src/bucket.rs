@@ -11,11 +11,18 @@ impl Rate {
     pub const fn new(per_second: u64, burst: u64) -> Self {
         Self { interval_nanos: 1_000_000_000 / per_second, burst }
     }
+
+    pub const fn per_minute(count: u64, burst: u64) -> Self {
+        Self { interval_nanos: 60_000_000_000 / count, burst }
+    }
 }
 
 impl std::fmt::Display for Rate {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} a second, {} at once", 1_000_000_000 / self.interval_nanos, self.burst)
+        match 1_000_000_000 / self.interval_nanos {
+            0 => write!(f, "{} a minute, {} at once", 60_000_000_000 / self.interval_nanos, self.burst),
+            count => write!(f, "{count} a second, {} at once", self.burst),
+        }
     }
 }
 

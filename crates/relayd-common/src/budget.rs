@@ -2,6 +2,7 @@
 
 use crate::limits::derp::{PENDING_CONNECTIONS, QUEUE_BUDGET_BYTES};
 use crate::limits::memory::*;
+use crate::limits::metering::USAGE_ROWS_IN_MEMORY;
 use crate::limits::shard::POOL_BYTES;
 use crate::limits::udp::{RELAY_SOCKET_BYTES, SOCKET_BYTES_RANGE};
 use crate::limits::{admin, certificate};
@@ -27,6 +28,12 @@ impl Resources {
     }
 }
 
+/// Whether a tenant or an address that holds so many places may take one more. The more it holds, the more it must
+/// leave, so it can have nearly all and never the last.
+pub fn leaves_room(free: usize, held: usize) -> bool {
+    free > held / LEFT_TO_OTHERS
+}
+
 /// The bounds that depend on [`Resources`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Budget {
@@ -50,6 +57,8 @@ pub struct Budget {
     udp_bytes: usize,
     /// Entries in each table of UDP sessions.
     pub udp_sessions: usize,
+    /// Rows of usage in memory: those that wait to be stored, and again those of one answer.
+    pub ledger_rows: usize,
     /// Descriptors that clients of any kind may hold.
     pub descriptors: usize,
 }
@@ -79,6 +88,7 @@ impl Budget {
             pool_bytes: (usable / POOL_SHARE / shards).min(POOL_BYTES),
             udp_bytes: share(UDP_SOCKET_PARTS) / shards,
             udp_sessions: (share(UDP_SESSION_PARTS) / UDP_SESSION_BYTES).max(1),
+            ledger_rows: (share(CLIENT_PARTS) / CLIENT_BYTES).max(USAGE_ROWS_IN_MEMORY),
             descriptors: host.descriptors - reserve,
         }
     }

@@ -16,7 +16,7 @@ pub mod text;
 mod tls_mode;
 
 pub use bucket::{Bucket, Rate};
-pub use budget::{Budget, Resources};
+pub use budget::{Budget, Resources, leaves_room};
 pub use counter::{Counter, Reason, Tally, Volume};
 pub use moment::Moment;
 pub use path::{UdpPath, is_private, network};

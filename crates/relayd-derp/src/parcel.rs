@@ -22,6 +22,8 @@ pub enum Lane {
     Control,
     Disco,
     Data,
+    /// Data from another tenant than the receiver's, with that tenant's ID. All its senders share one sender's part.
+    Foreign(u32),
 }
 
 /// Packets and their payload bytes. Control frames count as neither.

@@ -174,10 +174,16 @@ impl Router {
         self.received += PacketCount::packet(payload);
         let from = self.connection.route;
         let source = self.connection.account.key;
-        let Some(to) = self.destinations.route(destination, turn.table, &self.connection.account) else {
+        let Some((to, tenant)) =
+            self.destinations.route_and_tenant(destination, turn.table, &self.connection.account)
+        else {
             return self.discard(destination, payload, turn, pool);
         };
-        let address = (from, to, lane(payload, &mut self.disco, turn.now));
+        let own_tenant = self.connection.account.tenant_id();
+        let is_foreign = tenant != 0 && tenant != own_tenant;
+        let lane =
+            if is_foreign { Lane::Foreign(own_tenant) } else { lane(payload, &mut self.disco, turn.now) };
+        let address = (from, to, lane);
         if to.is_uplink() {
             turn.counters.forwarded_out.add(1);
             post(

@@ -1,4 +1,5 @@
 use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
@@ -10,10 +11,11 @@ use relayd_common::{Charge, Reason, Volume};
 use relayd_wire::key::{KEY_LEN, NodeKey};
 use relayd_wire::machine::Machine;
 
+use crate::ledger::Counting;
 use crate::logins::Logins;
 use crate::metering::Meter;
 use crate::recipients::Recipients;
-use crate::{ConnectionOf, Pass, Protocol, Route, UsageBook, Who};
+use crate::{ConnectionOf, Journal, Pass, Protocol, Route, Who};
 
 /// One DERP connection of a key.
 pub type Connection = ConnectionOf<Account>;
@@ -28,10 +30,11 @@ pub struct Account {
     /// What the UDP flows that it pays for carried. Zero for a keyless account.
     pub relayed: Volume,
     pub(crate) meter: Meter,
-    /// The bytes that it has sent since its usage was last collected, by protocol.
+    /// The bytes that it has sent and that are not in the journal yet, by protocol.
     uncollected: [std::sync::atomic::AtomicU64; Protocol::ALL.len()],
-    book: UsageBook,
+    journal: Journal,
     is_keyless: bool,
+    tenant_id: std::sync::atomic::AtomicU32,
     /// Written only under the lock on `state`, and read without it for every packet.
     route: AtomicU64,
     state: Mutex<State>,
@@ -53,6 +56,8 @@ struct State {
     default_machine: Option<Machine>,
     /// The account's own memory, charged while it has no route and only its peers' caches keep it alive.
     departed: Option<Charge>,
+    /// Follows from the rest. It is replaced only when it changes, so its address tells whether it has.
+    who: Arc<Who>,
 }
 
 impl State {
@@ -68,79 +73,115 @@ impl Account {
         key: NodeKey,
         stripe: Weak<Stripe>,
         departed: Option<Charge>,
-        book: &UsageBook,
+        journal: &Journal,
     ) -> Self {
         Self {
             key,
             relayed: Volume::default(),
             meter: Meter::default(),
             uncollected: Default::default(),
-            book: book.clone(),
+            journal: journal.clone(),
             is_keyless: false,
+            tenant_id: Default::default(),
             route: AtomicU64::new(0),
-            state: Mutex::new(State { departed, ..State::default() }),
+            state: Mutex::new(State {
+                departed,
+                who: Arc::new(Who { key: Some(key), ..Who::default() }),
+                ..State::default()
+            }),
             stripe,
         }
     }
 
     /// One that the table does not hold, so that it is charged apart from the key's own.
-    pub fn detached(key: NodeKey, tenant: Arc<str>, book: &UsageBook) -> Arc<Self> {
-        let account = Self::new(key, Weak::new(), None, book);
+    pub fn detached(key: NodeKey, tenant: Arc<str>, journal: &Journal) -> Arc<Self> {
+        let account = Self::new(key, Weak::new(), None, journal);
         account.set_tenant(tenant);
         Arc::new(account)
     }
 
     /// A payer for traffic whose key the relay never learns. It has no tenant, and its `key` is all zeros.
-    pub fn keyless(book: &UsageBook) -> Arc<Self> {
-        let mut account = Self::new(NodeKey::from_bytes([0; KEY_LEN]), Weak::new(), None, book);
+    pub fn keyless(journal: &Journal) -> Arc<Self> {
+        let mut account = Self::new(NodeKey::from_bytes([0; KEY_LEN]), Weak::new(), None, journal);
         account.is_keyless = true;
+        account.identify();
         Arc::new(account)
     }
 
     /// Counts what it has sent towards its month's usage.
     #[inline]
-    pub fn count(&self, protocol: Protocol, bytes: u64) {
-        self.uncollected[protocol.index()].fetch_add(bytes, Ordering::Relaxed);
+    pub fn count(self: &Arc<Self>, protocol: Protocol, bytes: u64) {
+        if bytes > 0 && self.uncollected[protocol.index()].fetch_add(bytes, Ordering::Relaxed) == 0 {
+            self.journal.note_active(Arc::<Self>::downgrade(self));
+        }
     }
 
     /// The same for a UDP flow, which also adds to `relayed`. No report has that of a keyless account.
     #[inline]
-    pub fn count_relayed(&self, protocol: Protocol, packets: u64, bytes: u64) {
+    pub fn count_relayed(self: &Arc<Self>, protocol: Protocol, packets: u64, bytes: u64) {
         self.count(protocol, bytes);
         if !self.is_keyless {
             self.relayed.add(packets, bytes);
         }
     }
 
-    /// Moves its counts to the usage book.
-    pub fn collect_usage(&self) {
-        if self.uncollected.iter().any(|bytes| bytes.load(Ordering::Relaxed) > 0) {
-            self.book
-                .add(&self.who(), self.uncollected.each_ref().map(|bytes| bytes.swap(0, Ordering::Relaxed)));
+    fn enter_counts_as(&self, who: &Arc<Who>) {
+        let bytes = self.uncollected.each_ref().map(|bytes| bytes.swap(0, Ordering::Relaxed));
+        if bytes.iter().any(|&bytes| bytes > 0) {
+            self.journal.enter(who.clone(), bytes);
         }
     }
 
-    pub fn who(&self) -> Who {
-        let state = self.state.lock();
-        Who {
+    /// Every change that can make it someone else goes through here, so that what it has sent stays with who sent it.
+    fn change<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {
+        let state = &mut *self.state.lock();
+        let outcome = act(state);
+        let who = self.journal.identify(Who {
             key: (!self.is_keyless).then_some(self.key),
             tenant: state.logins.tenant.clone(),
-            ip: state.logins.unchecked(&[]).map(|(address, _)| address.ip().to_canonical()),
+            // After a revocation its last bytes are still those of its address.
+            ip: state.logins.unchecked(&[]).map(|(address, _)| address.ip().to_canonical()).or(state.who.ip),
             machine: state.machine.clone().or_else(|| state.default_machine.clone()),
+            former_names: Vec::new(),
+        });
+        if who != *state.who {
+            let hash = |name| BuildHasherDefault::<DefaultHasher>::new().hash_one(name) as u32 | 1;
+            self.tenant_id.store(who.tenant.as_ref().map_or(0, hash), Ordering::Relaxed);
+            let is_in_use = !state.connections.is_empty() || self.relayed.packets.get() > 0;
+            self.enter_counts_as(&std::mem::replace(&mut state.who, Arc::new(who)));
+            if is_in_use {
+                self.journal.note_rename();
+            }
         }
+        outcome
+    }
+
+    /// Call it when the names that rules go by have changed.
+    pub fn identify(&self) {
+        self.change(|_| {});
+    }
+
+    pub fn who(&self) -> Arc<Who> {
+        self.state.lock().who.clone()
     }
 
     pub fn machine(&self) -> Option<Machine> {
-        self.who().machine
+        self.who().machine.clone()
     }
 
     pub fn set_machine(&self, machine: Option<Machine>) {
-        self.state.lock().machine = machine;
+        self.change(|state| state.machine = machine);
     }
 
     /// The name that it has whenever admission knows none.
     pub fn set_default_machine(&self, machine: Option<Machine>) {
-        self.state.lock().default_machine = machine;
+        self.change(|state| state.default_machine = machine);
+    }
+
+    /// Stands for its tenant on the packet path. Zero if it has none.
+    #[inline]
+    pub fn tenant_id(&self) -> u32 {
+        self.tenant_id.load(Ordering::Relaxed)
     }
 
     /// Where packets for this key go now.
@@ -154,14 +195,15 @@ impl Account {
     }
 
     pub(crate) fn set_tenant(&self, tenant: Arc<str>) {
-        self.state.lock().logins.tenant = Some(tenant);
+        self.change(|state| state.logins.tenant = Some(tenant));
     }
 
     /// The tenant that it has whenever admission names none.
     pub fn set_default_tenant(&self, tenant: Arc<str>) {
-        let logins = &mut self.state.lock().logins;
-        logins.tenant.get_or_insert_with(|| tenant.clone());
-        logins.default_tenant = Some(tenant);
+        self.change(|State { logins, .. }| {
+            logins.tenant.get_or_insert_with(|| tenant.clone());
+            logins.default_tenant = Some(tenant);
+        });
     }
 
     /// How its latest login got in. None if admission never saw it, as with a mesh peer, or has revoked it.
@@ -175,7 +217,7 @@ impl Account {
     }
 
     pub(crate) fn with_logins<T>(&self, act: impl FnOnce(&mut Logins<Self>) -> T) -> T {
-        act(&mut self.state.lock().logins)
+        self.change(|state| act(&mut state.logins))
     }
 
     /// Ends its logins, those under way too. Returns the connections, whose shards must be woken.
@@ -245,13 +287,18 @@ impl Account {
     /// Removes that very connection or uplink, so a late close cannot evict a newer one. If the key is now gone
     /// from the region, returns the keys that had received from it.
     pub fn leave(&self, route: Route) -> Vec<NodeKey> {
-        let mut state = self.state.lock();
-        state.logins.leave(route);
-        state.connections.retain(|connection| connection.route != route);
-        state.uplinks.retain(|&uplink| uplink != route);
-        state.internal.take_if(|internal| *internal == route);
-        self.publish(&mut state);
-        if self.route().is_none() { std::mem::take(&mut state.recipients).into_keys() } else { Vec::new() }
+        self.change(|state| {
+            state.logins.leave(route);
+            state.connections.retain(|connection| connection.route != route);
+            state.uplinks.retain(|&uplink| uplink != route);
+            state.internal.take_if(|internal| *internal == route);
+            self.publish(state);
+            if self.route().is_none() {
+                std::mem::take(&mut state.recipients).into_keys()
+            } else {
+                Vec::new()
+            }
+        })
     }
 
     pub(crate) fn with_recipients(&self, act: impl FnOnce(&mut Recipients)) {
@@ -266,9 +313,15 @@ impl Account {
     }
 }
 
+impl Counting for Account {
+    fn enter_counts(&self) {
+        self.enter_counts_as(&self.state.lock().who);
+    }
+}
+
 impl Drop for Account {
     fn drop(&mut self) {
-        self.collect_usage();
+        self.enter_counts();
         let Some(stripe) = self.stripe.upgrade() else { return };
         let mut accounts = stripe.write();
         // The key may have a new account already.

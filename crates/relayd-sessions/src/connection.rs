@@ -14,6 +14,8 @@ pub struct ConnectionFlags {
     pub prober: bool,
     /// A task of the relay's own. It is routable, but is never listed, counted, charged or announced as a client.
     pub internal: bool,
+    /// It comes from this process, as such a task and the relay's tailnet nodes do, and its address means nothing.
+    pub own: bool,
     pub tls: TlsMode,
 }
 

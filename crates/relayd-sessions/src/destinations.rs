@@ -22,16 +22,27 @@ pub struct Destinations {
 }
 
 impl Destinations {
-    /// Where packets for `key` go. Also records in `sender` that `key` has heard from it.
+    /// Where packets for `key` go, and the ID of its tenant. Also records in `sender` that `key` has heard from it.
+    #[inline]
+    pub fn route_and_tenant(
+        &mut self,
+        key: &NodeKey,
+        table: &Table,
+        sender: &Account,
+    ) -> Option<(Route, u32)> {
+        self.find(key, table, Some(sender))
+    }
+
+    /// The route alone.
     #[inline]
     pub fn route(&mut self, key: &NodeKey, table: &Table, sender: &Account) -> Option<Route> {
-        self.find(key, table, Some(sender))
+        self.find(key, table, Some(sender)).map(|(route, _)| route)
     }
 
     /// The same for a packet from a mesh peer, which records no sender.
     #[inline]
     pub fn route_forwarded(&mut self, key: &NodeKey, table: &Table) -> Option<Route> {
-        self.find(key, table, None)
+        self.find(key, table, None).map(|(route, _)| route)
     }
 
     /// Also lets go of the accounts that only this kept alive.
@@ -40,9 +51,11 @@ impl Destinations {
     }
 
     #[inline]
-    fn find(&mut self, key: &NodeKey, table: &Table, sender: Option<&Account>) -> Option<Route> {
+    fn find(&mut self, key: &NodeKey, table: &Table, sender: Option<&Account>) -> Option<(Route, u32)> {
         match self.sets.get(self.place(key)) {
-            Some([Some(account), _] | [_, Some(account)]) if account.key == *key => account.route(),
+            Some([Some(account), _] | [_, Some(account)]) if account.key == *key => {
+                Some((account.route()?, account.tenant_id()))
+            }
             _ => self.look_up(key, table, sender),
         }
     }
@@ -53,9 +66,9 @@ impl Destinations {
     }
 
     #[cold]
-    fn look_up(&mut self, key: &NodeKey, table: &Table, sender: Option<&Account>) -> Option<Route> {
+    fn look_up(&mut self, key: &NodeKey, table: &Table, sender: Option<&Account>) -> Option<(Route, u32)> {
         let account = table.find(key)?;
-        let route = account.route()?;
+        let route = (account.route()?, account.tenant_id());
         self.forget_departed(key);
         if let Some(sender) = sender {
             table.note_recipient(sender, *key);

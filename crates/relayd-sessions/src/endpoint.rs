@@ -9,7 +9,7 @@ use relayd_common::sync::{AtomicU64, Mutex};
 use relayd_common::{Moment, UdpPath, Volume};
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey, SharedKey};
 
-use crate::{Account, Activity, Flow, FlowKind, Flows, Leg, Match, OpenFlow, Protocol, UsageBook};
+use crate::{Account, Activity, Flow, FlowKind, Flows, Journal, Leg, Match, OpenFlow, Protocol};
 
 relayd_common::reasons! {
     /// Why an endpoint ended.
@@ -25,13 +25,13 @@ relayd_common::reasons! {
 #[derive(Clone)]
 pub(crate) struct Service {
     pub flows: Flows,
-    pub usage: UsageBook,
+    pub journal: Journal,
     pub socket: SocketAddr,
 }
 
 impl Default for Service {
     fn default() -> Self {
-        Self { flows: Flows::default(), usage: UsageBook::default(), socket: ([0; 4], 0).into() }
+        Self { flows: Flows::default(), journal: Journal::default(), socket: ([0; 4], 0).into() }
     }
 }
 
@@ -123,7 +123,7 @@ impl Endpoint {
             keys,
             server,
             shared: shared.map(|shared| shared.map_or_else(OnceLock::new, OnceLock::from)),
-            payer: owner.clone().unwrap_or_else(|| Account::keyless(&service.usage)),
+            payer: owner.clone().unwrap_or_else(|| Account::keyless(&service.journal)),
             side_accounts: Default::default(),
             owner,
             since,

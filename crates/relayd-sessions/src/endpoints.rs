@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use relayd_common::Moment;
 use relayd_common::limits::udp::{MAX_ENDPOINTS, MAX_ENDPOINTS_PER_OWNER, MAX_PARTIES};
 use relayd_common::sync::RwLock;
+use relayd_common::{Moment, leaves_room};
 use relayd_wire::geneve::MAX_VNI;
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey};
 
 use crate::endpoint::{Service, deadline};
-use crate::{Account, Endpoint, EndpointEnd, EndpointImage, Flows, UsageBook};
+use crate::{Account, Endpoint, EndpointEnd, EndpointImage, Flows, Journal};
 
 /// Why no endpoint was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -36,7 +36,7 @@ pub struct Endpoints(RwLock<Index>);
 
 impl Default for Endpoints {
     fn default() -> Self {
-        Self::new(MAX_ENDPOINTS, Flows::default(), UsageBook::default())
+        Self::new(MAX_ENDPOINTS, Flows::default(), Journal::default())
     }
 }
 
@@ -49,6 +49,7 @@ struct Index {
     by_party: BTreeSet<(NodeKey, u32)>,
     /// Traffic only moves a deadline later, so it is not updated here until the old one comes.
     by_check: BTreeSet<(Moment, u32)>,
+    by_tenant: BTreeMap<Arc<str>, usize>,
     service: Service,
     limit: usize,
     last_vni: u32,
@@ -58,13 +59,15 @@ struct Index {
 struct Entry {
     endpoint: Arc<Endpoint>,
     check_at: Moment,
+    /// Its owner's when it was made.
+    tenant: Option<Arc<str>>,
     /// Whether [`Endpoints::name_parties_once`] has been called.
     is_named: bool,
 }
 
 impl Endpoints {
-    pub(crate) fn new(limit: usize, flows: Flows, usage: UsageBook) -> Self {
-        let service = Service { flows, usage, ..Service::default() };
+    pub(crate) fn new(limit: usize, flows: Flows, journal: Journal) -> Self {
+        let service = Service { flows, journal, ..Service::default() };
         Self(RwLock::new(Index { service, limit: limit.min(MAX_ENDPOINTS), ..Index::default() }))
     }
 
@@ -145,6 +148,11 @@ impl Endpoints {
         self.0.read().by_vni.get(&vni).map(|entry| entry.endpoint.clone())
     }
 
+    pub fn of_pair(&self, mut keys: [DiscoKey; 2]) -> Option<Arc<Endpoint>> {
+        keys.sort();
+        self.0.read().by_pair.get(&keys).cloned()
+    }
+
     /// In order of VNI.
     pub fn all(&self) -> Vec<Arc<Endpoint>> {
         self.0.read().by_vni.values().map(|entry| entry.endpoint.clone()).collect()
@@ -218,10 +226,14 @@ impl Index {
         owner: Option<&Account>,
         now: Moment,
     ) -> Result<Option<Allocation>, AllocateError> {
+        let held = owner
+            .and_then(Account::tenant)
+            .and_then(|tenant| self.by_tenant.get(&tenant))
+            .map_or(0, |&held| held);
         if let Some(endpoint) = self.by_pair.get(keys) {
             endpoint.offer_again(now);
             Ok(Some(Allocation { endpoint: endpoint.clone(), is_new: false }))
-        } else if self.by_vni.len() >= self.limit {
+        } else if !leaves_room(self.limit - self.by_vni.len(), held) {
             Err(AllocateError::Full(self.limit))
         } else if owner
             .is_some_and(|owner| vnis_of(&self.by_owner, owner.key).count() >= MAX_ENDPOINTS_PER_OWNER)
@@ -240,7 +252,11 @@ impl Index {
         self.by_party.extend(endpoint.parties().into_iter().map(|key| (key, vni)));
         let (check_at, _) = endpoint.deadline();
         self.by_check.insert((check_at, vni));
-        self.by_vni.insert(vni, Entry { endpoint: endpoint.clone(), check_at, is_named });
+        let tenant = endpoint.owner.as_ref().and_then(|owner| owner.tenant());
+        if let Some(tenant) = tenant.clone() {
+            *self.by_tenant.entry(tenant).or_default() += 1;
+        }
+        self.by_vni.insert(vni, Entry { endpoint: endpoint.clone(), check_at, tenant, is_named });
         endpoint
     }
 
@@ -263,7 +279,10 @@ impl Index {
     }
 
     fn remove(&mut self, vni: u32) -> Option<Arc<Endpoint>> {
-        let Entry { endpoint, check_at, .. } = self.by_vni.remove(&vni)?;
+        let Entry { endpoint, check_at, tenant, .. } = self.by_vni.remove(&vni)?;
+        if let Some((tenant, held)) = tenant.and_then(|tenant| self.by_tenant.remove_entry(&tenant)) {
+            self.by_tenant.extend((held > 1).then_some((tenant, held - 1)));
+        }
         self.by_check.remove(&(check_at, vni));
         self.by_pair.remove(&endpoint.keys);
         if let Some(owner) = &endpoint.owner {

@@ -48,6 +48,10 @@ impl Flows {
         OpenFlow { flows: self.clone(), flow }
     }
 
+    pub fn get(&self, id: u64) -> Option<Arc<Flow>> {
+        self.0.lock().by_id.get(&id).cloned()
+    }
+
     /// The oldest first.
     pub fn all(&self) -> Vec<Arc<Flow>> {
         self.0.lock().by_id.values().cloned().collect()

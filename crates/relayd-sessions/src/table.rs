@@ -5,7 +5,7 @@ use relayd_wire::key::NodeKey;
 
 use crate::account::Stripe;
 use crate::logins::Logins;
-use crate::{Account, Connection, Endpoints, Flows, UsageBook};
+use crate::{Account, Connection, Endpoints, Flows, Journal};
 
 const STRIPES: usize = 64;
 
@@ -17,7 +17,7 @@ pub struct Table {
     pub flows: Flows,
     /// Pays for what keys remember of their peers.
     pub peer_memory: Share,
-    pub usage: UsageBook,
+    pub journal: Journal,
 }
 
 impl Default for Table {
@@ -30,9 +30,9 @@ impl Table {
     pub fn new(peer_memory: Share, most_endpoints: usize) -> Self {
         let stripes = std::array::from_fn(|_| Arc::default());
         let flows = Flows::default();
-        let usage = UsageBook::default();
-        let endpoints = Endpoints::new(most_endpoints, flows.clone(), usage.clone());
-        Self { stripes, endpoints, flows, peer_memory, usage }
+        let journal = Journal::default();
+        let endpoints = Endpoints::new(most_endpoints, flows.clone(), journal.clone());
+        Self { stripes, endpoints, flows, peer_memory, journal }
     }
 
     fn stripe(&self, key: &NodeKey) -> &Arc<Stripe> {
@@ -68,7 +68,7 @@ impl Table {
                     key,
                     Arc::downgrade(stripe),
                     Some(self.peer_memory.force(0)),
-                    &self.usage,
+                    &self.journal,
                 ));
                 *entry = Arc::downgrade(&account);
                 account

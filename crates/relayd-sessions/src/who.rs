@@ -1,5 +1,6 @@
 //! Who a key is, and how a rule names it.
 
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -15,22 +16,26 @@ use relayd_wire::wireguard::parse_key;
 /// Fewer would match strangers' keys by chance.
 const LEAST_KEY_DIGITS: usize = 8;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Who {
     pub key: Option<NodeKey>,
     pub tenant: Option<Arc<str>>,
     pub machine: Option<Machine>,
     /// Where its latest DERP login came from.
     pub ip: Option<IpAddr>,
+    /// Names that it has had and that a rule goes by, in lower case. A rename does not get it out from under the rule.
+    pub former_names: Vec<String>,
 }
 
 impl Who {
+    pub const KEYLESS: &str = "(no key)";
+
     /// Its name, or else its key.
     pub fn name(&self) -> String {
         match (&self.machine, self.key) {
             (Some(machine), _) => machine.name().to_owned(),
             (None, Some(key)) => key.to_string(),
-            (None, None) => "(no key)".to_owned(),
+            (None, None) => Self::KEYLESS.to_owned(),
         }
     }
 }
@@ -42,7 +47,7 @@ pub struct Selector {
     subject: Subject,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Subject {
     Name(String),
     User(String),
@@ -54,21 +59,103 @@ enum Subject {
 }
 
 impl Selector {
-    pub fn matches(&self, who: &Who) -> bool {
-        let machine = who.machine.as_ref();
-        let is_subject = match &self.subject {
-            Subject::Name(name) => machine.is_some_and(|it| it.name().eq_ignore_ascii_case(name)),
-            Subject::User(user) => {
-                machine.and_then(Machine::user).is_some_and(|it| it.eq_ignore_ascii_case(user))
+    pub fn of_key(tenant: Option<&str>, key: NodeKey) -> Self {
+        Self { tenant: tenant.map(String::from), subject: Subject::Key(key) }
+    }
+
+    pub fn tenant(&self) -> Option<&str> {
+        self.tenant.as_deref()
+    }
+
+    /// The machine's name that it goes by, in lower case.
+    pub fn name(&self) -> Option<&str> {
+        if let Subject::Name(name) = &self.subject { Some(name) } else { None }
+    }
+
+    /// Copies from `who` the key, name or address that it goes by.
+    pub(crate) fn copy_subject(&self, who: &Who, to: &mut Who) {
+        match &self.subject {
+            Subject::Name(name) => to.former_names.push(name.clone()),
+            Subject::KeyStart(_) | Subject::Key(_) => to.key = who.key,
+            Subject::Ip(_) => to.ip = who.ip,
+            Subject::User(_) | Subject::Tag(_) => {}
+        }
+    }
+}
+
+/// Rules by their selectors. Finding those for a key takes a few lookups, however many there are.
+#[derive(Clone, Debug)]
+pub struct RuleIndex<T> {
+    rules: Vec<(Selector, T)>,
+    by_subject: HashMap<Subject, Vec<usize>>,
+    /// The lengths of the starts of keys.
+    key_starts: BTreeSet<usize>,
+}
+
+impl<T> Default for RuleIndex<T> {
+    fn default() -> Self {
+        Self::from_iter([])
+    }
+}
+
+impl<T> FromIterator<(Selector, T)> for RuleIndex<T> {
+    fn from_iter<I: IntoIterator<Item = (Selector, T)>>(rules: I) -> Self {
+        let rules = Vec::from_iter(rules);
+        let (mut by_subject, mut key_starts) = (HashMap::<_, Vec<_>>::new(), BTreeSet::new());
+        for (place, (Selector { subject, .. }, _)) in rules.iter().enumerate() {
+            by_subject.entry(subject.clone()).or_default().push(place);
+            if let Subject::KeyStart(start) = subject {
+                key_starts.insert(start.len());
             }
-            Subject::Tag(tag) => {
-                machine.is_some_and(|it| it.tags().iter().any(|it| it.eq_ignore_ascii_case(tag)))
+        }
+        Self { rules, by_subject, key_starts }
+    }
+}
+
+impl<T> std::ops::Deref for RuleIndex<T> {
+    type Target = [(Selector, T)];
+
+    fn deref(&self) -> &Self::Target {
+        &self.rules
+    }
+}
+
+impl<T> RuleIndex<T> {
+    /// The places of the rules that apply to `who`, each once.
+    pub fn matching(&self, who: &Who) -> Vec<usize> {
+        let mut places = Vec::new();
+        if self.rules.is_empty() {
+            return places;
+        }
+        let mut look_up = |subject| places.extend(self.by_subject.get(&subject).into_iter().flatten());
+        if let Some(machine) = &who.machine {
+            look_up(Subject::Name(machine.name().to_ascii_lowercase()));
+            if let Some(user) = machine.user() {
+                look_up(Subject::User(user.to_ascii_lowercase()));
             }
-            Subject::KeyStart(start) => who.key.is_some_and(|key| key.to_string().starts_with(start)),
-            Subject::Key(key) => who.key == Some(*key),
-            Subject::Ip(ip) => who.ip == Some(*ip),
-        };
-        is_subject && self.tenant.as_deref().is_none_or(|tenant| who.tenant.as_deref() == Some(tenant))
+            for tag in machine.tags() {
+                look_up(Subject::Tag(tag.to_ascii_lowercase()));
+            }
+        }
+        for name in &who.former_names {
+            look_up(Subject::Name(name.clone()));
+        }
+        if let Some(key) = who.key {
+            look_up(Subject::Key(key));
+            let text = if self.key_starts.is_empty() { String::new() } else { key.to_string() };
+            for &length in &self.key_starts {
+                look_up(Subject::KeyStart(text[..length].to_owned()));
+            }
+        }
+        if let Some(ip) = who.ip {
+            look_up(Subject::Ip(ip));
+        }
+        places.retain(|&place| {
+            self.rules[place].0.tenant().is_none_or(|its| who.tenant.as_deref() == Some(its))
+        });
+        places.sort_unstable();
+        places.dedup();
+        places
     }
 }
 
@@ -142,12 +229,13 @@ mod tests {
             tenant: Some("lab".into()),
             machine: Some(machine),
             ip: "fd00::1".parse().ok(),
+            former_names: vec!["old".into()],
         };
-        let matches = |text: &str| text.parse::<Selector>().unwrap().matches(&who);
+        let matches = |text: &str| RuleIndex::from_iter([(text.parse().unwrap(), ())]).matching(&who) == [0];
         let keys = [key.to_string(), key_text(key.as_bytes()), format!("lab/{}", key_text(key.as_bytes()))];
         assert!(keys.iter().all(|text| matches(text)));
         assert!(
-            [" laptop", "FD00::1", "lab/LAPTOP", "user:Ann@example.com", "tag:ci", "nodekey:FFFFFFFF"]
+            [" laptop", "Old", "FD00::1", "lab/LAPTOP", "user:Ann@example.com", "tag:ci", "nodekey:FFFFFFFF"]
                 .into_iter()
                 .all(matches)
         );

@@ -6,6 +6,7 @@ pub mod disco;
 pub mod geneve;
 pub mod key;
 pub mod machine;
+pub mod month;
 pub mod status;
 pub mod stun;
 pub mod wireguard;

@@ -8,11 +8,11 @@ use relayd_common::text::printable;
 use serde::{Deserialize, Serialize};
 
 /// A machine's name, user and tags. They are untrusted text, which `Display` escapes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(from = "Parts", into = "Parts")]
 pub struct Machine(Arc<Parts>);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 struct Parts {
     name: String,
     user: Option<String>,

@@ -137,6 +137,9 @@ pub struct Kicked {
     pub machines: Vec<String>,
 }
 
+/// In the state directory: the admin token that the relay makes if none is set.
+pub const ADMIN_TOKEN_FILE: &str = "admin.token";
+
 /// The answer to `GET /v1/usage`.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct UsageReport {
@@ -148,7 +151,7 @@ pub struct UsageReport {
     pub machines: Vec<UsageRow>,
 }
 
-/// What one machine sent in one month. It is also the stored form.
+/// What one machine sent in one month.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct UsageRow {
     pub tenant: Option<String>,

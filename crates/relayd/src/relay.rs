@@ -6,6 +6,7 @@ use relayd_runtime::Driver;
 
 use crate::config::{Settings, derp_map};
 use crate::control::kick;
+use crate::flow_store::Save;
 use crate::report::Detail;
 use crate::services::Services;
 use crate::start::{self, Running};
@@ -41,6 +42,11 @@ impl Relay {
     /// The DERP server's public key.
     pub fn key(&self) -> NodeKey {
         self.services.identity.key.node_key()
+    }
+
+    /// What the admin listener asks for: the token that was set, or else the one that the relay made. `None` if it is off.
+    pub fn admin_token(&self) -> Option<String> {
+        self.services.admin_token.get()
     }
 
     /// The driver in use. Never [`Io::Auto`].
@@ -87,8 +93,8 @@ impl Relay {
             .collect())
     }
 
-    /// Ends the traffic of the machines that `who` names, and keeps them out for `time` or until a restart. A time of
-    /// zero lets them back in. Returns the names of those that were here.
+    /// Ends the traffic of the machines that `who` names, and keeps them out for `time`, also across restarts. A time
+    /// of zero lets them back in. Returns the names of those that were here. It may wait for the disk.
     ///
     /// `who` is as for [`Limits::machines`](crate::Limits::machines).
     pub fn kick(&self, who: &str, time: Duration) -> Result<Vec<String>, Error> {
@@ -132,7 +138,7 @@ impl Relay {
     pub async fn shutdown_async(mut self) {
         let store = self.services.flow_store.clone();
         if let Some(front_door) = self.services.front_door.get() {
-            let _ = front_door.spawn_blocking(move || store.save(true)).await;
+            let _ = front_door.spawn_blocking(move || store.save(Save::Last)).await;
         }
         self.running.stop().await;
     }
@@ -140,7 +146,7 @@ impl Relay {
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        self.services.flow_store.save(true);
+        self.services.flow_store.save(Save::Last);
     }
 }
 

@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 
 use relayd_runtime::vital;
 
-use crate::base::metering::Policy;
 use crate::config::{Config, ForwardSetting, HubOptions, MeshOptions, Settings, SiteOptions, derp_map};
 use crate::control::admission::Sources;
 use crate::control::kick;
@@ -45,7 +44,6 @@ impl Relay {
         check_ports(&config)?;
         let sources = Sources::load(&config.admission, config.has_tailnets())?;
         services.admission.check_stays_private(&sources)?;
-        let policy = Policy::load(&config.metering, &config.state)?;
         #[cfg(feature = "tailnet")]
         let nodes = services.tailnet.tailnets.prepare(&config.tailnets, &config.state)?;
         let forwards = services.udp.forwards.bind(&config.forwards)?;
@@ -62,12 +60,11 @@ impl Relay {
                 .derp
                 .follow_tenant(account, || account.set_machine(services.admission.machine_of(&account.key)));
         }
-        services.core.blocks.configure(config.metering.blocked);
         services.allocator.set_for_anyone(config.allocate_for_anyone);
-        services.metering.replace(policy);
+        services.metering.replace(&config.metering);
         services.mesh.set_peers(config.mesh.peers);
         services.reporter.proxies.replace(config.proxies);
-        *services.admin_token.write() = config.admin.and_then(|admin| admin.token);
+        services.admin_token.replace(config.admin.as_ref());
         services.udp.hub.iter().zip(&config.hub).for_each(|(hub, options)| hub.set_members(options));
         if let Some(options) = config.peer_relay.filter(|_| settings.advertise != applied.advertise) {
             services.udp.peer_relay.advertise(&options, config.identity.host.as_ref());
@@ -114,10 +111,6 @@ fn hold_back(settings: &mut Settings, applied: &Settings) -> Result<Reloaded, Er
     }
     if settings.hub.is_some() != applied.hub.is_some() {
         settings.hub_members.clone_from(&applied.hub_members);
-    }
-    // A listener that is about to go, or to move to loopback, must not lose its token first.
-    if settings.admin != applied.admin && settings.admin_token.is_none() {
-        settings.admin_token.clone_from(&applied.admin_token);
     }
     let mut reloaded = settings.keep_fixed(applied);
     reloaded.needs_restart.extend(held_back);

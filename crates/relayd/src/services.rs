@@ -36,7 +36,7 @@ pub(crate) struct Services {
     pub reporter: Arc<Reporter>,
     pub monitor: Arc<Monitor>,
     pub flow_store: Arc<FlowStore>,
-    pub admin_token: Token,
+    pub admin_token: Arc<Token>,
     #[cfg(feature = "tailnet")]
     pub tailnet: Arc<crate::control::tailnet::Handles>,
     /// The settings in force. A reload holds the lock throughout.

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -20,6 +22,7 @@ func (r *Relay) ask(method, path string, body []byte) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
+	request.Header.Set("Authorization", "Bearer "+r.token())
 	if body != nil {
 		request.Header.Set("Content-Type", "application/json")
 	}
@@ -35,9 +38,19 @@ func (r *Relay) ask(method, path string, body []byte) ([]byte, error) {
 	return answer, err
 }
 
+func (r *Relay) token() string {
+	token, _ := os.ReadFile(r.tokenFile)
+	return strings.TrimSpace(string(token))
+}
+
 // AdminURL is the address of the status page.
 func (r *Relay) AdminURL() string {
 	return "http://" + r.admin.String()
+}
+
+// PageLink is the link to the status page that `relayd status` prints.
+func (r *Relay) PageLink() string {
+	return regexp.MustCompile(`http\S+#token=\S+`).FindString(r.Run("status"))
 }
 
 // Get returns the body of an admin route.

@@ -7,6 +7,8 @@ import (
 	"maps"
 	"net/netip"
 	"os"
+	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -58,6 +60,8 @@ type Relay struct {
 	admin   netip.AddrPort
 	args    []string
 	prelude string
+	// Where it keeps the admin token that it has made.
+	tokenFile string
 }
 
 // StartRelay starts the binary under test.
@@ -92,6 +96,9 @@ func NewRelay(t testing.TB, driver Driver, options Options) *Relay {
 		"io":         {string(driver)},
 	}
 	maps.Copy(flags, options.Flags)
+	if state := flags["state-dir"]; len(state) > 0 {
+		r.tokenFile = filepath.Join(state[0], "admin.token")
+	}
 	for _, name := range slices.Sorted(maps.Keys(flags)) {
 		for _, value := range flags[name] {
 			r.args = append(r.args, "--"+name, value)
@@ -115,6 +122,9 @@ func (r *Relay) Start() {
 		command = r.host.Command("sh", append([]string{"-ec", r.prelude + `; exec "$0" "$@"`, program()}, r.args...)...)
 	}
 	command.Env = append(command.Env, r.Env...)
+	if !r.namesItsClients() {
+		command.Env = append(command.Env, "RELAYD_ADMIT_ANYONE=true")
+	}
 	r.Process = StartProcess(r.t, command, r.healthy)
 	process := r.Process
 	process.name = "relayd" // And not that of a shell in front of it.
@@ -129,6 +139,18 @@ func (r *Relay) Start() {
 			r.t.Error("relayd panicked")
 		}
 	})
+}
+
+var admission = regexp.MustCompile(`control-url|AUTHKEY|\[\[tailnet|keys-file|verify-url|tailscaled-socket|ADMIT_ANYONE`)
+
+// namesItsClients says whether the options have a source of admission. The usual relay of a test is open.
+func (r *Relay) namesItsClients() bool {
+	options := fmt.Sprint(r.args, r.Env)
+	if place := slices.Index(r.args, "--config"); place >= 0 {
+		config, _ := os.ReadFile(r.args[place+1])
+		options += string(config)
+	}
+	return admission.MatchString(options)
 }
 
 // DERPMap is what `relayd derp-map` tells an operator to paste into a policy file.

@@ -1,6 +1,7 @@
 //! A client of the admin listener that the options name.
 
 use std::net::SocketAddr;
+use std::sync::OnceLock;
 
 use relayd_common::limits::admin::REQUEST_TIME;
 use relayd_common::limits::operator::ADMIN_REPLY_BYTES;
@@ -15,7 +16,9 @@ use crate::values::variables::ADMIN_TOKEN_VARIABLE;
 
 pub struct Admin {
     pub address: SocketAddr,
-    token: Option<String>,
+    /// Those that may be right, the likeliest first.
+    tokens: Vec<String>,
+    accepted: OnceLock<String>,
 }
 
 impl Admin {
@@ -24,7 +27,19 @@ impl Admin {
             .admin
             .0
             .ok_or("the admin listener is off. Give --admin an address, here and in the relay.")?;
-        Ok(Self { address: from_this_host(address), token: options.admin_token()? })
+        let address = from_this_host(address);
+        let tokens =
+            options.admin_token()?.map_or_else(|| options.stored_admin_tokens(address), |token| vec![token]);
+        Ok(Self { address, tokens, accepted: OnceLock::new() })
+    }
+
+    /// The link that opens the status page, once a request has worked.
+    pub fn page(&self) -> String {
+        let token = self
+            .accepted
+            .get()
+            .map(|token| form_urlencoded::byte_serialize(token.as_bytes()).collect::<String>());
+        format!("http://{}/#token={}", self.address, token.unwrap_or_default())
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, String> {
@@ -48,7 +63,7 @@ impl Admin {
         match status {
             StatusCode::OK => serde_json::from_slice(&body).map_err(|_| foreign()),
             StatusCode::UNAUTHORIZED => Err(format!(
-                "the relay at {address} wants its admin token. Give it with --admin-token-file or {ADMIN_TOKEN_VARIABLE}."
+                "the relay at {address} wants its admin token. Run this as root or as the relay's user, with the relay's --config or --state-dir, or give the token with --admin-token-file or {ADMIN_TOKEN_VARIABLE}."
             )),
             _ => Err(serde_json::from_slice::<Value>(&body).unwrap_or_default()["error"]
                 .as_str()
@@ -69,11 +84,20 @@ impl Admin {
             reply_bytes: ADMIN_REPLY_BYTES,
             pool: None,
         })?;
-        let mut request = client.request(method, format!("http://{}{path}", self.address)).body(body);
-        if let Some(token) = &self.token {
-            request = request.bearer_auth(token);
+        let mut tokens = self.accepted.get().into_iter().chain(&self.tokens).peekable();
+        loop {
+            let token = tokens.next();
+            let request =
+                client.request(method.clone(), format!("http://{}{path}", self.address)).body(body.clone());
+            let reply = client
+                .fetch(token.into_iter().fold(request, |request, token| request.bearer_auth(token)))
+                .await?;
+            if reply.status() != StatusCode::UNAUTHORIZED {
+                token.map(|token| self.accepted.get_or_init(|| token.clone()));
+            } else if tokens.peek().is_some() {
+                continue;
+            }
+            return Ok((reply.status(), reply.into_body().into()));
         }
-        let reply = client.fetch(request).await?;
-        Ok((reply.status(), reply.into_body().into()))
     }
 }

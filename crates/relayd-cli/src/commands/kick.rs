@@ -17,7 +17,7 @@ use crate::values::duration;
 pub struct Kick {
     /// A machine's name, user:LOGIN, tag:TAG, a key or an IP address; TENANT/ in front narrows it
     who: String,
-    /// How long it stays out, unless the relay restarts; 0 lets it back in
+    /// How long it stays out; 0 lets it back in
     #[arg(long = "for", value_name = "TIME", default_value = "10m", value_parser = duration::parse)]
     time: Duration,
 }

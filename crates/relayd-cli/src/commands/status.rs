@@ -17,10 +17,10 @@ const SPARKLINE_SAMPLES: usize = 48;
 pub async fn run(options: &Options, json: bool) -> Result<(), Failure> {
     let admin = Admin::of(options).map_err(Failure::Usage)?;
     let status: Status = admin.get("/v1/status").await.map_err(Failure::Other)?;
-    output(&if json { format!("{:#}\n", serde_json::json!(status)) } else { describe(&status) })
+    output(&if json { format!("{:#}\n", serde_json::json!(status)) } else { describe(&status, admin.page()) })
 }
 
-fn describe(status: &Status) -> String {
+fn describe(status: &Status, page: String) -> String {
     let title = format!("relayd {}, up {}", status.version, duration(status.uptime_seconds));
     let certificate =
         status.certificate_days_left.map_or("none".into(), |days| format!("{days:.0} days left"));
@@ -39,7 +39,7 @@ fn describe(status: &Status) -> String {
     let advice = doctor::advice(status).map(|(name, advice)| [name.to_owned(), advice]);
     let heaviest = &status.machines[..status.machines.len().min(TOP_TALKERS)];
     [
-        table(&title, None, facts.into_iter().chain([usage])),
+        table(&title, None, facts.into_iter().chain([usage, ["page".into(), page]])),
         table("Problems", None, problems),
         table("Advice on this host", None, advice),
         traffic(&status.history),

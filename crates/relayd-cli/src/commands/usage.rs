@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use clap::{Args, ValueEnum};
+use relayd_wire::month::Month;
 use relayd_wire::status::{UsageReport, UsageRow};
 
 use super::admin::Admin;
@@ -16,8 +17,8 @@ const PROTOCOLS: [&str; 6] = ["derp", "mesh", "peer_relay", "wireguard_hub", "wi
 #[command(next_help_heading = "Usage options")]
 pub struct Usage {
     /// A calendar month of UTC [default: this one]
-    #[arg(long, value_name = "YYYY-MM", value_parser = month)]
-    month: Option<String>,
+    #[arg(long, value_name = "YYYY-MM")]
+    month: Option<Month>,
     /// How to print it
     #[arg(long, ignore_case = true, default_value = "table")]
     format: Format,
@@ -31,15 +32,6 @@ enum Format {
     Table,
     Json,
     Csv,
-}
-
-fn month(text: &str) -> Result<String, &'static str> {
-    let parts =
-        text.trim().split_once('-').and_then(|(year, month)| Some((year.parse().ok()?, month.parse().ok()?)));
-    match parts {
-        Some((year @ 0..=9999_u16, month @ 1..=12_u8)) => Ok(format!("{year:04}-{month:02}")),
-        _ => Err("expected a year and a month, such as 2027-01"),
-    }
 }
 
 impl Usage {

@@ -10,7 +10,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::layer::{Layer, check, name, nearest};
 use crate::values::text;
-use crate::values::variables::{ADMIN_TOKEN_VARIABLE, AUTH_KEY_VARIABLE};
+use crate::values::variables::ADMIN_TOKEN_VARIABLE;
 
 /// What a file sets.
 #[derive(Default)]
@@ -136,7 +136,7 @@ impl<'a> Reader<'a> {
                     format!("the token is not kept here; use admin-token-file or {ADMIN_TOKEN_VARIABLE}")
                 }
                 ("auth-key" | "authkey", _) => {
-                    format!("the auth key is not kept here; use auth-key-file or {AUTH_KEY_VARIABLE}")
+                    "the auth key is not kept here; use auth-key-file or TS_AUTHKEY".into()
                 }
                 (_, Some(table)) if self.options.iter().any(|option| name(option) == spelt) => {
                     format!("{spelt} is no key of [[{}]]; move it above the first table", table.get_name())

@@ -17,10 +17,12 @@ mod tuning;
 mod udp;
 mod wireguard;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{ArgMatches, Args, Command, CommandFactory, FromArgMatches};
 use relayd::{Builder, Relay};
+use relayd_wire::status::ADMIN_TOKEN_FILE;
 
 pub use self::certificates::TlsMode;
 pub use self::set::set;
@@ -28,6 +30,8 @@ use crate::process::logging::{LogFormat, LogLevel};
 use crate::values::address::Listen;
 use crate::values::text;
 use crate::values::variables::{ADMIN_TOKEN_VARIABLE, variable};
+
+const SYSTEM_STATE_DIR: &str = "/var/lib/relayd";
 
 #[derive(Debug, Args)]
 pub struct Options {
@@ -68,11 +72,11 @@ pub struct Options {
     #[command(flatten)]
     wireguard: wireguard::WireGuard,
 
-    /// Health, metrics and the admin API; needs a token beyond loopback
+    /// Health, metrics and the admin API
     #[arg(long, value_name = "ADDR|off", default_value = "127.0.0.1:9340")]
     pub admin: Listen,
 
-    /// A file that holds the admin token, which RELAYD_ADMIN_TOKEN may hold instead
+    /// A file that holds the admin token, which RELAYD_ADMIN_TOKEN may hold instead [default: admin.token in the state directory]
     #[arg(long, value_name = "FILE")]
     admin_token_file: Option<PathBuf>,
 
@@ -114,11 +118,8 @@ impl Options {
         #[cfg(feature = "tailnet")]
         let builder = self.tailnets.configure(builder)?;
         #[cfg(not(feature = "tailnet"))]
-        if variable(crate::values::variables::AUTH_KEY_VARIABLE).is_some() {
-            return Err(
-                "this relayd was built without the tailnet feature; unset TS_AUTHKEY to run an open relay"
-                    .into(),
-            );
+        if let Some((name, _)) = crate::values::auth_key::from_variables()? {
+            return Err(format!("this relayd was built without the tailnet feature; unset {name}"));
         }
         let builder = self.mesh.configure(builder)?;
         let builder = self.certificates.with_secrets(builder)?;
@@ -133,6 +134,19 @@ impl Options {
         Ok(token.map(|token| token.trim().to_owned()))
     }
 
+    /// The tokens that a relay on this host has made for itself, as far as this user may read them. Unless the options
+    /// name a state directory, that relay may be this user's or the system's.
+    pub fn stored_admin_tokens(&self, relay: SocketAddr) -> Vec<String> {
+        let directories = match &self.state_dir {
+            Some(named) => vec![named.clone()],
+            None if relay.ip().is_loopback() => vec![self.state_dir(), SYSTEM_STATE_DIR.into()],
+            None => Vec::new(),
+        };
+        let read =
+            |directory: &PathBuf| Some(text::read(&directory.join(ADMIN_TOKEN_FILE)).ok()?.trim().to_owned());
+        directories.iter().filter_map(read).collect()
+    }
+
     pub fn state_dir(&self) -> PathBuf {
         // systemd sets STATE_DIRECTORY, to a list.
         let of_service = || std::env::split_paths(&variable("STATE_DIRECTORY")?).next();
@@ -143,7 +157,7 @@ impl Options {
             .or_else(of_service)
             .or_else(|| under("XDG_STATE_HOME", "relayd"))
             .or_else(|| under("HOME", ".local/state/relayd"))
-            .unwrap_or_else(|| "/var/lib/relayd".into())
+            .unwrap_or_else(|| SYSTEM_STATE_DIR.into())
     }
 }
 

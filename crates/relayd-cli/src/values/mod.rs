@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod amount;
+pub mod auth_key;
 pub mod cpus;
 pub mod duration;
 pub mod home;

@@ -5,7 +5,6 @@ use std::ffi::OsString;
 
 /// Secrets have no flag, because any user can read a command line.
 pub const ADMIN_TOKEN_VARIABLE: &str = "RELAYD_ADMIN_TOKEN";
-pub const AUTH_KEY_VARIABLE: &str = "TS_AUTHKEY";
 
 /// An empty variable counts as unset, as templates and compose files leave them.
 pub fn variable(name: &str) -> Option<OsString> {

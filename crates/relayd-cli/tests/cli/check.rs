@@ -29,7 +29,7 @@ fn it_says_what_a_start_would_say() {
         ("--tls acme", 2, "ACME needs a hostname"),
         ("--listen 127.0.0.1:1 --admin 127.0.0.1:1", 2, "TCP port 1 is used twice"),
         ("--stun :1 --peer-relay 127.0.0.1:1", 2, "UDP port 1 is used twice"),
-        ("--admin 192.0.2.1:1", 2, "needs a token"),
+        ("--hostname relay.test", 2, "admit-anyone = true"),
         ("--advertise nowhere", 2, "it has no port"),
         ("--udp-buffer 1k", 2, "udp-buffer is 1024 bytes"),
         ("--wireguard-forward 127.0.0.1:0=nowhere", 2, "write HOST:PORT"),

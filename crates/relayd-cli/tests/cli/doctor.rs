@@ -130,6 +130,7 @@ fn what_is_broken_inside_the_relay_fails_with_its_fix() {
     findings.assert("mesh", "fail", "Check that the server runs");
     findings.assert("peer relay", "warn", "test from another");
 
+    drop(_relay);
     let (_relay, summary) = start(home.relayd(LOCAL).args(["--monthly-quota", "1kB"]));
     let over_quota = || {
         Some(Findings::local(&home, &summary)).filter(|findings| findings.with("fail").contains(&"packet"))
@@ -145,9 +146,15 @@ fn a_name_that_leads_to_a_dead_proxy_or_another_server_fails() {
     let (_relay, summary) = start(home.relayd(LOCAL).args(["--hostname", "127.0.0.80"]));
     Findings::local(&home, &summary).assert("TCP", "fail", "its proxy");
 
-    let (_other, other) = start(&mut home.relayd(&format!("{LOCAL} --listen 127.0.0.81:0")));
+    home.write(
+        "other/self-signed.pem",
+        std::fs::read(home.path(".local/state/relayd/self-signed.pem")).unwrap(),
+    );
+    let (_other, other) =
+        start(&mut home.relayd(&format!("{LOCAL} --listen 127.0.0.81:0 --state-dir other")));
     let same_port = field(&other, "DERP").replace(".81:", ".82:");
     let options = format!("{LOCAL} --hostname 127.0.0.81 --listen {same_port} --derper-key-file own.key");
+    drop(_relay);
     let (_relay, summary) = start(&mut home.relayd(&options));
     let findings = Findings::local(&home, &summary);
     findings.assert("server key", "fail", "another DERP server");

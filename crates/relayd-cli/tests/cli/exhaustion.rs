@@ -18,7 +18,7 @@ fn strangers_that_want_every_descriptor_stop_neither_traffic_nor_the_relays_own_
     let crowded_out = r#"relayd_derp_closed_connections_total{reason="crowded_out"}"#;
     eventually(|| (metric(&summary, crowded_out) > 0.0).then_some(()));
     assert!(metric(&summary, "relayd_open_files ") < 90.0);
-    let stored = || fs::read(home.path("state/usage.json")).ok();
+    let stored = || fs::read(home.path("state/ledger.db-wal")).ok();
     let before = stored();
     assert_carried(running);
     eventually(|| (stored() != before).then_some(()));
@@ -55,21 +55,21 @@ fn a_disk_that_takes_no_byte_stops_no_traffic_and_loses_no_file() {
     assert_carried(pair(&summary));
     relay.signal("TERM");
     relay.finish();
-    let stored = fs::read(home.path("state/usage.json")).unwrap();
+    let stored = fs::read(home.path("state/ledger.db")).unwrap();
 
     let (relay, summary) = start(&mut home.relayd_after("trap '' XFSZ; ulimit -f 0", &options));
     assert_carried(pair(&summary));
     eventually(|| (metric(&summary, "relayd_usage_save_failures_total") > 0.0).then_some(()));
     assert_carried(pair(&summary));
     relay.signal("TERM");
-    assert_eq!((relay.finish().0, fs::read(home.path("state/usage.json")).unwrap()), (Some(0), stored));
+    assert_eq!((relay.finish().0, fs::read(home.path("state/ledger.db")).unwrap()), (Some(0), stored));
 }
 
 #[test]
 fn a_kill_after_any_step_of_writing_leaves_a_state_directory_that_opens() {
     let tailnet =
         if cfg!(feature = "tailnet") { "--control-url http://127.0.0.1:1 --admit-anyone" } else { "" };
-    // Each file is made, written, closed and renamed. The last is the month's usage.
+    // Each file is made, written, closed and renamed. The last is the ledger.
     let files = if cfg!(feature = "tailnet") { 5 } else { 4 };
     let options = format!("{LOCAL} --state-dir state --monthly-quota 1TB {tailnet}");
     for steps in 1..=4 * files {

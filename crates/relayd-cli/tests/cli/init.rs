@@ -64,7 +64,7 @@ fn the_map_says_what_the_options_say() {
     let home = Home::new();
     let options = "--hostname 203.0.113.7 --public-ip 2001:db8::7 --region-id 901 --region-code fra \
                    --region-name Frankfurt --public-derp-port 8443 --public-stun-port 3479";
-    let (_relay, summary) = start(&mut home.relayd(&format!("{LOCAL} {options}")));
+    let (_relay, summary) = start(&mut home.relayd(&format!("{LOCAL} {options} --admit-anyone")));
     let lines = [
         "  901:\n",
         "regioncode: \"fra\"",

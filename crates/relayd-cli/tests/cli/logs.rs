@@ -3,7 +3,7 @@ use std::io::{BufRead, BufReader};
 use relayd_common::limits::operator::LOG_BACKLOG;
 use serde_json::{Value, json};
 
-use crate::rig::{Home, LOCAL, assert_carried, eventually, exchange, field, metric, pair, start};
+use crate::rig::{Home, LOCAL, SESAME, assert_carried, eventually, exchange, field, metric, pair, start};
 
 #[test]
 fn json_lines_say_why_each_client_left() {
@@ -22,7 +22,8 @@ fn json_lines_say_why_each_client_left() {
 #[test]
 fn a_flood_of_one_message_is_cut_short_and_counted() {
     const EVENTS: u64 = 1000;
-    let (mut relay, summary) = start(Home::new().relayd(LOCAL).args(["--log-format", "json"]));
+    let (mut relay, summary) =
+        start(Home::new().relayd(LOCAL).args(["--log-format", "json"]).env("RELAYD_ADMIN_TOKEN", "sesame"));
     let log = BufReader::new(relay.0.stderr.take().unwrap());
     let reader = std::thread::spawn(|| {
         log.lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect()
@@ -30,8 +31,10 @@ fn a_flood_of_one_message_is_cut_short_and_counted() {
     for number in 0..EVENTS {
         let keys = [format!("discokey:{}", "f".repeat(64)), format!("discokey:{:064x}", number + 1)];
         let body = json!({ "ClientDisco": keys }).to_string();
-        let head =
-            format!("POST /v1/peer-relay/endpoints HTTP/1.0\r\nContent-Length: {}\r\n\r\n", body.len());
+        let head = format!(
+            "POST /v1/peer-relay/endpoints HTTP/1.0\r\n{SESAME}Content-Length: {}\r\n\r\n",
+            body.len()
+        );
         assert!(exchange(field(&summary, "admin"), &(head + &body)).contains("VNI"));
     }
     relay.signal("TERM");

@@ -1,7 +1,5 @@
 //! Rates and quotas as options, and the quota across a crash.
 
-use std::fs;
-
 use crate::rig::{Home, LOCAL, eventually, exchange, fails, field, start, succeeds};
 
 fn metric(summary: &str, name: &str) -> u64 {
@@ -20,18 +18,18 @@ fn usage_survives_kill_9() {
     let derp = field(&summary, "DERP");
     succeeds(&mut home.relayd(&format!("bench http://{derp} --duration 0.2")));
     let sent = metric(&summary, "derp_received_bytes_total");
-    let stored = || {
-        let stored: serde_json::Value =
-            serde_json::from_slice(&fs::read(home.path("state/usage.json")).ok()?).unwrap();
-        stored["bytes"].as_u64()
-    };
-    eventually(|| stored().filter(|&bytes| bytes > sent && bytes == metric(&summary, "monthly_usage_bytes")));
+    eventually(|| (metric(&summary, "derp_clients") == 0).then_some(()));
+    let used = metric(&summary, "monthly_usage_bytes");
+    // A kick stores all that has changed.
+    succeeds(
+        &mut home.relayd(&format!("kick nobody --state-dir state --admin {}", field(&summary, "admin"))),
+    );
     process.signal("KILL");
     assert_eq!(process.finish().0, None);
 
-    let (used, (_process, summary)) = (stored(), run());
-    assert!(sent > 0);
-    assert_eq!(Some(metric(&summary, "monthly_usage_bytes")), used);
+    let (_process, summary) = run();
+    assert!(sent > 0 && used > sent);
+    assert_eq!(metric(&summary, "monthly_usage_bytes"), used);
     assert_eq!(metric(&summary, "monthly_quota_bytes"), 1 << 40);
 }
 

@@ -12,6 +12,9 @@ use tempfile::TempDir;
 pub const LOCAL: &str =
     "--listen 127.0.0.1:0 --stun 127.0.0.1:0 --peer-relay 127.0.0.1:0 --admin 127.0.0.1:0 --shards 1";
 
+/// The header for a relay that has `sesame` as its admin token.
+pub const SESAME: &str = "Authorization: Bearer sesame\r\n";
+
 /// A home and working directory, with an environment that holds nothing else.
 pub struct Home(TempDir);
 

@@ -1,6 +1,8 @@
 use std::net::TcpListener;
 
-use crate::rig::{Home, LOCAL, Process, eventually, exchange, fails, field, start, status_of, succeeds};
+use crate::rig::{
+    Home, LOCAL, Process, SESAME, eventually, exchange, fails, field, start, status_of, succeeds,
+};
 
 #[test]
 fn it_says_what_it_serves_and_keeps_its_pin_through_each_signal() {
@@ -68,7 +70,7 @@ fn the_token_comes_from_the_strongest_source_and_is_never_shown() {
         let arguments = format!("{LOCAL} --config etc/relayd.toml --log-level trace {flags}");
         let (relay, summary) = start(home.relayd(&arguments).env("RELAYD_ADMIN_TOKEN", variable));
         let statuses =
-            [token, "secret-of-nobody"].map(|token| status_of(field(&summary, "admin"), "/metrics", token));
+            [token, "secret-of-nobody"].map(|token| status_of(field(&summary, "admin"), "/v1/usage", token));
         assert_eq!(statuses, [200, 401]);
         relay.signal("TERM");
         assert!(!(summary + &relay.finish().2).contains("secret-of"));
@@ -86,12 +88,16 @@ fn advertised_addresses_add_up_within_a_source_only() {
         ("--advertise 192.0.2.1:5 --advertise 192.0.2.1:6", "192.0.2.1:3", [5, 6]),
     ] {
         let arguments = format!("{LOCAL} --config relayd.toml {flags}");
-        let (_relay, summary) = start(home.relayd(&arguments).env("RELAYD_ADVERTISE", variable));
+        let (_relay, summary) = start(
+            home.relayd(&arguments).env("RELAYD_ADVERTISE", variable).env("RELAYD_ADMIN_TOKEN", "sesame"),
+        );
         let body =
             serde_json::json!({ "ClientDisco": (["1", "2"].map(|d| format!("discokey:{}", d.repeat(64)))) })
                 .to_string();
-        let request =
-            format!("POST /v1/peer-relay/endpoints HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        let request = format!(
+            "POST /v1/peer-relay/endpoints HTTP/1.0\r\n{SESAME}Content-Length: {}\r\n\r\n{body}",
+            body.len()
+        );
         let expected = format!(r#""AddrPorts":["192.0.2.1:{}","192.0.2.1:{}"]"#, ports[0], ports[1]);
         let answer = exchange(field(&summary, "admin"), &request);
         assert!(answer.contains(&expected), "{answer}");

@@ -4,7 +4,9 @@ use std::thread;
 use relayd_common::limits::operator::GUESTS;
 use relayd_wire::status::Status;
 
-use crate::rig::{Home, LOCAL, assert_carried, eventually, exchange, fails, field, pair, start, succeeds};
+use crate::rig::{
+    Home, LOCAL, SESAME, assert_carried, eventually, exchange, fails, field, pair, start, succeeds,
+};
 
 #[test]
 fn it_shows_who_is_sending_and_the_quota() {
@@ -40,12 +42,12 @@ fn it_shows_who_is_sending_and_the_quota() {
 
 #[test]
 fn guests_are_bounded_and_need_what_the_other_routes_need() {
-    let (_relay, summary) = start(&mut Home::new().relayd(LOCAL));
+    let (_relay, summary) = start(Home::new().relayd(LOCAL).env("RELAYD_ADMIN_TOKEN", "sesame"));
     let invite = |headers: &str| {
         exchange(field(&summary, "admin"), &format!("POST /v1/guests HTTP/1.0\r\n{headers}\r\n"))[9..12]
             .to_owned()
     };
-    assert_eq!(invite("Origin: https://other.test\r\n"), "403");
-    assert!((0..GUESTS / 2).all(|_| invite("") == "200"));
-    assert_eq!(invite(""), "503");
+    assert_eq!(invite(""), "401");
+    assert!((0..GUESTS / 2).all(|_| invite(SESAME) == "200"));
+    assert_eq!(invite(SESAME), "503");
 }

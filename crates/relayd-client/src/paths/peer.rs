@@ -26,8 +26,8 @@ enum Source {
 pub(super) struct Peer {
     key: NodeKey,
     pub shared: SharedKey,
-    /// Whether the caller has sent to it. No other peer can make this client ask for an endpoint, which is
-    /// charged to the asker, or name addresses for it to send to.
+    /// Whether the caller has sent to it. No other peer can make this client ask for a new endpoint, or
+    /// name addresses for it to send to.
     pub chosen: bool,
     /// When a payload last passed, either way.
     pub active: Moment,
@@ -127,13 +127,11 @@ impl Peer {
 
     /// It sends a hello every time, because the peer may have restarted with another disco key.
     fn ask(&mut self, local: &mut Local, now: Moment) {
-        let Some(allocator) = &local.allocator else { return };
-        if let Some(remote) = self.disco {
-            let own = local.disco.disco_key();
-            let mut packet = Vec::new();
-            let request = Request { clients: [own, remote], generation: self.generation };
-            disco::seal(&own, &allocator.shared, &request.to_bytes_naming(&self.key), &mut packet);
-            local.output.push(Output::Derp(allocator.server, packet));
+        if local.allocator.is_none() {
+            return;
+        }
+        if self.disco.is_some() {
+            self.send_request(local);
             if self.unanswered == ASKS_UNTIL_LOGGED {
                 tracing::info!(
                     peer = %self.key,
@@ -145,6 +143,15 @@ impl Peer {
         self.send_over_derp(&Message::Hello { disco: local.disco.disco_key(), wants_reply: true }, local);
         self.ask_at = now + self.ask_pause;
         self.ask_pause = (self.ask_pause * 2).min(ASK[1]);
+    }
+
+    fn send_request(&self, local: &mut Local) {
+        let Some((allocator, remote)) = local.allocator.as_ref().zip(self.disco) else { return };
+        let own = local.disco.disco_key();
+        let mut packet = Vec::new();
+        let request = Request { clients: [own, remote], generation: self.generation };
+        disco::seal(&own, &allocator.shared, &request.to_bytes_naming(&self.key), &mut packet);
+        local.output.push(Output::Derp(allocator.server, packet));
     }
 
     fn send_over_derp(&self, message: &Message, local: &mut Local) {
@@ -186,7 +193,13 @@ impl Peer {
         } else if response.generation != UNASKED {
             return;
         }
+        let knows = |peer: &Self| peer.endpoints.iter().flatten().any(|endpoint| endpoint.is(response));
+        let was_known = knows(self);
         self.adopt(response, Source::Server, local, now);
+        // Only a request proves to the relay whose this side is. Until then the peer pays for what this client sends.
+        if response.generation == UNASKED && !was_known && knows(self) {
+            self.send_request(local);
+        }
         self.poll(local, now);
     }
 

@@ -34,12 +34,14 @@ pub const ADMIN_PARTS: usize = 1;
 /// A shard's free buffers of one size take at most the memory divided by this and by the number of shards.
 pub const POOL_SHARE: usize = 512;
 
-/// An idle client: its task, its socket in the kernel, and its row in an admin answer.
+/// An idle client: its task, its socket in the kernel, and its rows in the ledger and in an admin answer.
 pub const CLIENT_BYTES: usize = 8 * KIB;
 /// What TLS adds to that.
 pub const CLIENT_TLS_BYTES: usize = 4 * KIB;
 /// On a relay that has members, strangers leave the clients' share divided by this to them.
 pub const MEMBER_HEADROOM: usize = 4;
+/// One tenant, or one address of strangers, leaves one seat or endpoint free for each so many that it holds.
+pub const LEFT_TO_OTHERS: usize = 16;
 /// A connection that has not logged in, with its handshake, its buffers and the kernel's part.
 pub const PENDING_CONNECTION_BYTES: usize = 48 * KIB;
 /// The buffers that this includes. More comes from a share that all of them draw on.

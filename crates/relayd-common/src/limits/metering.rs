@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{KIB, MIB};
+use super::KIB;
 
 /// How often shared rates are divided anew and usage is added up.
 pub const TICK: Duration = Duration::from_millis(50);
@@ -29,16 +29,16 @@ pub const MESH_TRICKLES: usize = 32;
 /// Tenants that are metered apart, besides those with limits of their own. Any more count as one.
 pub const METERED_TENANTS: usize = 1024;
 /// How often changed usage is stored, which is what a crash may lose.
-pub const SAVE_USAGE: Duration = Duration::from_secs(2);
-/// The stored usage.
-pub const USAGE_FILE_BYTES: usize = 16 * MIB;
+pub const SAVE_USAGE: Duration = Duration::from_secs(5);
 /// Rules that go by machine, user or tag: limits, and blocks.
 pub const MACHINE_RULES: usize = 1024;
-/// Named machines whose usage is kept apart in a month. At this many, the lighter half is counted as one.
-pub const METERED_MACHINES: usize = 4096;
-/// The same for keys that have no name. They are apart, so that strangers cannot push machines out.
-pub const METERED_KEYS: usize = 1024;
-/// How often the machines' usage is added up and stored, which is what a crash may lose of it.
-pub const SAVE_MACHINE_USAGE: Duration = Duration::from_secs(10);
-/// Months of it that are kept.
+/// Keys that stay under the rules for a name that they have had.
+pub const HELD_NAMES: usize = 16_384;
+/// Rows of usage in a month. Further machines are counted as `(others)`, which every quota still sees.
+pub const USAGE_ROWS: usize = 1_000_000;
+/// The same without a state directory, where the rows are in memory.
+pub const USAGE_ROWS_IN_MEMORY: usize = 4096;
+/// Keys without a name get no further row once the rows divided by this are taken, so that they leave room for machines.
+pub const NAMELESS_PART: usize = 4;
+/// Months of usage that are kept, at the least.
 pub const USAGE_MONTHS: usize = 13;

@@ -9,6 +9,8 @@ use crate::Rate;
 pub const CONFIG_FILE_BYTES: usize = MIB;
 /// Log lines of one kind, at level `info` and above. Further ones are counted and left out.
 pub const LOG_LINES: Rate = Rate::new(20, 200);
+/// Lines about refused logins, and again about denied endpoints, which anyone can cause. The metrics count them all.
+pub const REFUSAL_LINES: Rate = Rate::per_minute(1, 20);
 /// Log lines that wait for standard error. Further ones are counted and left out.
 pub const LOG_BACKLOG: usize = 4096;
 /// Between two reports of lines that were left out.
@@ -28,7 +30,7 @@ pub const STATUS_ROWS: usize = 200;
 /// Top talkers that it lists.
 pub const TOP_TALKERS: usize = 10;
 /// The admin listener's answer to `relayd status` or `relayd doctor`.
-pub const ADMIN_REPLY_BYTES: usize = 16 * MIB;
+pub const ADMIN_REPLY_BYTES: usize = 256 * MIB;
 /// Guest keys that are valid at once. A further request gets 503.
 pub const GUESTS: usize = 32;
 /// How long a guest key is valid. Its connections are then closed.

@@ -2,17 +2,15 @@
 
 use std::time::Duration;
 
-use super::{KIB, MIB};
+use super::KIB;
 
 /// The pause between a change of the flows and storing them.
 pub const SAVE_DELAY: Duration = Duration::from_millis(500);
-/// How often unchanged flows are stored, so that a crash loses little of when each was last heard.
+/// How often flows that have only carried traffic are stored, so that a crash loses little of when each was last heard.
 pub const SAVE_REFRESH: Duration = Duration::from_secs(30);
-/// One port's stored flows.
-pub const FLOWS_FILE_BYTES: usize = 128 * MIB;
-/// The age at which that file is stale. No flow lasts so long in silence.
-pub const FLOWS_FILE_AGE: Duration = Duration::from_secs(10 * 60);
-/// How far the clock may have been set back since it was written.
+/// The time out of service after which stored flows are stale. No flow lasts so long in silence.
+pub const FLOWS_AGE: Duration = Duration::from_secs(10 * 60);
+/// How far the clock may have been set back since they were stored.
 pub const CLOCK_SLACK: Duration = Duration::from_secs(2);
 /// VNIs and Lamport IDs that a new process skips, since a crash may have lost the last that were given out.
 pub const SKIPPED_IDS: u32 = 65_536;

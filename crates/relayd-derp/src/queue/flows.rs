@@ -11,11 +11,13 @@ use relayd_common::limits::derp::{QUEUE_CREDIT_BYTES, QUEUE_FILL, QUEUE_FLOWS};
 
 use super::chunk::Chunk;
 use super::memory::QueueMemory;
-use crate::Parcel;
 use crate::parcel::{ALLOCATION_OVERHEAD, PARCEL_BYTES};
+use crate::{Lane, Parcel};
 
 /// The flow of every sender beyond [`QUEUE_FLOWS`]. No route's generation is this large.
 const SHARED: u64 = u64::MAX;
+/// Sets another tenant's flow apart from every generation.
+const FOREIGN: u64 = 1 << 32;
 /// Places that a busy queue keeps when it empties.
 const KEPT_FLOWS: usize = 16;
 
@@ -61,7 +63,10 @@ impl Flows {
     /// Returns what the sender's flow now takes.
     #[inline]
     pub fn push(&mut self, parcel: Parcel, memory: &mut QueueMemory, now: Moment) -> usize {
-        let place = self.place_of(parcel.from.generation().into());
+        let place = self.place_of(match parcel.lane {
+            Lane::Foreign(tenant) => FOREIGN | u64::from(tenant),
+            _ => parcel.from.generation().into(),
+        });
         let flow = &mut self.flows[place];
         let before = flow.bytes;
         if flow.chunks.is_empty() {

@@ -93,7 +93,7 @@ impl SendQueue {
             Lane::Disco if fits(&self.disco, DISCO_LANE_BYTES) => {
                 self.disco.absorb(parcel, &mut memory.pool, now)
             }
-            Lane::Disco | Lane::Data => {
+            Lane::Disco | Lane::Data | Lane::Foreign(_) => {
                 backlog.its_bytes = self.data.push(parcel, memory, now);
             }
         }

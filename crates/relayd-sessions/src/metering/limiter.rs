@@ -1,6 +1,7 @@
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
@@ -10,10 +11,11 @@ use relayd_common::limits::derp::DISCO_PACKET_BYTES;
 use relayd_common::limits::metering::MESH_TRICKLES;
 use relayd_wire::disco::looks_like_disco;
 
-use super::ledger::Ledger;
 use super::meter::{Buckets, trickle_of};
-use super::{Month, Rules, Terms, Tokens, Usage};
-use crate::{Account, Selector};
+use super::terms::Divider;
+use super::{Terms, Tokens};
+use crate::Account;
+use crate::ledger::Usage;
 
 /// Why datagrams may not pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,14 +27,13 @@ pub enum Refusal {
 /// Charges traffic to its payers. A service asks [`Limiter::if_on`] once a turn or batch, and then calls
 /// [`Limiter::shape`] for a stream or [`Limiter::police`] for datagrams.
 ///
-/// Locks are taken in this order: the ledger, a meter, the intake.
+/// Locks are taken in this order: the divider, a meter, the intake.
 #[derive(Default)]
 pub struct Limiter {
     is_on: CachePadded<AtomicBool>,
-    ledger: Mutex<Ledger>,
+    divider: Mutex<Divider>,
     intake: Mutex<Intake>,
     is_relay_over_quota: AtomicBool,
-    mesh_bytes: AtomicU64,
     mesh_trickle: Mutex<Option<Tokens>>,
 }
 
@@ -41,6 +42,7 @@ pub struct Limiter {
 struct Intake {
     terms: Arc<Terms>,
     arrivals: Vec<Arc<Account>>,
+    ticker: Option<Waker>,
 }
 
 impl Limiter {
@@ -60,8 +62,9 @@ impl Limiter {
         })
     }
 
-    /// Charges a run of datagrams if it may pass. If not, and `is_vital` says that paths cannot form without
-    /// it, it may still pass as part of the trickle.
+    /// Charges a run of datagrams if it may pass. One that is only over a rate may still pass as part of the trickle,
+    /// if `is_vital` says that the path would be given up without it. Over quota it should be: the client then turns to
+    /// DERP, where it is told why.
     #[inline]
     pub fn police(
         &self,
@@ -71,11 +74,11 @@ impl Limiter {
         is_vital: impl FnOnce() -> bool,
     ) -> Result<(), Refusal> {
         self.with_buckets(payer, now, |buckets| {
-            let passes = !buckets.over_quota && buckets.take_datagrams(bytes);
-            if passes || (is_vital() && buckets.take_trickle(bytes, now)) {
-                return Ok(());
+            if buckets.over_quota {
+                return Err(Refusal::OverQuota);
             }
-            Err(if buckets.over_quota { Refusal::OverQuota } else { Refusal::OverRate })
+            let passes = buckets.take_datagrams(bytes) || (is_vital() && buckets.take_trickle(bytes, now));
+            if passes { Ok(()) } else { Err(Refusal::OverRate) }
         })
     }
 
@@ -103,14 +106,7 @@ impl Limiter {
     pub fn trickle_from_mesh(&self, packet: &[u8], now: Moment) -> bool {
         let mut trickle = self.mesh_trickle.lock();
         let trickle = trickle.get_or_insert_with(|| trickle_of(MESH_TRICKLES));
-        let passes = is_small_disco(packet) && trickle.take(packet.len() as f64, now);
-        self.count_from_mesh(if passes { packet.len() as u64 } else { 0 });
-        passes
-    }
-
-    /// The sender's own relay has applied the rates, so these bytes count only towards this relay's quota.
-    pub fn count_from_mesh(&self, bytes: u64) {
-        self.mesh_bytes.fetch_add(bytes, Relaxed);
+        is_small_disco(packet) && trickle.take(packet.len() as f64, now)
     }
 
     #[inline]
@@ -126,44 +122,33 @@ impl Limiter {
         let who = payer.who();
         let mut intake = self.intake.lock();
         intake.arrivals.push(payer);
+        intake.ticker.take().into_iter().for_each(Waker::wake);
         let mut grant = intake.terms.grant_of(&who);
         // The last tick computed the share without the new payers, so they split one share until the next.
         grant.share /= intake.arrivals.len() as f64;
         Box::new(Buckets::new(grant))
     }
 
-    /// Adds up usage and divides the shared rates anew. Call it every `TICK`. Returns whether any payer is
-    /// still active.
-    pub fn tick(&self, now: Moment, month: Month) -> bool {
-        let mut ledger = self.ledger.lock();
+    /// Ready once a meter has come into use, and so ticks are needed.
+    pub fn poll_arrival(&self, cx: &Context<'_>) -> Poll<()> {
+        let mut intake = self.intake.lock();
+        intake.ticker = intake.arrivals.is_empty().then(|| cx.waker().clone());
+        if intake.arrivals.is_empty() { Poll::Pending } else { Poll::Ready(()) }
+    }
+
+    /// Puts the rules of `usage` in force, and divides the shared rates anew. Returns whether any payer is still active:
+    /// then call it again after a `TICK`.
+    pub fn tick(&self, usage: &Usage, now: Moment) -> bool {
+        let mut divider = self.divider.lock();
         let arrivals = std::mem::take(&mut self.intake.lock().arrivals);
-        ledger.payers.extend(arrivals);
-        let terms = Arc::new(ledger.tick(now, month, self.mesh_bytes.swap(0, Relaxed)));
+        let terms = Arc::new(divider.tick(arrivals, usage, now));
         self.is_relay_over_quota.store(terms.is_over_quota(None), Relaxed);
         let _replaced = std::mem::replace(&mut self.intake.lock().terms, terms);
         // Every shard reads this for every turn, so its cache line is left alone unless it changes.
-        if self.if_on().is_some() != ledger.rules.limit_anything() {
-            self.is_on.store(ledger.rules.limit_anything(), Relaxed);
+        if self.if_on().is_some() != usage.rules.limit_anything() {
+            self.is_on.store(usage.rules.limit_anything(), Relaxed);
         }
-        !ledger.payers.is_empty()
-    }
-
-    /// They take effect with the next tick. `used` says what a new group has sent in this month.
-    pub fn set_rules(&self, rules: Rules, used: impl Fn(&Selector) -> u64) {
-        self.ledger.lock().set_rules(rules, used);
-    }
-
-    /// Catches up with what was counted elsewhere, unless that was in an earlier month.
-    pub fn raise_usage(&self, usage: Usage) {
-        self.ledger.lock().usage.raise_to(usage);
-    }
-
-    pub fn rules(&self) -> Rules {
-        self.ledger.lock().rules.clone()
-    }
-
-    pub fn usage(&self) -> Usage {
-        self.ledger.lock().usage.clone()
+        divider.has_payers()
     }
 
     pub fn terms(&self) -> Arc<Terms> {

@@ -4,9 +4,35 @@ use parking_lot::Mutex;
 use relayd_common::Moment;
 use relayd_common::limits::metering::{PAUSE_RECHECK, TRICKLE_BURST_BYTES, TRICKLE_RATE};
 
-use super::grant::Grant;
 use super::tokens::UNLIMITED;
 use super::{ByteRate, Tokens};
+
+/// What one key may do until the next tick.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Grant {
+    pub key_rate: Option<ByteRate>,
+    pub share: f64,
+    pub over_quota: bool,
+}
+
+impl Default for Grant {
+    fn default() -> Self {
+        Self { key_rate: None, share: UNLIMITED, over_quota: false }
+    }
+}
+
+impl Grant {
+    /// The key's own rate, its share, and the part of them that is kept for datagrams.
+    fn rates(self) -> (ByteRate, ByteRate, ByteRate) {
+        let own = self.key_rate.unwrap_or(ByteRate::of_share(UNLIMITED));
+        let share = ByteRate::of_share(self.share);
+        (
+            own,
+            share,
+            ByteRate { rate: own.rate.min(share.rate) / 2.0, burst: own.burst.min(share.burst) / 2.0 },
+        )
+    }
+}
 
 /// One payer's buckets. They exist only from its first charge until all are full again.
 #[derive(Default)]
@@ -21,16 +47,15 @@ pub(super) struct Buckets {
     datagram_reserve: Tokens,
     trickle: Tokens,
     pub over_quota: bool,
-    /// Since the last reading: bytes charged to the rates and to the quota, and whether the share fell short.
+    /// Since the last reading: the bytes charged, and whether the share fell short.
     charged: u64,
-    billed: u64,
     wanted_more: bool,
     debt_at_last_reading: f64,
 }
 
 /// What a payer did in one tick.
+#[derive(Default)]
 pub(super) struct Reading {
-    pub billed: u64,
     /// An overdraft counts as it is paid off, which spreads one large read over the ticks that it stands for.
     pub drawn: f64,
     /// Bytes a second that it could use.
@@ -51,7 +76,6 @@ impl Buckets {
             trickle: trickle_of(1),
             over_quota: grant.over_quota,
             charged: 0,
-            billed: 0,
             wanted_more: false,
             debt_at_last_reading: 0.0,
         }
@@ -64,14 +88,12 @@ impl Buckets {
         self.datagram_reserve.refill(now);
     }
 
-    /// What is read only to be dropped takes from the rates, but not from the quota.
     #[inline]
     pub fn charge(&mut self, bytes: u64) {
         self.own.balance -= bytes as f64;
         self.share.balance -= bytes as f64;
         self.wanted_more |= self.share.balance < 0.0;
         self.charged += bytes;
-        self.billed += if self.over_quota { 0 } else { bytes };
     }
 
     /// How long until the overdraft is paid off, or until it is time to look again.
@@ -98,17 +120,11 @@ impl Buckets {
     pub fn settle(&mut self, bytes: u64) -> u64 {
         self.charge(bytes);
         self.datagram_reserve.balance = (self.datagram_reserve.balance - bytes as f64).max(0.0);
-        if self.over_quota {
-            self.billed += bytes;
-            return 0;
-        }
-        self.own.balance.min(self.share.balance) as u64
+        if self.over_quota { 0 } else { self.own.balance.min(self.share.balance) as u64 }
     }
 
     pub fn take_trickle(&mut self, bytes: u64, now: Moment) -> bool {
-        let passes = self.trickle.take(bytes as f64, now);
-        self.billed += if passes { bytes } else { 0 };
-        passes
+        self.trickle.take(bytes as f64, now)
     }
 
     /// Ends a tick. None if fresh buckets would be the same as these.
@@ -116,7 +132,6 @@ impl Buckets {
         self.refill(now);
         self.trickle.refill(now);
         let charged = std::mem::take(&mut self.charged);
-        let billed = std::mem::take(&mut self.billed);
         let debt = self.share.debt();
         let drawn = charged as f64 + std::mem::replace(&mut self.debt_at_last_reading, debt) - debt;
         let demand = if std::mem::take(&mut self.wanted_more) || debt > 0.0 {
@@ -126,7 +141,7 @@ impl Buckets {
         };
         let is_rested =
             [&self.own, &self.share, &self.datagram_reserve, &self.trickle].into_iter().all(Tokens::is_full);
-        (billed > 0 || demand > 0.0 || !is_rested).then_some(Reading { billed, drawn, demand })
+        (demand > 0.0 || !is_rested).then_some(Reading { drawn, demand })
     }
 
     pub fn apply(&mut self, grant: Grant) {

@@ -1,21 +1,20 @@
-//! Byte rates and the monthly quota, for every protocol.
+//! Enforces byte rates and monthly quotas, for every protocol.
 //!
-//! The packet path locks only the meter of whoever pays. Every tick the [`Limiter`] reads the meters
-//! that are in use, divides the shared rates between them, and writes each its share.
+//! The packet path locks only the meter of whoever pays. Every tick the [`Limiter`] reads the meters that are in use,
+//! divides the shared rates between them, and writes each its share and whether the [ledger](crate::ledger) has it
+//! over a quota.
 
-mod grant;
-mod groups;
-mod ledger;
 mod limiter;
 mod meter;
 mod rules;
 mod share;
+mod terms;
 #[cfg(test)]
 mod tests;
 mod tokens;
 
-pub use ledger::{Month, Terms, Usage};
 pub use limiter::{Limiter, Refusal};
 pub(crate) use meter::Meter;
 pub use rules::{Rules, TenantRules};
+pub use terms::Terms;
 pub use tokens::{ByteRate, Tokens};

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use super::ByteRate;
-use crate::Selector;
+use crate::RuleIndex;
 
 /// Every limit on bytes. Rates are bytes a second, and quotas bytes a month.
 #[derive(Clone, Debug, Default)]
@@ -12,7 +12,7 @@ pub struct Rules {
     pub each_tenant: TenantRules,
     pub tenants: BTreeMap<String, TenantRules>,
     /// For the keys that a selector matches, besides their tenant's. A key rate here replaces the tenant's.
-    pub groups: Vec<(Selector, TenantRules)>,
+    pub groups: RuleIndex<TenantRules>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -36,7 +36,7 @@ impl SharedRate {
 }
 
 /// Max-min fairness: small demands are met in full, and the others get equal parts of what is left.
-fn fair_level(capacity: f64, demands: &mut [f64]) -> f64 {
+pub(super) fn fair_level(capacity: f64, demands: &mut [f64]) -> f64 {
     demands.sort_unstable_by(f64::total_cmp);
     let mut left = capacity;
     let mut level = capacity;

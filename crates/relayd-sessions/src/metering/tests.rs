@@ -6,16 +6,16 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use relayd_common::Moment;
-use relayd_common::limits::metering::{METERED_TENANTS, TICK, TRICKLE_BURST_BYTES, TRICKLE_RATE};
+use relayd_common::limits::metering::{TICK, TRICKLE_BURST_BYTES, TRICKLE_RATE};
 use relayd_common::limits::shard::READ_BYTES;
 use relayd_wire::key::NodeKey;
 
 use super::*;
-use crate::{Account, Table};
+use crate::ledger::{Month, Usage};
+use crate::{Account, Protocol, Table};
 
 const MB: u64 = 1_000_000;
 const FLOOD: u64 = 40 * MB;
-const DECEMBER: Month = Month { year: 2026, number: 12 };
 
 #[derive(Clone, Copy, Debug)]
 enum Kind {
@@ -40,19 +40,26 @@ struct World {
     limiter: Limiter,
     sources: Vec<Source>,
     now: Moment,
-    month: Month,
+    usage: Usage,
 }
 
 impl World {
     fn new(rules: Rules) -> Self {
-        let world = Self { month: DECEMBER, ..Self::default() };
-        world.limiter.set_rules(rules, |_| 0);
-        world.tick();
+        let mut world = Self::default();
+        world.begin_month(rules);
         world
     }
 
-    fn tick(&self) -> bool {
-        self.limiter.tick(self.now, self.month)
+    fn begin_month(&mut self, rules: Rules) {
+        self.usage = Usage::new(Month::default(), Arc::new(rules));
+        self.tick();
+    }
+
+    fn tick(&mut self) -> bool {
+        for (who, bytes) in self.table.journal.collect() {
+            self.usage.add(&who, &self.usage.rules.groups.matching(&who), bytes.iter().sum());
+        }
+        self.limiter.tick(&self.usage, self.now)
     }
 
     fn account(&self, key: u8, tenant: &str) -> Arc<Account> {
@@ -95,7 +102,9 @@ impl Source {
             Datagrams(run) => {
                 while self.backlog >= run {
                     self.backlog -= run;
-                    self.passed += limiter.police(&self.account, run, now, || false).map_or(0, |()| run);
+                    let passed = limiter.police(&self.account, run, now, || false).map_or(0, |()| run);
+                    self.account.count(Protocol::PeerRelay, passed);
+                    self.passed += passed;
                 }
             }
             Stream => {
@@ -195,10 +204,9 @@ fn what_a_tenant_or_key_may_not_use_goes_to_the_others() {
 fn new_rules_reach_a_paused_sender() {
     let mut world = World::new(for_each_tenant(key_rate(10))).with(1, "", Stream, FLOOD);
     world.run(1);
-    world.limiter.set_rules(relay_rate(MB), |_| 0);
+    world.begin_month(relay_rate(MB));
     world.settles_at(&[MB]);
-    world.limiter.set_rules(Rules::default(), |_| 0);
-    world.tick();
+    world.begin_month(Rules::default());
     assert!(world.limiter.if_on().is_none());
 }
 
@@ -218,40 +226,34 @@ fn a_quota_leaves_a_trickle_until_the_month_ends() {
     let world = World::new(Rules { relay_quota: Some(3 * MB), ..for_each_tenant(each_tenant) });
     let mut world = world.with(1, "a", Datagrams(1000), MB).with(2, "", Datagrams(1000), MB);
     assert_eq!(world.run(5), [MB / 5, 2 * MB / 5]);
-    assert_eq!(
-        world.limiter.usage(),
-        Usage { month: DECEMBER, relay: 3 * MB, tenants: [("a".into(), MB)].into() }
-    );
+    assert_eq!((world.usage.relay, world.usage.tenants["a"]), (3 * MB, MB));
 
     let account = world.account(3, "b");
     let mut trickled = 0;
-    assert_eq!(world.limiter.police(&account, 1, world.now, || false), Err(Refusal::OverQuota));
+    assert_eq!(world.limiter.police(&account, 1, world.now, || true), Err(Refusal::OverQuota));
+    let disco = ["TS💬".as_bytes(), &[0; 122]].concat();
     for _ in 0..10 {
         world.run(1);
-        while world.limiter.police(&account, 128, world.now, || true).is_ok() {
+        while world.limiter.trickle(&account, &disco, world.now) {
             trickled += 128;
         }
     }
     assert_eq!(trickled, TRICKLE_BURST_BYTES + 9 * TRICKLE_RATE);
 
-    world.month = Month { year: 1970, number: 1 };
-    assert_eq!(world.run(1), [0, 0]);
-    world.month = Month { year: 2027, number: 1 };
-    world.tick();
+    world.begin_month(Rules::clone(&world.usage.rules));
     assert_eq!(world.run(1), [MB, MB]);
 }
 
 #[test]
-fn endless_tenants_neither_fill_memory_nor_escape_the_quota() {
-    let world = World::new(for_each_tenant(TenantRules { quota: Some(100), ..TenantRules::default() }));
-    for tenant in 0..METERED_TENANTS + 20 {
-        world.limiter.shape(&world.account(1, &tenant.to_string()), 10, world.now);
-        world.tick();
-    }
-    assert_eq!(world.limiter.usage().tenants.len(), METERED_TENANTS + 1);
-    assert!(
-        world.limiter.terms().is_over_quota(Some("new")) && !world.limiter.terms().is_over_quota(Some("0"))
-    );
+fn a_tenant_with_many_keys_gets_no_more_of_the_relays_rate() {
+    let world = World::new(relay_rate(8 * MB)).with(0, "home", Stream, FLOOD);
+    (1..=4).fold(world, |world, key| world.with(key, "crowd", Stream, FLOOD)).settles_at(&[
+        4 * MB,
+        MB,
+        MB,
+        MB,
+        MB,
+    ]);
 }
 
 proptest! {
@@ -275,7 +277,10 @@ proptest! {
 #[test]
 fn a_users_machines_share_its_rate_and_leave_the_rest_to_others() {
     let of_ann = TenantRules { rate: Some(2 * MB), ..TenantRules::default() };
-    let rules = Rules { groups: vec![("user:ann".parse().unwrap(), of_ann)], ..relay_rate(10 * MB) };
+    let rules = Rules {
+        groups: [("user:ann".parse().unwrap(), of_ann)].into_iter().collect(),
+        ..relay_rate(10 * MB)
+    };
     let mut world = World::new(rules)
         .with(1, "a", Stream, FLOOD)
         .with(2, "a", Datagrams(1400), FLOOD)
@@ -291,17 +296,18 @@ fn a_users_machines_share_its_rate_and_leave_the_rest_to_others() {
 #[test]
 fn a_machines_quota_follows_it_to_a_new_key_and_ends_with_the_month() {
     let quota = TenantRules { quota: Some(MB), ..TenantRules::default() };
-    let mut world =
-        World::new(Rules { groups: vec![("laptop".parse().unwrap(), quota)], ..Rules::default() });
+    let mut world = World::new(Rules {
+        groups: [("laptop".parse().unwrap(), quota)].into_iter().collect(),
+        ..Rules::default()
+    });
     let [old, new, other] = [(1, "laptop"), (2, "laptop"), (3, "phone")].map(|(key, name)| {
         let account = world.account(key, "a");
         account.set_machine(Some(relayd_wire::machine::Machine::new(name, None, &[])));
         account
     });
-    world.limiter.shape(&old, MB, world.now);
+    old.count(Protocol::Derp, MB);
     world.tick();
     assert!(world.limiter.is_over_quota(&new, world.now) && !world.limiter.is_over_quota(&other, world.now));
-    world.month = Month { year: 2027, number: 1 };
-    world.tick();
+    world.begin_month(Rules::clone(&world.usage.rules));
     assert!(!world.limiter.is_over_quota(&new, world.now));
 }

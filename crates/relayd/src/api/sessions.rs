@@ -153,6 +153,8 @@ pub struct ForwardedPort {
     /// The clients that have a session.
     pub clients: usize,
     pub(crate) is_silent: bool,
+    /// The same for callers that it has never answered, who may be strangers.
+    pub(crate) ignores_newcomers: bool,
 }
 
 /// One member of the WireGuard hub.

@@ -1,7 +1,11 @@
 //! The shares of the budget that threads draw on, and the return of free memory to the system.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 use relayd_common::limits::memory::{DESCRIPTOR_HEADROOM, MEMBER_HEADROOM, TRIM, TRIM_BYTES};
-use relayd_common::{Budget, Charge, Share};
+use relayd_common::{Budget, Charge, Counter, Share, leaves_room};
 use relayd_derp::Close;
 use relayd_wire::status::Condition;
 
@@ -18,7 +22,18 @@ pub(crate) struct Shares {
     pub admin: Share,
     /// Those of logged-in clients.
     pub descriptors: Share,
+    /// Logins that admission let in, and that found no seat.
+    pub turned_away: Counter,
     headroom: usize,
+    held: Arc<Mutex<HashMap<Party, usize>>>,
+}
+
+/// Those who may take nearly every seat together, but never the last.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Party {
+    Tenant(Arc<str>),
+    /// The strangers of one IPv4 address or IPv6 /64.
+    Network(u64),
 }
 
 /// What a logged-in client holds of the budget.
@@ -26,6 +41,17 @@ pub(crate) struct Seat {
     pub priority: Priority,
     _memory: Charge,
     _descriptor: Charge,
+    party: Option<Party>,
+    held: Arc<Mutex<HashMap<Party, usize>>>,
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut held = self.held.lock();
+        if let Some((party, seats)) = self.party.take().and_then(|party| held.remove_entry(&party)) {
+            held.extend((seats > 1).then_some((party, seats - 1)));
+        }
+    }
 }
 
 /// Who is first to be turned away.
@@ -51,7 +77,9 @@ impl Shares {
             tcp: budget.tcp_bytes.map(Share::new),
             admin: Share::new(budget.admin_bytes),
             descriptors: Share::new(descriptors.saturating_sub(headroom)),
+            turned_away: Counter::default(),
             headroom,
+            held: Arc::default(),
         }
     }
 
@@ -60,17 +88,24 @@ impl Shares {
         self.budget.pending_connections.min(self.descriptors.free().saturating_add(self.headroom))
     }
 
-    pub fn seat(&self, tls: bool, priority: Priority) -> Result<Seat, Close> {
-        let take = |share: &Share, amount| match priority {
-            Priority::Stranger => share.take_leaving(amount, share.limit() / MEMBER_HEADROOM),
-            Priority::Member => share.take(amount),
-            Priority::MeshPeer => Some(share.force(amount)),
+    pub fn seat(&self, tls: bool, priority: Priority, party: Option<Party>) -> Result<Seat, Close> {
+        let mut held = self.held.lock();
+        let seats = party.as_ref().and_then(|party| held.get(party)).copied().unwrap_or(0);
+        let take = |share: &Share, amount: usize| {
+            let for_members =
+                if priority == Priority::Stranger { share.limit() / MEMBER_HEADROOM } else { 0 };
+            match priority {
+                Priority::MeshPeer => Some(share.force(amount)),
+                _ if leaves_room(share.free().saturating_sub(for_members) / amount, seats) => {
+                    share.take(amount)
+                }
+                _ => None,
+            }
         };
-        Ok(Seat {
-            priority,
-            _memory: take(&self.clients, self.budget.client_cost(tls)).ok_or(Close::MemoryBudget)?,
-            _descriptor: take(&self.descriptors, 1).ok_or(Close::OpenFileLimit)?,
-        })
+        let _memory = take(&self.clients, self.budget.client_cost(tls)).ok_or(Close::MemoryBudget)?;
+        let _descriptor = take(&self.descriptors, 1).ok_or(Close::OpenFileLimit)?;
+        held.extend(party.clone().map(|party| (party, seats + 1)));
+        Ok(Seat { priority, _memory, _descriptor, party, held: self.held.clone() })
     }
 
     pub fn most_clients(&self, tls: bool) -> usize {
@@ -132,7 +167,7 @@ mod tests {
 
     fn fill(shares: &Shares, priority: Priority, seats: &mut Vec<Seat>) -> (usize, Close) {
         loop {
-            match shares.seat(false, priority) {
+            match shares.seat(false, priority, None) {
                 Ok(seat) => seats.push(seat),
                 Err(reason) => return (seats.len(), reason),
             }
@@ -146,11 +181,26 @@ mod tests {
         let shares = Shares::new(budget, Share::default(), 100_000);
         assert_eq!(fill(&shares, Priority::Stranger, &mut seats), (1568, Close::MemoryBudget));
         assert_eq!(fill(&shares, Priority::Member, &mut seats), (2090, Close::MemoryBudget));
-        assert!(shares.seat(false, Priority::MeshPeer).is_ok() && shares.condition(false).problem.is_some());
+        assert!(
+            shares.seat(false, Priority::MeshPeer, None).is_ok() && shares.condition(false).problem.is_some()
+        );
 
         seats.clear();
         let shares = Shares::new(budget, Share::default(), 80);
         assert_eq!(fill(&shares, Priority::Member, &mut seats), (70, Close::OpenFileLimit));
         assert_eq!(shares.pending_places(), 10);
+    }
+
+    #[test]
+    fn one_party_takes_nearly_every_seat_and_never_the_last() {
+        let shares = Shares::new(Budget::new(Resources::UNLIMITED, 2), Share::default(), 1064);
+        let fill = |party: Party| {
+            Vec::from_iter(std::iter::from_fn(|| {
+                shares.seat(false, Priority::Member, Some(party.clone())).ok()
+            }))
+        };
+        let parties = [Party::Network(1), Party::Tenant("lab".into()), Party::Network(2)];
+        assert_eq!(parties.map(fill).map(|seats| seats.len()), [942, 55, 3]);
+        assert!(shares.held.lock().is_empty());
     }
 }

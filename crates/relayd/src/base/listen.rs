@@ -124,6 +124,8 @@ fn keep_buffers_small(listener: &TcpListener) {
     let socket = SockRef::from(listener);
     // The kernel doubles what is asked for.
     let _ = socket.set_recv_buffer_size(SOCKET_BYTES / 2).and(socket.set_send_buffer_size(SOCKET_BYTES / 2));
+    // A buffer must hold several segments, or each waits for a delayed acknowledgement. Loopback's have 64 KiB.
+    let _ = socket.set_tcp_mss(SOCKET_BYTES as u32 / 8).and(socket.set_tcp_nodelay(true));
 }
 
 pub(crate) fn tune_for_derp(listener: &TcpListener, congestion: Option<&str>) -> Result<Condition, Error> {

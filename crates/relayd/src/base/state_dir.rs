@@ -12,9 +12,11 @@ use crate::config::StateOptions;
 use crate::{Error, ErrorKind};
 
 const FORMAT_FILE: &str = "format";
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
+/// In the name of a file that was set aside.
+const DAMAGED: &str = ".damaged-";
 
-/// A private directory of small text files, each either whole or absent whenever the process dies.
+/// A private directory of files, each either whole or absent whenever the process dies.
 ///
 /// Nothing is written until a file is missing, so a complete directory may be read-only.
 #[derive(Clone)]
@@ -47,7 +49,7 @@ impl StateDir {
         }
         let state = Self { path: path.to_owned(), own: true, dry_run: false };
         let problem = match state.read(FORMAT_FILE)?.map(|text| text.trim().parse()) {
-            None | Some(Ok(FORMAT)) => return Ok(state),
+            None | Some(Ok(1..=FORMAT)) => return Ok(state),
             Some(Ok(newer)) if newer > FORMAT => format!(
                 "says that a newer relayd wrote this directory (format {newer}; this one reads {FORMAT}); \
                  upgrade relayd or use another state directory"
@@ -119,16 +121,16 @@ impl StateDir {
             return Ok(text);
         }
         let text = make()?;
-        self.write(&directory, name, &text).map_err(|cause| self.unwritable(name, cause))?;
+        self.write(&directory, name, text.as_bytes()).map_err(|cause| self.unwritable(name, cause))?;
         Ok(text)
     }
 
     /// Stores `text`, in place of any that was there.
-    pub fn replace(&self, name: &str, text: &str) -> Result<(), Error> {
+    pub fn replace(&self, name: &str, text: &(impl AsRef<[u8]> + ?Sized)) -> Result<(), Error> {
         if self.dry_run {
             return Ok(());
         }
-        self.write(&self.lock_for(name)?, name, text).map_err(|cause| self.unwritable(name, cause))
+        self.write(&self.lock_for(name)?, name, text.as_ref()).map_err(|cause| self.unwritable(name, cause))
     }
 
     /// Puts `next` in the place of `name`, and keeps that as `previous`. It copies nothing, so root can do it to
@@ -146,28 +148,64 @@ impl StateDir {
         let _ = fs::remove_file(self.path.join(name));
     }
 
-    /// Locks an empty file until the result is dropped. Fails if another process holds it.
-    pub fn hold(&self, name: &str) -> Result<File, Error> {
-        let path = self.path.join(name);
-        let file = File::open(&path).or_else(|_| {
-            let _directory = self.lock()?;
-            File::options().append(true).create(true).mode(0o600).open(&path)
-        });
-        let file = file.map_err(|cause| self.unwritable(name, cause))?;
-        match file.try_lock() {
-            Err(TryLockError::WouldBlock) => Err(storage(format!(
-                "another relay holds {}; give each relay its own hostname or state directory",
-                path.display()
-            ))),
-            _ => Ok(file),
+    /// Says that the directory is of this format, after which an earlier relayd leaves it alone.
+    pub fn upgrade_format(&self) -> Result<(), Error> {
+        let is_current = self.read(FORMAT_FILE)?.is_some_and(|text| text.trim().parse() == Ok(FORMAT));
+        if is_current { Ok(()) } else { self.replace(FORMAT_FILE, &format!("{FORMAT}\n")) }
+    }
+
+    /// Gives a damaged file, and those with its name and `suffixes`, a name that no other has. Returns its path.
+    pub fn set_aside(&self, name: &str, suffixes: &[&str]) -> Option<PathBuf> {
+        let aside =
+            (1..).map(|number| format!("{name}{DAMAGED}{number}")).find(|it| !self.path.join(it).exists())?;
+        let rename = |suffix| {
+            fs::rename(self.path.join(format!("{name}{suffix}")), self.path.join(format!("{aside}{suffix}")))
+        };
+        rename("").ok()?;
+        for suffix in suffixes {
+            let _ = rename(suffix);
         }
+        Some(self.path.join(aside))
+    }
+
+    pub fn names_set_aside(&self) -> impl Iterator<Item = String> {
+        let is_aside = |name: &String| {
+            name.rsplit_once(DAMAGED).is_some_and(|(_, number)| number.parse::<u32>().is_ok())
+        };
+        self.names().filter(is_aside).map(|name| self.path.join(name).display().to_string())
+    }
+
+    /// Keeps other relays out until the result is dropped. None if the directory cannot be written, by them either.
+    pub fn occupy(&self) -> Result<Option<File>, Error> {
+        let path = self.path.join(".relay.lock");
+        let file = File::open(&path).or_else(|_| {
+            let directory = self.lock()?;
+            let file = File::options().append(true).create(true).mode(0o600).open(&path)?;
+            self.hand_over(&directory, &file).map(|()| file)
+        });
+        match file.as_ref().map(File::try_lock) {
+            Ok(Err(TryLockError::WouldBlock)) => Err(storage(format!(
+                "another relay is running on the state directory {}; stop it, or give this one its own with state-dir",
+                self.path.display()
+            ))),
+            _ => Ok(file.ok()),
+        }
+    }
+
+    /// What root writes, as in `relayd rotate`, must be readable by the service.
+    fn hand_over(&self, directory: &File, file: &File) -> io::Result<()> {
+        let owner = directory.metadata()?;
+        if self.own && file.metadata()?.uid() == 0 && owner.uid() != 0 {
+            let _ = std::os::unix::fs::fchown(file, Some(owner.uid()), Some(owner.gid()));
+        }
+        Ok(())
     }
 
     /// Locks the directory and sees that it has its format file.
     fn lock_for(&self, name: &str) -> Result<File, Error> {
         let directory = self.lock().map_err(|cause| self.unwritable(name, cause))?;
         if self.own && self.read(FORMAT_FILE)?.is_none() {
-            self.write(&directory, FORMAT_FILE, &format!("{FORMAT}\n"))
+            self.write(&directory, FORMAT_FILE, format!("{FORMAT}\n").as_bytes())
                 .map_err(|cause| self.unwritable(name, cause))?;
         }
         Ok(directory)
@@ -207,17 +245,13 @@ impl StateDir {
         Ok(directory)
     }
 
-    fn write(&self, directory: &File, name: &str, text: &str) -> io::Result<()> {
+    fn write(&self, directory: &File, name: &str, bytes: &[u8]) -> io::Result<()> {
         let draft = self.path.join(format!(".{name}.tmp"));
         // A killed writer may have left one. Making it anew sets the mode and follows no link.
         let _ = fs::remove_file(&draft);
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-        let owner = directory.metadata()?;
-        // What root writes, as in `relayd rotate`, must be readable by the service.
-        if self.own && file.metadata()?.uid() == 0 && owner.uid() != 0 {
-            let _ = std::os::unix::fs::fchown(&file, Some(owner.uid()), Some(owner.gid()));
-        }
-        file.write_all(text.as_bytes())?;
+        self.hand_over(directory, &file)?;
+        file.write_all(bytes)?;
         file.sync_all()?;
         fs::rename(&draft, self.path.join(name))?;
         directory.sync_all()

@@ -25,6 +25,8 @@ impl Builder {
     }
 
     /// Lets anyone use DERP whom no source of admission knows. The peer relay still needs a grant.
+    ///
+    /// A relay that other hosts can reach needs this or a source of admission, or it does not start.
     pub fn admit_anyone(mut self, admit: bool) -> Self {
         self.0.admit_anyone = admit;
         self

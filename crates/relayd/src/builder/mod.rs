@@ -70,7 +70,8 @@ impl Builder {
         self
     }
 
-    /// The bearer token that the admin listener asks for.
+    /// The bearer token that the admin listener asks for. Without it the relay makes one, which it keeps in the state
+    /// directory and [`Relay::admin_token`](crate::Relay::admin_token) returns.
     pub fn admin_token(mut self, token: impl Into<String>) -> Self {
         self.0.admin_token = Some(token.into());
         self

@@ -11,14 +11,10 @@ pub(crate) struct AdminOptions {
 }
 
 impl AdminOptions {
-    /// Refuses settings that would leave the listener open to the network, or impossible to use.
+    /// Refuses settings that would make the listener impossible to use.
     pub(super) fn parse(settings: &Settings) -> Result<Option<Self>, Error> {
         let Some(listen) = settings.admin else { return Ok(None) };
         match settings.admin_token.as_deref() {
-            None if !listen.ip().to_canonical().is_loopback() => Err(invalid(format!(
-                "the admin listener on {listen} is reachable from other hosts and needs a token; \
-                 set one (--admin-token-file or RELAYD_ADMIN_TOKEN), or listen on 127.0.0.1"
-            ))),
             Some(token) if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) => {
                 Err(invalid(
                     "the admin token must be one word of printable ASCII; make one with openssl rand -hex 32",

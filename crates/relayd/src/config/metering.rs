@@ -32,16 +32,18 @@ impl MeteringOptions {
                 "keep at most {MACHINE_RULES} limits and blocks; go by user or tag"
             )));
         }
+        let mut groups = Vec::new();
         for (who, own) in &limits.machines {
             let selector: Selector = who.parse().map_err(|problem| invalid(format!("a limit: {problem}")))?;
-            if rules.groups.iter().any(|(earlier, _)| *earlier == selector) {
+            if groups.iter().any(|(earlier, _)| *earlier == selector) {
                 return Err(invalid(format!("{selector} has two limits; merge them")));
             }
             let mut group = tenant_rules(own, &TenantLimits::new(), &format!(" of {selector}"))?;
             // Lifting a key rate takes a value, since none means the tenant's.
             group.key_rate = group.key_rate.or(own.key_rate.map(|_| ByteRate::of_bytes(f64::MAX, f64::MAX)));
-            rules.groups.push((selector, group));
+            groups.push((selector, group));
         }
+        rules.groups = groups.into_iter().collect();
         let block = |who: &String| who.parse().map_err(|problem| invalid(format!("block: {problem}")));
         let blocked = limits.blocked.iter().map(block).collect::<Result<_, _>>()?;
         let connections = match limits.connection_rate {

@@ -93,11 +93,11 @@ impl Config {
             site: SiteOptions::parse(settings)?,
             mesh: MeshOptions::parse(settings)?,
             metering: MeteringOptions::parse(settings)?,
-            admission: AdmissionOptions::parse(settings)?,
             allocate_for_anyone: settings.allocate_for_anyone,
             identity: IdentityOptions::parse(settings)?,
             #[cfg(feature = "tailnet")]
             tailnets: tailnet::parse(settings)?,
+            admission: AdmissionOptions::parse(settings)?,
         };
         derp_map::parse(settings).map(|_| config)
     }

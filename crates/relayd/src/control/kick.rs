@@ -15,39 +15,45 @@ use crate::dataplane::udp::UdpService;
 use crate::{Error, ErrorKind};
 
 /// Keeps out whom `who` names for a time, or lifts that with no time. Returns the names of those that were here.
+/// Waits for the disk.
 pub(crate) fn kick(derp: &Derp, udp: &UdpServices, who: &str, time: Duration) -> Result<Vec<String>, Error> {
     let selector: Selector = who.parse().map_err(invalid)?;
     if time > KICK_TIME {
         return Err(invalid("a kick lasts at most a year; list the machine under block instead"));
     }
     let core = &derp.core;
-    let mut found: Vec<_> = core.table.payers().iter().map(|payer| payer.who()).collect();
-    found.retain(|who| who.key.is_some() && selector.matches(who));
-    let now = core.clock.now();
-    if !core.blocks.kick(selector.clone(), found.iter().filter_map(|who| who.key).collect(), now + time, now)
-    {
+    let Some(found) = core.ledger.kick(who, selector.clone(), time, &core.table, core.now()) else {
         let problem = format!("{KICKS} kicks are in force; lift one, or list machines under block");
         return Err(Error::new(ErrorKind::Unavailable, problem));
-    }
+    };
     tracing::info!(who = %selector, seconds = time.as_secs(), "kicked");
     enforce(derp, udp);
+    core.ledger.save(core.now());
     Ok(Vec::from_iter(found.iter().map(|who| who.name()).collect::<BTreeSet<_>>()))
 }
 
-/// Call it when the blocks change, and now and then, since names change and kicks end.
+/// Call it now and then. It does nothing unless a name has changed or a kick has ended.
+pub(crate) fn follow(derp: &Derp, udp: &UdpServices) {
+    let core = &derp.core;
+    if core.ledger.blocks.expire(core.clock.now()) | core.table.journal.take_renames() {
+        enforce(derp, udp);
+    }
+}
+
+/// Call it when the blocks change.
 ///
 /// A login or an allocation checks the blocks once it shows in the table, so none falls between.
 pub(crate) fn enforce(derp: &Derp, udp: &UdpServices) {
     let core = &derp.core;
     let now = core.clock.now();
     udp.hub.iter().for_each(|hub| hub.apply_blocks());
-    if core.blocks.list(now).is_empty() {
+    if core.ledger.blocks.is_empty() {
         return;
     }
-    let is_blocked = |account: &Arc<Account>| core.blocks.refusal(&account.who(), now).is_some();
+    let is_blocked = |account: &Arc<Account>| core.ledger.blocks.refusal(&account.who(), now).is_some();
     // The relay's own nodes and its mesh peers may carry a tag too.
     let is_exempt = |account: &Arc<Account>| {
-        account.connections().iter().any(|connection| connection.is_mesh() || connection.address.port() == 0)
+        account.connections().iter().any(|connection| connection.is_mesh() || connection.flags.own)
     };
     for account in core.table.accounts().iter().filter(|account| is_blocked(account) && !is_exempt(account)) {
         account.expel(Close::Blocked).iter().for_each(|connection| derp.close(connection, Close::Blocked));

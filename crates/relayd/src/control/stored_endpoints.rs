@@ -1,4 +1,4 @@
-//! The peer relay's endpoints in the state directory. One comes back only if its keys and grants still hold.
+//! The peer relay's endpoints in the ledger. One comes back only if its keys and grants still hold.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -17,31 +17,22 @@ use serde::{Deserialize, Serialize};
 use super::admission::Admission;
 use super::directory::{Directory, Lease};
 use crate::base::core::Core;
-use crate::base::flow_file::{Loaded, Now, StoredPath, WallTime};
+use crate::base::ledger::{FlowRow, Stamp, StoredPath};
 use crate::dataplane::peer_relay::PeerRelay;
 use crate::{Applicant, DiscoKey, Machine, NodeKey};
-
-#[derive(Clone, Deserialize, Serialize)]
-struct Stored {
-    last_vni: u32,
-    last_lamport_id: u64,
-    /// The private half of each `ServerDisco` in use.
-    server_keys: Vec<String>,
-    endpoints: Vec<StoredEndpoint>,
-}
 
 #[derive(Clone, Deserialize, Serialize)]
 struct StoredEndpoint {
     vni: u32,
     lamport_id: u64,
-    /// A place in `server_keys`.
-    server: usize,
+    /// The private half of its `ServerDisco`.
+    server: String,
     owner: Option<Owner>,
     /// Each node key, and the address from which it was admitted, if it was.
     parties: Vec<(NodeKey, Option<SocketAddr>)>,
     leases: Vec<Lease>,
-    since: WallTime,
-    offered: WallTime,
+    since: Stamp,
+    offered: Stamp,
     sides: [StoredSide; 2],
 }
 
@@ -61,7 +52,7 @@ struct StoredSide {
     account: Option<Owner>,
     path: Option<StoredPath>,
     binds: u64,
-    last_seen: WallTime,
+    last_seen: Stamp,
     received: (u64, u64),
 }
 
@@ -70,10 +61,8 @@ pub(crate) struct StoredEndpoints {
     peer_relay: Arc<PeerRelay>,
     admission: Arc<Admission>,
     directory: Arc<dyn Directory>,
-    /// What the file held, until it is restored.
-    loaded: Mutex<Option<Stored>>,
-    /// The IDs when they were last stored. An endpoint that came and went in between has still used some.
-    saved_ids: Mutex<(u32, u64)>,
+    /// Those that wait for admission, by VNI. They stay stored meanwhile.
+    pending: Mutex<BTreeMap<u32, StoredEndpoint>>,
 }
 
 impl StoredEndpoints {
@@ -84,38 +73,43 @@ impl StoredEndpoints {
         directory: Arc<dyn Directory>,
     ) -> Self {
         let core = peer_relay.port.env.core.clone();
-        let now = Now::at(core.clock.now());
-        let mut loaded = None;
-        if let Some(file) = &peer_relay.port.file {
-            let found = file.load::<Stored>(now);
-            // Without a file the clock keeps the IDs apart from an earlier process's.
-            let (vni, lamport_id) = match &found {
-                Some(Loaded { flows, .. }) => (u64::from(flows.last_vni), flows.last_lamport_id),
-                None => (now.wall.0 / 16, 0),
-            };
+        let mut pending = BTreeMap::new();
+        if let Some(port) = &peer_relay.port.name {
+            // Where none are stored, the clock keeps the IDs apart from an earlier process's.
+            let millis = core.now().wall as u64;
+            let (vni, lamport_id) =
+                core.ledger.last_ids(port).map_or((millis / 16, 0), |(vni, id)| (vni.into(), id));
             let skipped = u64::from(SKIPPED_IDS);
-            let lamport_id = lamport_id.saturating_add(skipped).clamp(now.wall.0 * 1000, u64::MAX / 2);
+            let lamport_id =
+                lamport_id.saturating_add(skipped).max(millis.saturating_mul(1000)).min(u64::MAX / 2);
             core.table.endpoints.continue_after(((vni + skipped) % u64::from(MAX_VNI)) as u32, lamport_id);
-            loaded = found.filter(|found| !found.is_stale).map(|found| found.flows);
+            pending.extend(core.ledger.take_flows(port).into_iter().map(|it: StoredEndpoint| (it.vni, it)));
         }
-        let saved_ids = Mutex::new(core.table.endpoints.last_ids());
-        Self { core, peer_relay, admission, directory, loaded: Mutex::new(loaded), saved_ids }
+        Self { core, peer_relay, admission, directory, pending: Mutex::new(pending) }
     }
 
     pub async fn restore(&self) {
-        let Some(Stored { server_keys, endpoints, .. }) = self.loaded.lock().clone() else { return };
-        let servers: Vec<_> = server_keys.iter().map(|text| text.parse().ok().map(Arc::new)).collect();
+        let endpoints = Vec::from_iter(self.pending.lock().values().cloned());
         let stored = endpoints.len();
-        let restores = stream::iter(endpoints).map(|endpoint| self.restore_one(endpoint, &servers));
+        // Most share one, and parsing it is curve arithmetic.
+        let mut servers = BTreeMap::new();
+        let restores = stream::iter(endpoints).map(|endpoint| {
+            let server = servers
+                .entry(endpoint.server.clone())
+                .or_insert_with_key(|text: &String| text.parse().ok().map(Arc::new));
+            self.restore_one(endpoint, server.clone())
+        });
         let restored =
             restores.buffer_unordered(RUNNING_RECHECKS).filter(|&done| async move { done }).count().await;
-        self.loaded.lock().take();
+        self.pending.lock().clear();
         self.peer_relay.note_new_endpoints();
-        tracing::info!(restored, stored, "endpoints carry on");
+        if stored > 0 {
+            tracing::info!(restored, stored, "endpoints carry on");
+        }
     }
 
-    async fn restore_one(&self, stored: StoredEndpoint, servers: &[Option<Arc<SecretKey>>]) -> bool {
-        let Some(Some(server)) = servers.get(stored.server).cloned() else { return false };
+    async fn restore_one(&self, stored: StoredEndpoint, server: Option<Arc<SecretKey>>) -> bool {
+        let Some(server) = server else { return false };
         let mut admitted = Vec::new();
         for (key, address) in stored.parties.iter().filter_map(|&(key, address)| Some((key, address?))) {
             let Ok(Some(account)) = tokio::time::timeout(
@@ -132,7 +126,7 @@ impl StoredEndpoints {
         let account_of = |Owner { key, tenant, is_detached, machine }| {
             let is_admitted = admitted.iter().any(|account| account.key == key);
             let account = match tenant.map(Arc::from) {
-                Some(tenant) if is_detached => Account::detached(key, tenant, &table.usage),
+                Some(tenant) if is_detached => Account::detached(key, tenant, &table.journal),
                 tenant => table.account(key, tenant.filter(|_| !is_admitted)),
             };
             if account.machine().is_none() {
@@ -142,11 +136,12 @@ impl StoredEndpoints {
         };
         let owner = stored.owner.map(account_of);
         let accounts = stored.sides.each_ref().map(|side| side.account.clone().map(account_of));
-        let now = Now::at(self.core.clock.now());
+        let now = self.core.clock.now();
+        let past = |stamp| self.core.ledger.epoch.moment(stamp).min(now);
         let side = |side: &StoredSide| SideImage {
             path: side.path.map(Into::into),
             binds: side.binds,
-            last_seen: now.to_past(side.last_seen),
+            last_seen: past(side.last_seen),
             received: side.received,
         };
         let image = EndpointImage {
@@ -156,12 +151,11 @@ impl StoredEndpoints {
             server,
             owner,
             parties: stored.parties.iter().map(|&(key, _)| key).collect(),
-            since: now.to_past(stored.since),
-            offered: now.to_past(stored.offered),
+            since: past(stored.since),
+            offered: past(stored.offered),
             sides: stored.sides.each_ref().map(side),
         };
-        if !(self.directory.restore_leases(stored.vni, &stored.leases)
-            && table.endpoints.restore(image, now.moment))
+        if !(self.directory.restore_leases(stored.vni, &stored.leases) && table.endpoints.restore(image, now))
         {
             return false;
         }
@@ -171,7 +165,7 @@ impl StoredEndpoints {
             }
         }
         let is_blocked =
-            |account: &Arc<Account>| self.core.blocks.refusal(&account.who(), now.moment).is_some();
+            |account: &Arc<Account>| self.core.ledger.blocks.refusal(&account.who(), now).is_some();
         // A removal that ran since the checks has missed this endpoint, and shows now.
         let holds = admitted.iter().all(|account| account.pass().is_some())
             && !accounts.iter().flatten().any(is_blocked)
@@ -184,33 +178,20 @@ impl StoredEndpoints {
         holds
     }
 
-    /// Waits for the disk. Says whether there are any.
-    pub fn save(&self, is_last: bool) -> bool {
-        let now = Now::at(self.core.clock.now());
-        let endpoints = &self.core.table.endpoints;
-        let gather = || {
-            let mut servers = BTreeMap::new();
-            // A slow verifier may still be deciding on some.
-            let pending = self.loaded.lock().clone();
-            let (mut server_keys, mut stored) =
-                pending.map(|it| (it.server_keys, it.endpoints)).unwrap_or_default();
-            stored.retain(|endpoint| endpoints.get(endpoint.vni).is_none());
-            for image in endpoints.all().iter().map(|endpoint| endpoint.image()) {
-                let server = *servers.entry(image.server.disco_key()).or_insert_with(|| {
-                    server_keys.push(image.server.expose_text());
-                    server_keys.len() - 1
-                });
-                stored.push(self.describe(image, server, now));
-            }
-            let ids = endpoints.last_ids();
-            let is_needed = std::mem::replace(&mut *self.saved_ids.lock(), ids) != ids || !stored.is_empty();
-            (Stored { last_vni: ids.0, last_lamport_id: ids.1, server_keys, endpoints: stored }, is_needed)
-        };
-        self.peer_relay.port.file.as_ref().is_some_and(|file| file.save(now, is_last, gather))
+    pub fn vnis(&self) -> impl Iterator<Item = u32> {
+        let pending = Vec::from_iter(self.pending.lock().keys().copied());
+        self.core.table.endpoints.all().into_iter().map(|endpoint| endpoint.vni).chain(pending)
     }
 
-    fn describe(&self, image: EndpointImage, server: usize, now: Now) -> StoredEndpoint {
-        let table = &self.core.table;
+    pub fn row(&self, vni: u32) -> Option<FlowRow> {
+        let port = self.peer_relay.port.name.as_ref()?;
+        let pending = self.pending.lock().get(&vni).cloned();
+        let live = self.core.table.endpoints.get(vni).map(|endpoint| self.describe(endpoint.image()));
+        Some(FlowRow::new(port, &live.or(pending)?))
+    }
+
+    fn describe(&self, image: EndpointImage) -> StoredEndpoint {
+        let (table, epoch) = (&self.core.table, self.core.ledger.epoch);
         let owner = |account: &Arc<Account>| Owner {
             machine: account.machine(),
             key: account.key,
@@ -225,14 +206,14 @@ impl StoredEndpoints {
                 account: endpoint.as_ref().and_then(|endpoint| endpoint.account(number)).map(owner),
                 path: path.map(Into::into),
                 binds,
-                last_seen: now.to_wall(last_seen),
+                last_seen: epoch.stamp(last_seen),
                 received,
             }
         };
         StoredEndpoint {
             vni: image.vni,
             lamport_id: image.lamport_id,
-            server,
+            server: image.server.expose_text(),
             owner: image.owner.as_ref().map(owner),
             parties: image
                 .parties
@@ -240,8 +221,8 @@ impl StoredEndpoints {
                 .map(|key| (*key, table.find(key).and_then(|party| party.admitted_at())))
                 .collect(),
             leases: self.directory.leases(image.vni),
-            since: now.to_wall(image.since),
-            offered: now.to_wall(image.offered),
+            since: epoch.stamp(image.since),
+            offered: epoch.stamp(image.offered),
             sides: [side(0), side(1)],
         }
     }

@@ -18,7 +18,7 @@ use relayd_wireguard::{Hub, HubDrop, Member, Router};
 use serde::{Deserialize, Serialize};
 
 use super::udp::{Batch, Handler, PortSpec, ShardSocket, UdpEnv, UdpPort, UdpService, datagrams};
-use crate::base::flow_file::{Loaded, Now, StoredPath, WallTime};
+use crate::base::ledger::{FlowRow, Stamp, StoredPath};
 use crate::config::HubOptions;
 use crate::{Error, HubMember, NodeKey, Sessions, Stats, Traffic};
 
@@ -39,7 +39,7 @@ pub(crate) struct HubService {
 struct StoredSession {
     /// Each side's public key, its path, and the index that it sends to.
     sides: [(NodeKey, StoredPath, u32); 2],
-    expires: WallTime,
+    expires: Stamp,
 }
 
 impl HubService {
@@ -96,7 +96,7 @@ impl HubService {
         let admit = |(group, payer): &(String, Arc<Account>)| {
             let group = *groups
                 .get(group)
-                .filter(|_| core.blocks.refusal(&payer.who(), core.clock.now()).is_none())?;
+                .filter(|_| core.ledger.blocks.refusal(&payer.who(), core.clock.now()).is_none())?;
             Some(Member { key: *payer.key.as_bytes(), group, payer: payer.clone() })
         };
         let members: Vec<_> = self.members.lock().iter().filter_map(admit).collect();
@@ -118,33 +118,27 @@ impl HubService {
     }
 
     fn restore(&self) {
-        let now = Now::at(self.port.env.core.clock.now());
-        let loaded = self.port.file.as_ref().and_then(|file| file.load::<Vec<StoredSession>>(now));
-        let Some(Loaded { flows, is_stale: false }) = loaded else { return };
+        let core = &self.port.env.core;
+        let flows: Vec<StoredSession> =
+            self.port.name.iter().flat_map(|name| core.ledger.take_flows(name)).collect();
         let numbers = self.hub.numbers();
         let restore = |session: &&StoredSession| {
             let sides = session
                 .sides
                 .map(|(key, path, index)| Some((*numbers.get(key.as_bytes())?, path.into(), index)));
             let [Some(first), Some(second)] = sides else { return false };
-            self.hub.restore([first, second], now.to_moment(session.expires), now.moment)
+            self.hub.restore([first, second], core.ledger.epoch.moment(session.expires), core.clock.now())
         };
         let restored = flows.iter().filter(restore).count();
-        tracing::info!(restored, stored = flows.len(), "hub sessions carry on");
+        if !flows.is_empty() {
+            tracing::info!(restored, stored = flows.len(), "hub sessions carry on");
+        }
     }
 }
 
 /// Its name, or else its key as WireGuard writes it.
 pub(crate) fn member_name(who: &Who) -> String {
     who.key.filter(|_| who.machine.is_none()).map_or_else(|| who.name(), |key| key_text(key.as_bytes()))
-}
-
-fn stored(flow: &Flow, now: Now) -> Option<StoredSession> {
-    let side = |side: usize| match flow.legs[side].matches {
-        Match::WireGuardIndex(index) => Some((*flow.keys.get(side)?, flow.legs[side].path.into(), index)),
-        _ => None,
-    };
-    Some(StoredSession { sides: [side(0)?, side(1)?], expires: now.to_wall(flow.expires?) })
 }
 
 impl UdpService for HubService {
@@ -167,16 +161,13 @@ impl UdpService for HubService {
         })
     }
 
-    fn save(&self, is_last: bool) -> bool {
-        let core = &self.port.env.core;
-        let now = Now::at(core.clock.now());
-        let gather = || {
-            let sessions: Vec<_> =
-                core.table.flows.all().iter().filter_map(|flow| stored(flow, now)).collect();
-            let has_any = !sessions.is_empty();
-            (sessions, has_any)
+    fn row(&self, flow: &Flow) -> Option<FlowRow> {
+        let side = |side: usize| match flow.legs[side].matches {
+            Match::WireGuardIndex(index) => Some((*flow.keys.get(side)?, flow.legs[side].path.into(), index)),
+            _ => None,
         };
-        self.port.file.as_ref().is_some_and(|file| file.save(now, is_last, gather))
+        let expires = self.port.env.core.ledger.epoch.stamp(flow.expires?);
+        Some(FlowRow::new(self.port.name.as_ref()?, &StoredSession { sides: [side(0)?, side(1)?], expires }))
     }
 
     fn add_stats(&self, stats: &mut Stats) {

@@ -81,6 +81,9 @@ impl Reporter {
             charged: share.used(),
         };
         let map = self.map.lock().clone().map(|map| map.pinned(self.identity.pins().pop()));
+        let usage = self.derp.core.ledger.usage(self.derp.core.now());
+        let (key_rate, quotas) = (usage.rules.each_tenant.key_rate, usage.running_out());
+        drop(usage);
         Snapshot {
             at,
             facts: self.facts.clone(),
@@ -98,9 +101,13 @@ impl Reporter {
                 .iter()
                 .map(|&why| (why.label(), self.admin_refusals.get(why)))
                 .collect(),
-            key_rate: self.metering.limiter.rules().each_tenant.key_rate,
+            key_rate,
+            quotas,
+            store: self.derp.core.ledger.trouble(),
+            unlisted_keys: self.admission.unlisted_keys(),
+            turned_away: self.shares.turned_away.get(),
             rate_pauses: self.metering.pauses.get(),
-            usage_save_failures: self.metering.save_failures.get(),
+            usage_save_failures: self.derp.core.ledger.save_failures.get(),
             derp_url: map.as_ref().and_then(|map| map.url(self.identity.tls.is_some())),
             map,
             pin: self.identity.pins().first().map(|served| served.pin.clone()),
@@ -109,7 +116,7 @@ impl Reporter {
             needs_restart: self.needs_restart.lock().clone(),
             problems: self.problems.lock().clone(),
             advertised: self.udp.peer_relay.advertised(),
-            blocks: self.derp.core.blocks.list(at),
+            blocks: self.derp.core.ledger.blocks.list(at),
             kernel: self.udp.kernel.condition(),
             offloads: self.derp.core.offloads.describe(),
             room: self.shares.condition(self.identity.tls.is_some()),

@@ -6,9 +6,11 @@ use std::time::SystemTime;
 
 use relayd_common::Moment;
 use relayd_runtime::Driver;
+use relayd_sessions::ledger::Quota;
 use relayd_sessions::metering::ByteRate;
 use relayd_wire::status::{Block, Condition};
 
+use crate::base::ledger::Trouble;
 use crate::dataplane::derp::DerpCounts;
 use crate::{Addresses, DerpMap, NodeKey, Problem, Sessions, Stats};
 
@@ -43,6 +45,12 @@ pub(crate) struct Snapshot {
     pub admission_checks: Vec<(&'static str, &'static str, u64)>,
     pub admin_refusals: Vec<(&'static str, u64)>,
     pub key_rate: Option<ByteRate>,
+    /// Those that are used up, or nearly.
+    pub quotas: Vec<Quota>,
+    pub store: Trouble,
+    /// Those that a netmap has dropped, and those that none ever listed.
+    pub unlisted_keys: [Vec<String>; 2],
+    pub turned_away: u64,
     pub rate_pauses: u64,
     pub usage_save_failures: u64,
     /// The relay's own entry.

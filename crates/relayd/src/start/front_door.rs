@@ -52,7 +52,8 @@ impl FrontDoor {
         });
         runtime.shutdown_timeout(DRAIN);
         services.udp.kernel.finish();
-        services.metering.finish();
+        services.core.ledger.save(services.core.now());
+        services.core.ledger.close();
         #[cfg(feature = "tailnet")]
         services.tailnet.tailnets.finish();
         served
@@ -73,7 +74,7 @@ impl FrontDoor {
         tokio::spawn(vital(async move {
             loop {
                 tokio::time::sleep(LOOK).await;
-                kick::enforce(&services.derp, &services.udp);
+                kick::follow(&services.derp, &services.udp);
                 services.monitor.look();
             }
         }));

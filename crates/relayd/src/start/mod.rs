@@ -10,8 +10,9 @@ use std::net::TcpListener;
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use relayd_common::limits::memory::STARTUP_DESCRIPTORS;
+use relayd_common::limits::metering::{USAGE_ROWS, USAGE_ROWS_IN_MEMORY};
 use relayd_common::limits::shard::{EVENT_BACKLOG, MAX_FRONT_DOOR_THREADS};
 use relayd_common::limits::wireguard::FORWARDS;
 use relayd_common::offload::LiveOffloads;
@@ -27,8 +28,9 @@ pub(crate) use self::ports::check_ports;
 pub(crate) use self::threads::Running;
 use self::threads::thread_error;
 use crate::base::budget::Shares;
-use crate::base::core::{Core, FlowsChanged};
+use crate::base::core::Core;
 use crate::base::ktls::Offload;
+use crate::base::ledger::{FlowChanges, Ledger, Now, Room};
 use crate::base::metering::Metering;
 use crate::base::state_dir::StateDir;
 use crate::base::{listen, process};
@@ -43,12 +45,13 @@ use crate::dataplane::{Kernel, UdpServices};
 use crate::edge::front_door::Proxies;
 use crate::edge::site::{Bootstrap, Pages};
 use crate::flow_store::FlowStore;
+use crate::report::admin::Token;
 use crate::report::{Detail, Facts, Monitor, Reporter, varz};
 use crate::services::Services;
 use crate::{Addresses, Error};
 
 pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), Error> {
-    let Plan { config, policy, sources, mut identity, tailnets } = Plan::new(&settings)?;
+    let Plan { config, sources, mut identity, tailnets } = Plan::new(&settings)?;
     let shards = config.runtime.pins.len();
     if config.runtime.raise_file_limit {
         let _ = host::raise_file_limit();
@@ -76,21 +79,28 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
     conditions.extend(tls);
 
     let peers = Share::new(budget.peer_bytes);
+    let (clock, table) = (Clock::start(), Table::new(peers.clone(), budget.udp_sessions));
+    let state = StateDir::of(&config.state)?;
+    if state.is_none() && config.metering.rules.has_quota() {
+        tracing::warn!("there is no state directory, so a restart sets the month's usage back to zero");
+    }
+    let room = Room {
+        in_a_month: if state.is_some() { USAGE_ROWS } else { USAGE_ROWS_IN_MEMORY },
+        unsaved: budget.ledger_rows,
+    };
     let core = Arc::new(Core {
-        clock: Clock::start(),
-        table: Table::new(peers.clone(), budget.udp_sessions),
-        blocks: Default::default(),
+        ledger: Ledger::open(state.clone(), table.journal.clone(), room, Now::at(clock.now()))?,
+        clock,
+        table,
         driver,
         shards,
         offloads: Arc::new(LiveOffloads::new(config.offloads)),
         events: broadcast::Sender::new(EVENT_BACKLOG),
-        flows_changed: Arc::default(),
         stopping: running.stopping.clone(),
     });
-    core.table.flows.subscribe(Arc::<FlowsChanged>::downgrade(&core.flows_changed));
-    core.blocks.configure(config.metering.blocked.clone());
+    core.table.flows.subscribe(Arc::<FlowChanges>::downgrade(&core.ledger.flow_changes));
     let identity = Arc::new(identity);
-    let metering = Arc::new(Metering::new(policy, core.clone()));
+    let metering = Arc::new(Metering::new(&config.metering, budget.ledger_rows, core.clone()));
     // The clients of forwarded ports have a socket each, and get at most half of the descriptors.
     let forward_sockets = (budget.descriptors / 2).min(budget.udp_sessions);
     let set_aside = if config.forwards.is_empty() { 0 } else { forward_sockets };
@@ -104,8 +114,9 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         buffer_bytes: config.runtime.udp_buffer.unwrap_or(budget.udp_socket_bytes(forwarding_ports)),
         forward_sockets: Share::new(forward_sockets),
         borrowed_sockets: config.forwards.is_empty().then(|| shares.descriptors.clone()),
-        state: StateDir::of(&config.state)?,
-        host: config.identity.host.as_ref().map(ToString::to_string).unwrap_or_default(),
+        stored_as: state
+            .as_ref()
+            .map(|_| config.identity.host.as_ref().map(ToString::to_string).unwrap_or_default()),
     };
     let udp = Arc::new(UdpServices::bind(&config, &env)?);
     conditions.splice(..0, udp_buffers(&udp));
@@ -165,7 +176,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
     let services = Arc::new(Services {
         flow_store: FlowStore::new(core.clone(), udp.clone(), endpoints),
         monitor: Monitor::new(reporter.clone()),
-        admin_token: Arc::new(RwLock::new(admin.and_then(|admin| admin.token))),
+        admin_token: Arc::new(Token::new(admin.as_ref(), state)),
         #[cfg(feature = "tailnet")]
         tailnet: Arc::new(crate::control::tailnet::Handles {
             core: core.clone(),

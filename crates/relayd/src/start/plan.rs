@@ -6,7 +6,6 @@ use super::ports;
 use crate::Error;
 use crate::api::invalid;
 use crate::base::identity::Identity;
-use crate::base::metering::Policy;
 use crate::base::state_dir::StateDir;
 use crate::config::{Config, Settings};
 use crate::control::admission::Sources;
@@ -18,7 +17,6 @@ use crate::control::tailnet::Tailnets;
 /// The options, and what the files that they name hold.
 pub(crate) struct Plan {
     pub(super) config: Config,
-    pub(super) policy: Policy,
     pub(super) sources: Sources,
     pub(super) identity: Identity,
     pub(super) tailnets: Arc<Tailnets>,
@@ -28,7 +26,6 @@ impl Plan {
     pub fn new(settings: &Settings) -> Result<Self, Error> {
         let config = Config::parse(settings)?;
         ports::check_ports(&config)?;
-        let policy = Policy::load(&config.metering, &config.state)?;
         let sources = Sources::load(&config.admission, config.has_tailnets())?;
         // Last, because these two make the files that are missing.
         let identity = Identity::load(&config.identity, &config.state)?;
@@ -37,7 +34,7 @@ impl Plan {
         #[cfg(not(feature = "tailnet"))]
         let tailnets = Arc::new(Tailnets);
         check_not_left_open(&config, &sources)?;
-        Ok(Self { config, policy, sources, identity, tailnets })
+        Ok(Self { config, sources, identity, tailnets })
     }
 }
 

@@ -9,11 +9,11 @@ use relayd_common::limits::admin::{BODY_BYTES, CONNECTIONS};
 use serde_json::{Value, json};
 
 const ALLOCATE: &str = "POST /v1/peer-relay/endpoints";
-const LOCAL: &str = "Host: localhost";
+const LOCAL: &str = "Host: localhost\r\nAuthorization: Bearer sesame";
 
 fn builder() -> Builder {
     let any_port = "127.0.0.1:0".parse().unwrap();
-    Relay::builder().shards(1).admin(any_port).peer_relay(any_port)
+    Relay::builder().shards(1).admin(any_port).admin_token("sesame").peer_relay(any_port)
 }
 
 fn connect(relay: &Relay) -> TcpStream {
@@ -50,7 +50,7 @@ pub fn metrics(relay: &Relay) -> String {
 fn an_allocation_is_gos_server_endpoint_and_shows_everywhere() {
     let relay = builder().start().unwrap();
     // The type that `curl -d` gives its body.
-    let headers = "Host: 127.0.0.1:9340\r\nContent-Type: application/x-www-form-urlencoded";
+    let headers = &format!("{LOCAL}\r\nContent-Type: application/x-www-form-urlencoded");
     let (status, body) = ask(&relay, ALLOCATE, headers, &pair());
     let same = relay.allocate(keys()[0], keys()[1]).unwrap();
     let expected = json!({
@@ -81,7 +81,8 @@ fn a_wrong_request_is_told_why() {
     assert_eq!(relay.stats().peer_relay_endpoints, 0);
 
     let any_port = "127.0.0.1:0".parse().unwrap();
-    let without_peer_relay = Relay::builder().shards(1).admin(any_port).stun(any_port).start().unwrap();
+    let without_peer_relay =
+        Relay::builder().shards(1).admin(any_port).admin_token("sesame").stun(any_port).start().unwrap();
     assert_eq!(ask(&without_peer_relay, ALLOCATE, LOCAL, &pair()).0, 503);
 }
 
@@ -98,33 +99,50 @@ fn a_web_page_cannot_drive_it() {
         "Host: localhost:9340\r\nSec-Fetch-Site: cross-site",
         "Host: localhost:9340\r\nSec-Fetch-Site: same-site",
     ] {
-        assert_eq!(ask(&relay, ALLOCATE, headers, &pair()).0, 403, "{headers}");
-        assert_eq!(ask(&relay, "GET /v1/sessions", headers, "").0, 403, "{headers}");
+        assert_eq!(ask(&relay, ALLOCATE, headers, &pair()).0, 401, "{headers}");
+        assert_eq!(ask(&relay, "GET /metrics", headers, "").0, 403, "{headers}");
     }
     assert_eq!(relay.stats().peer_relay_endpoints, 0);
-    assert!(metrics(&relay).contains("relayd_admin_refusals_total{reason=\"browser\"} 16\n"));
+    assert!(metrics(&relay).contains("relayd_admin_refusals_total{reason=\"browser\"} 8\n"));
     for headers in ["Host: [::1]:1\r\nOrigin: http://[::1]:1", "Host: LOCALHOST\r\nSec-Fetch-Site: none"] {
-        assert_eq!(ask(&relay, "GET /v1/sessions", headers, "").0, 200, "{headers}");
+        assert_eq!(ask(&relay, "GET /metrics", headers, "").0, 200, "{headers}");
     }
 }
 
 #[test]
-fn a_token_guards_all_but_health() {
-    let relay = builder().admin_token("sesame").start().unwrap();
-    let status =
-        |line, credentials| ask(&relay, line, &format!("Host: a.test\r\nAuthorization: {credentials}"), "").0;
-    for wrong in ["", "Bearer", "Bearer sesam", "Bearer sesame2", "Basic sesame", "sesame"] {
-        let statuses =
-            ["GET /metrics", "GET /v1/sessions", ALLOCATE, "GET /healthz"].map(|line| status(line, wrong));
-        assert_eq!(statuses, [401, 401, 401, 200], "{wrong}");
+fn a_token_guards_all_but_health_and_metrics_also_when_none_is_set() {
+    let state = tempfile::tempdir().unwrap();
+    let unset = Relay::builder().shards(1).admin(([127, 0, 0, 1], 0).into()).stun(([127, 0, 0, 1], 0).into());
+    let mut tokens = Vec::new();
+    for builder in
+        [builder(), unset.clone(), unset.clone().state_dir(state.path()), unset.state_dir(state.path())]
+    {
+        let relay = builder.start().unwrap();
+        let status = |line, credentials: &str| {
+            ask(&relay, line, &format!("Host: localhost\r\nAuthorization: {credentials}"), "").0
+        };
+        for wrong in ["", "Bearer", "Bearer sesam", "Bearer sesame2", "Basic sesame", "sesame"] {
+            let guarded = [
+                "GET /v1/sessions",
+                "GET /v1/status",
+                "GET /v1/usage",
+                "POST /v1/kick",
+                "POST /v1/guests",
+                ALLOCATE,
+            ];
+            assert_eq!(guarded.map(|line| status(line, wrong)), [401; 6], "{wrong}");
+            assert_eq!(["GET /metrics", "GET /healthz"].map(|line| status(line, wrong)), [200; 2]);
+        }
+        tokens.extend(relay.admin_token());
+        assert_eq!(status("GET /v1/sessions", &format!("bearer {}", tokens.last().unwrap())), 200);
     }
-    assert_eq!(status("GET /metrics", "bearer sesame"), 200);
+    let stored = std::fs::read_to_string(state.path().join("admin.token")).unwrap();
+    assert!(tokens[0] == "sesame" && tokens[1] != stored.trim() && tokens[2..] == [stored.trim(); 2]);
 }
 
 #[test]
-fn it_does_not_start_unguarded_or_with_an_unusable_token() {
-    let public = builder().admin("192.0.2.1:0".parse().unwrap());
-    for builder in [public.clone(), public.admin_token(""), builder().admin_token("open\nsesame")] {
+fn it_does_not_start_with_an_unusable_token() {
+    for builder in [builder().admin_token(""), builder().admin_token("open\nsesame")] {
         let error = builder.start().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Invalid);
         assert!(error.to_string().contains("token") && !error.to_string().contains("sesame"), "{error}");

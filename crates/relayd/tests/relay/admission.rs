@@ -233,3 +233,18 @@ fn a_tenant_given_as_an_argument_leaves_the_source_as_it_is() {
         builder().tenant_keys_file("staff", path).tenant_verify_url("guests", &server.url).start().unwrap();
     assert_eq!([&listed, &verified].map(|key| apply(&relay, key)), ["vouched staff", "vouched guests"]);
 }
+
+#[test]
+fn a_relay_that_others_can_reach_must_say_who_may_use_it() {
+    let proxied = builder().trusted_proxy("127.0.0.1").proxy_header(relayd::ProxyHeader::XRealIp);
+    let everywhere = builder().derp(([0, 0, 0, 0], 0).into());
+    for reachable in [builder().hostname("relay.test"), everywhere, proxied, builder().public_derp_port(443)]
+    {
+        assert!(reachable.check().unwrap_err().to_string().contains("admit-anyone = true"));
+        reachable.clone().admit_anyone(true).check().unwrap();
+        reachable.verify_url("http://127.0.0.1:1").check().unwrap();
+    }
+    for local in [builder(), builder().hostname("localhost"), builder().hostname("::1")] {
+        local.check().unwrap();
+    }
+}

@@ -109,12 +109,12 @@ fn large_logins_share_one_bound_and_a_small_one_gets_past_them() {
 
 #[test]
 fn admin_answers_that_nobody_reads_are_charged() {
-    let relay = small().tls(Tls::Off).start().unwrap();
+    let relay = small().tls(Tls::Off).admin_token("sesame").start().unwrap();
     let _clients: Vec<_> = (0..370).map(|_| Client::log_in(&relay)).collect();
     let unread = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
     unread.set_recv_buffer_size(4096).unwrap();
     unread.connect(&relay.addresses().admin.unwrap().into()).unwrap();
-    (&unread).write_all(b"GET /v1/sessions HTTP/1.0\r\n\r\n").unwrap();
+    (&unread).write_all(b"GET /v1/sessions HTTP/1.0\r\nAuthorization: Bearer sesame\r\n\r\n").unwrap();
     wait_until("the charge", || share(&relay, "admin")[1] > 50_000);
     (&unread).read_to_end(&mut Vec::new()).unwrap();
     wait_until("its return", || share(&relay, "admin")[1] == 0);

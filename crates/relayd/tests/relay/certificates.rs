@@ -80,10 +80,15 @@ fn acme_checks_its_settings_and_starts_while_the_authority_is_silent() {
     let acme = Acme::new()
         .directory(format!("https://{}/directory", silent.local_addr().unwrap()))
         .directory_ca(keys.path().join("127.0.0.1.crt"));
-    let with = |acme: Acme| builder().hostname("relay.test").state_dir(state.path()).tls(Tls::Acme(acme));
+    let with = |acme: Acme| {
+        builder().admit_anyone(true).hostname("relay.test").state_dir(state.path()).tls(Tls::Acme(acme))
+    };
     for (wrong, cause) in [
         (builder().state_dir(state.path()).tls(Tls::Acme(acme.clone())), "needs a hostname"),
-        (builder().hostname("relay.test").tls(Tls::Acme(acme.clone())), "needs a state directory"),
+        (
+            builder().admit_anyone(true).hostname("relay.test").tls(Tls::Acme(acme.clone())),
+            "needs a state directory",
+        ),
         (with(acme.clone().directory("http://127.0.0.1:1/directory")), "not a URL such as https://"),
         (with(acme.clone().directory_ca(keys.path().join("absent"))), "absent"),
         (with(acme.clone().external_account("id", "secret!")), "not base64"),

@@ -21,7 +21,7 @@ fn address(text: &str) -> SocketAddr {
 }
 
 fn builder(state: &Path) -> Builder {
-    Relay::builder().derp(address("127.0.0.1:0")).shards(1).state_dir(state)
+    Relay::builder().admit_anyone(true).derp(address("127.0.0.1:0")).shards(1).state_dir(state)
 }
 
 fn pin(relay: &Relay) -> Option<String> {
@@ -75,7 +75,7 @@ fn the_key_and_the_pin_survive_a_restart_in_private_files() {
     assert_eq!(fs::metadata(&state).unwrap().mode() & 0o777, 0o700);
     let modes: Vec<_> =
         fs::read_dir(&state).unwrap().map(|f| f.unwrap().metadata().unwrap().mode() & 0o777).collect();
-    assert_eq!(modes, [0o600; 3]);
+    assert_eq!(modes, [0o600; 5]);
 }
 
 #[test]
@@ -103,9 +103,12 @@ fn a_change_of_hostname_loses_no_pin() {
 }
 
 #[test]
-fn relays_that_start_together_agree_on_one_identity() {
+fn processes_that_make_the_files_together_agree_on_one_identity() {
     let state = tempdir().unwrap();
-    let start = || builder(state.path()).start().map(|relay| (relay.key(), pin(&relay))).unwrap();
+    let start = || {
+        builder(state.path()).prepare().unwrap();
+        ["derp.key", "self-signed.pem"].map(|name| fs::read(state.path().join(name)).unwrap())
+    };
     let identities =
         std::thread::scope(|scope| [(); 4].map(|()| scope.spawn(start)).map(|t| t.join().unwrap()));
     assert!(identities.iter().all(|identity| *identity == identities[0]));
@@ -137,7 +140,7 @@ fn a_newer_format_and_a_broken_link_are_refused() {
     let refusal = || builder(state.path()).start().unwrap_err().to_string();
     symlink("/nonexistent/key", state.path().join("derp.key")).unwrap();
     assert!(refusal().contains("cannot read"));
-    fs::write(state.path().join("format"), "2\n").unwrap();
+    fs::write(state.path().join("format"), "3\n").unwrap();
     assert!(refusal().contains("newer relayd"));
 }
 
@@ -148,7 +151,7 @@ fn what_a_killed_writer_left_is_harmless() {
         fs::write(state.path().join(draft), "half").unwrap();
     }
     assert_eq!(pin_of(builder(state.path())), pin_of(builder(state.path())));
-    assert_eq!(fs::read_dir(state.path()).unwrap().count(), 3);
+    assert_eq!(fs::read_dir(state.path()).unwrap().count(), 5);
 }
 
 #[test]

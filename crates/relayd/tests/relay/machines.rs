@@ -51,20 +51,33 @@ fn usage_is_counted_without_a_limit_and_outlasts_restarts_and_keys() {
 }
 
 #[test]
-fn a_damaged_file_of_machines_is_kept_and_stops_nothing() {
+fn a_damaged_ledger_is_kept_and_listed_and_stops_nothing() {
     let directory = tempfile::tempdir().unwrap();
     let (builder, [laptop, _, server]) = with_keys(directory.path());
     let send = || {
         let relay = builder.clone().start().unwrap();
         Client::log_in_as(&relay, &laptop).pass(&mut Client::log_in_as(&relay, &server), &[1; 1000]);
         wait_until("the usage", || used(&relay, "laptop") == 1037);
+        Vec::from_iter(relay.problems().iter().map(|problem| problem.kind))
     };
-    send();
-    let mut files = fs::read_dir(directory.path().join("state")).unwrap().map(|entry| entry.unwrap().path());
-    let file = files.find(|path| path.to_str().unwrap().contains("/usage.2")).unwrap();
-    fs::write(&file, "{").unwrap();
-    send();
-    assert_eq!(fs::read_to_string(file).unwrap(), "{");
+    assert!(send().is_empty());
+    fs::write(directory.path().join("state/ledger.db"), "{").unwrap();
+    assert_eq!(send(), ["ledger_damaged"]);
+    assert_eq!(fs::read_to_string(directory.path().join("state/ledger.db.damaged-1")).unwrap(), "{");
+}
+
+#[test]
+fn a_kick_outlasts_a_restart_and_a_second_relay_is_refused() {
+    let directory = tempfile::tempdir().unwrap();
+    let (builder, [laptop, ..]) = with_keys(directory.path());
+    let first = builder.clone().start().unwrap();
+    first.kick("laptop", Duration::from_secs(590)).unwrap();
+    assert!(
+        builder.clone().start().unwrap_err().to_string().contains("give this one its own with state-dir")
+    );
+    builder.check().unwrap();
+    first.shutdown();
+    assert!(refusal(&builder.start().unwrap(), &laptop).contains("for the next 10 min"));
 }
 
 #[test]

@@ -51,7 +51,12 @@ fn admission_and_sessions_see_the_client_of_a_proxy_header() {
 #[test]
 fn a_forwarding_header_counts_only_from_a_trusted_range() {
     for (range, seen) in [("127.0.0.1", "203.0.113.7"), ("10.0.0.0/8", "127.0.0.1")] {
-        let relay = builder().trusted_proxy(range).proxy_header(ProxyHeader::Forwarded).start().unwrap();
+        let relay = builder()
+            .admit_anyone(true)
+            .trusted_proxy(range)
+            .proxy_header(ProxyHeader::Forwarded)
+            .start()
+            .unwrap();
         let _client = log_in(&relay, &[], b"", "Forwarded: for=203.0.113.7\r\nX-Real-IP: 192.0.2.9\r\n");
         assert_eq!(relay.sessions().clients[0].address.ip().to_string(), seen);
     }

@@ -71,7 +71,7 @@ fn datagrams_over_the_rate_are_dropped_but_disco_passes() {
 }
 
 #[test]
-fn over_quota_clients_are_told_and_only_disco_passes_on_either_protocol() {
+fn over_quota_clients_are_told_and_only_disco_over_derp_passes() {
     let (relay, [left, right]) = with_udp(Limits::new().monthly_quota(3000));
     let (mut a, mut b) = (Client::log_in(&relay), Client::log_in(&relay));
     left.pass(&right, &[1; 2000]);
@@ -83,8 +83,11 @@ fn over_quota_clients_are_told_and_only_disco_passes_on_either_protocol() {
     a.pass(&mut b, &disco());
     a.ping();
     left.socket.send(&left.data_datagram(b"data")).unwrap();
-    left.pass(&right, &disco());
-    assert_eq!(["derp", "peer_relay"].map(|service| relay.stats().dropped(service, "over_quota")), [1, 1]);
+    // Its pings must fail too, or the client would stay on a path that carries nothing.
+    left.socket.send(&left.data_datagram(&disco())).unwrap();
+    wait_until("the drops", || {
+        ["derp", "peer_relay"].map(|service| relay.stats().dropped(service, "over_quota")) == [1, 2]
+    });
 
     (0..1000).for_each(|_| a.send(b.key, &disco()));
     a.ping();
@@ -140,19 +143,13 @@ fn usage_outlasts_a_restart_but_not_the_month() {
 }
 
 #[test]
-fn a_damaged_or_newer_usage_file_stops_the_start_and_is_kept() {
-    let state = tempfile::tempdir().unwrap();
-    let file = state.path().join("usage.json");
-    for (text, phrase) in [
-        ("", "is damaged"),
-        (r#"{"format":1,"year":2026,"month":1,"byt"#, "is damaged"),
-        (r#"{"format":1,"year":2026,"month":13,"bytes":1,"tenants":{}}"#, "is damaged"),
-        (r#"{"format":2}"#, "a newer relayd"),
-    ] {
-        fs::write(&file, text).unwrap();
-        let error = with_quota(state.path(), 1000).start().unwrap_err();
-        assert!(error.kind() == ErrorKind::Storage && error.to_string().contains(phrase), "{error}");
-        assert_eq!(fs::read_to_string(&file).unwrap(), text);
+fn the_operator_is_warned_at_nine_tenths() {
+    let relay = builder().limits(Limits::new().monthly_quota(2200)).start().unwrap();
+    let (mut a, mut b) = (Client::log_in(&relay), Client::log_in(&relay));
+    for problems in [&[][..], &["quota_nearly_used"]] {
+        a.pass(&mut b, &[1; 1000]);
+        a.ping();
+        assert_eq!(Vec::from_iter(relay.problems().iter().map(|problem| problem.kind)), problems);
     }
 }
 
@@ -160,7 +157,7 @@ fn a_damaged_or_newer_usage_file_stops_the_start_and_is_kept() {
 fn a_disk_that_takes_no_writes_stops_no_traffic_and_loses_no_count() {
     let state = tempfile::tempdir().unwrap();
     // Unlike a permission, this stops root too.
-    let obstacle = state.path().join(".usage.json.tmp");
+    let obstacle = state.path().join(".ledger.db.tmp");
     fs::create_dir(&obstacle).unwrap();
     let relay = with_quota(state.path(), 1 << 30).admin(([127, 0, 0, 1], 0).into()).start().unwrap();
     let (mut a, mut b) = (Client::log_in(&relay), Client::log_in(&relay));
@@ -169,6 +166,7 @@ fn a_disk_that_takes_no_writes_stops_no_traffic_and_loses_no_count() {
         !crate::admin::metrics(&relay).contains("relayd_usage_save_failures_total 0")
     });
     a.pass(&mut b, &[1; 1000]);
+    assert_eq!(relay.problems()[0].kind, "ledger_not_stored");
     fs::remove_dir(obstacle).unwrap();
     drop((a, b, relay));
     assert_eq!(with_quota(state.path(), 1 << 30).start().unwrap().stats().usage.bytes, 2 * 1037);

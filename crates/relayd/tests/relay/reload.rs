@@ -63,7 +63,15 @@ fn a_reload_applies_addresses_proxies_certificate_paths_and_the_token() {
         let maker =
             builder().tls(Tls::FilesOrSelfSigned { cert: cert.clone(), key: key.clone() }).start().unwrap();
         let pin = maker.derp_map().unwrap().pin().unwrap().to_owned();
-        (builder().admin(any).admin_token(name).peer_relay(any).tls(Tls::Files { cert, key }), pin)
+        (
+            builder()
+                .admit_anyone(true)
+                .admin(any)
+                .admin_token(name)
+                .peer_relay(any)
+                .tls(Tls::Files { cert, key }),
+            pin,
+        )
     });
     let relay = old.0.advertise("192.0.2.1:1").start().unwrap();
     let mut early = Client::log_in(&relay);

@@ -21,9 +21,14 @@ fn in_state(state: &Path) -> Builder {
     Relay::builder().shards(2).state_dir(state)
 }
 
-fn flows_file(state: &Path) -> Option<PathBuf> {
-    let mut paths = fs::read_dir(state).unwrap().map(|entry| entry.unwrap().path());
-    paths.find(|path| path.file_name().unwrap().to_str().unwrap().starts_with("flows."))
+fn ledger(state: &Path) -> PathBuf {
+    state.join("ledger.db")
+}
+
+fn copy(from: &Path, to: &Path) {
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
+    }
 }
 
 fn pair(relay: &Relay) -> [Peer; 2] {
@@ -46,7 +51,7 @@ fn an_endpoint_carries_on_and_nothing_from_before_gains_power() {
     moved.socket.send(&moved.bind_datagram()).unwrap();
     let old_answer = moved.answer_datagram();
     relay.shutdown();
-    assert_eq!(fs::metadata(flows_file(state.path()).unwrap()).unwrap().mode() & 0o777, 0o600);
+    assert_eq!(fs::metadata(ledger(state.path())).unwrap().mode() & 0o777, 0o600);
 
     let relay = start();
     wait_until("the endpoint", || relay.stats().peer_relay_endpoints == 1);
@@ -72,31 +77,24 @@ fn an_endpoint_carries_on_and_nothing_from_before_gains_power() {
 }
 
 #[test]
-fn a_damaged_stale_or_newer_file_costs_the_flows_and_not_the_start() {
+fn damaged_or_stale_rows_cost_the_flows_and_not_the_start() {
     let state = tempdir().unwrap();
     let start = || in_state(state.path()).peer_relay(address(2)).start().unwrap();
     pair(&start());
-    let path = flows_file(state.path()).unwrap();
-    let good = fs::read_to_string(&path).unwrap();
-    let edited = |pointer: &str, value: u64| {
-        let mut file: serde_json::Value = serde_json::from_str(&good).unwrap();
-        *file.pointer_mut(pointer).unwrap() = value.into();
-        file.to_string()
-    };
-    let wrong = [
-        good[..good.len() / 2].to_owned(),
-        edited("/format", 2),
-        edited("/written", 1),
-        edited("/written", u64::MAX),
-        edited("/flows/endpoints/0/sides/0/last_seen", 1),
-        edited("/flows/endpoints/0/server", 9),
-    ];
-    for text in wrong {
-        fs::write(&path, &text).unwrap();
+    let good = fs::read(ledger(state.path())).unwrap();
+    for edit in [
+        "UPDATE flows SET state = substr(state, 1, 99)",
+        "UPDATE flows SET state = json_set(state, '$.sides[0].last_seen', 1)",
+        "UPDATE flows SET state = json_set(state, '$.server', 'none')",
+        "UPDATE relay SET value = json_set(value, '$.wall', 1) WHERE name = 'clock'",
+        "UPDATE relay SET value = json_set(value, '$.wall', 1 << 62) WHERE name = 'clock'",
+    ] {
+        fs::write(ledger(state.path()), &good).unwrap();
+        rusqlite::Connection::open(ledger(state.path())).unwrap().execute_batch(edit).unwrap();
         let relay = start();
         let [a, b] = pair(&relay);
         a.pass(&b, b"anew");
-        assert_eq!(relay.stats().peer_relay_endpoints, 1, "{text}");
+        assert_eq!(relay.stats().peer_relay_endpoints, 1, "{edit}");
     }
 }
 
@@ -104,12 +102,20 @@ fn a_damaged_stale_or_newer_file_costs_the_flows_and_not_the_start() {
 fn a_change_is_stored_while_it_runs_and_another_relay_takes_none_of_it() {
     let state = tempdir().unwrap();
     let first = in_state(state.path()).peer_relay(address(3)).start().unwrap();
-    let [a, _] = pair(&first);
-    let own = a.socket.local_addr().unwrap().to_string();
-    wait_until("the file", || {
-        flows_file(state.path()).is_some_and(|path| fs::read_to_string(path).unwrap().contains(&own))
+    let [a, b] = pair(&first);
+    let own = [&a, &b].map(|peer| peer.socket.local_addr().unwrap().to_string());
+    // A copy is what a crash would leave.
+    let crashed = tempdir().unwrap();
+    wait_until("the row", || {
+        copy(state.path(), crashed.path());
+        let stored = rusqlite::Connection::open(ledger(crashed.path()))
+            .and_then(|db| db.query_row("SELECT state FROM flows", [], |row| row.get::<_, String>(0)));
+        stored.is_ok_and(|stored| own.iter().all(|address| stored.contains(address)))
     });
     first.shutdown();
+    let again = in_state(crashed.path()).peer_relay(address(3)).start().unwrap();
+    wait_until("the endpoint", || again.stats().peer_relay_endpoints == 1);
+    again.shutdown();
     for other in [
         in_state(state.path()).peer_relay(address(4)),
         in_state(state.path()).peer_relay(address(3)).hostname("b.test"),
@@ -133,10 +139,10 @@ fn a_hub_session_lasts_over_restarts_and_reloads_for_as_long_as_its_members_do()
     assert_eq!(relay.reconfigure(with(&[4, 1, 2])).unwrap().changed, ["wireguard_peer"]);
     pass(&a, &b, data(200, 2));
     relay.shutdown();
-    let stored = fs::read(flows_file(state.path()).unwrap()).unwrap();
+    let stored = fs::read(ledger(state.path())).unwrap();
     assert_eq!(with(&[1, 3]).start().unwrap().stats().wireguard_hub_sessions, 0);
 
-    fs::write(flows_file(state.path()).unwrap(), stored).unwrap();
+    fs::write(ledger(state.path()), stored).unwrap();
     let relay = with(&[1, 2]).start().unwrap();
     pass(&a, &b, data(200, 3));
     assert!(relay.reload(with(&[1, 3])).unwrap().is_empty());
@@ -209,9 +215,9 @@ fn forwards_that_share_a_port_keep_their_own_sessions_and_a_wider_address_waits_
     assert_eq!(receive(&client), data(2, 1));
 }
 
-/// The files are as release 73052b1 wrote them, but for the year of the usage, which must not be over.
+/// The files are as that release wrote them, but for the year of the usage.
 #[test]
-fn a_state_directory_of_format_1_opens_whole_and_stays_as_it_is() {
+fn a_state_directory_of_73052b1_opens_whole() {
     let state = tempdir().unwrap();
     let originals = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/relay/format-1")).unwrap();
     let files: Vec<_> = originals
@@ -231,10 +237,67 @@ fn a_state_directory_of_format_1_opens_whole_and_stays_as_it_is() {
         relay.derp_map().unwrap().pin(),
         Some("sha256-raw:b7d5107cec82a9901c0e54d06e309dac694f7cfe02f9f161c3732da6195cc9ff")
     );
-    assert_eq!(relay.stats().usage.bytes, 38799);
+    assert_eq!(sent(&relay, "9999-12"), [("(unattributed)".into(), 38799)]);
     pair(&relay);
     relay.shutdown();
-    files
-        .iter()
-        .for_each(|(name, bytes)| assert!(fs::read(state.path().join(name)).unwrap() == *bytes, "{name:?}"));
+    for (name, bytes) in
+        files.iter().filter(|(name, _)| !["format", "usage.json"].contains(&name.to_str().unwrap()))
+    {
+        assert!(fs::read(state.path().join(name)).unwrap() == *bytes, "{name:?}");
+    }
+}
+
+fn sent(relay: &Relay, month: &str) -> Vec<(String, u64)> {
+    let mut sums = std::collections::BTreeMap::new();
+    for row in relay.usage(Some(month)).unwrap() {
+        *sums.entry(row.machine.name().to_owned()).or_default() += row.bytes.values().sum::<u64>();
+    }
+    sums.into_iter().collect()
+}
+
+/// The files are as that release wrote them when it was killed. The test moves their times up to now.
+#[test]
+fn a_state_directory_of_f0fbf0b_opens_whole_with_its_flows() {
+    let state = tempdir().unwrap();
+    copy(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/relay/format-1-flows").as_ref(), state.path());
+    let old_files = || {
+        let paths = fs::read_dir(state.path()).unwrap().map(|entry| entry.unwrap().path());
+        Vec::from_iter(paths.filter(|path| path.extension().is_some_and(|kind| kind == "json")))
+    };
+    fn shift(value: &mut serde_json::Value, millis: u64) {
+        for (name, value) in value.as_object_mut().into_iter().flatten() {
+            match value.as_u64() {
+                Some(time) if ["written", "since", "offered", "last_seen", "expires"].contains(&&**name) => {
+                    *value = (time + millis).into()
+                }
+                _ => shift(value, millis),
+            }
+        }
+        value.as_array_mut().into_iter().flatten().for_each(|value| shift(value, millis));
+    }
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
+    for path in old_files() {
+        let mut file: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        let age = file["written"].as_u64().map_or(0, |written| now - written);
+        shift(&mut file, age);
+        fs::write(path, file.to_string()).unwrap();
+    }
+    let builder = hub(state.path(), 21, &[1, 2])
+        .peer_relay(address(20))
+        .wireguard_forward(address(22), address(23).to_string());
+    for _restart in 0..2 {
+        let relay = builder.clone().start().unwrap();
+        wait_until("the endpoint", || relay.stats().peer_relay_endpoints == 1);
+        let sessions = relay.sessions();
+        assert!(sessions.endpoints[0].sides.iter().all(|side| side.address.is_some()));
+        let mut services = Vec::from_iter(sessions.flows.iter().map(|flow| flow.service));
+        services.sort();
+        assert_eq!(services, ["wireguard_forward", "wireguard_hub"]);
+        assert_eq!(
+            Vec::from_iter(sent(&relay, "2026-12").into_iter().map(|(_, bytes)| bytes)),
+            [508, 400, 200, 200]
+        );
+        wait_until("the old files to go", || old_files().is_empty());
+        assert!(relay.problems().is_empty());
+    }
 }

@@ -62,6 +62,8 @@ fn admission(mut builder: Builder, flags: &Flags) -> Builder {
         builder = builder.verify_url(url).fail_open(flags.is_on("verify-client-url-fail-open"));
     }
     let refused: Vec<String> = list(flags.text("disallow-app-names")).into_iter().map(String::from).collect();
+    let has_check =
+        flags.is_on("verify-clients") || flags.optional("verify-client-url").is_some() || !refused.is_empty();
     if !refused.is_empty() {
         builder = builder.admission(move |applicant| {
             std::future::ready(match applicant.app_name.is_some_and(|name| refused.contains(&name)) {
@@ -70,7 +72,8 @@ fn admission(mut builder: Builder, flags: &Flags) -> Builder {
             })
         });
     }
-    builder.require_all_checks(true)
+    // derper is open unless a flag says otherwise.
+    builder.require_all_checks(true).admit_anyone(!has_check)
 }
 
 fn mesh(builder: Builder, flags: &Flags) -> Result<Builder, String> {

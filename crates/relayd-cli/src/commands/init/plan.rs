@@ -9,8 +9,7 @@ use relayd_common::is_private;
 use super::questions::Terminal;
 use crate::config::Layer;
 use crate::config::file::Contents;
-use crate::values::text;
-use crate::values::variables::{AUTH_KEY_VARIABLE, variable};
+use crate::values::{auth_key, text};
 
 pub const TAILSCALE: &str = "https://controlplane.tailscale.com";
 const ADMISSION: [&str; 4] = ["control-url", "allow-keys-file", "verify-url", "tailscaled-socket"];
@@ -58,7 +57,7 @@ impl Plan {
     ) -> Result<Self, String> {
         let mut key = match first(&given, "auth-key-file") {
             Some(path) => Some(text::read(Path::new(&path))?),
-            None => variable(AUTH_KEY_VARIABLE).map(|key| key.to_string_lossy().into_owned()),
+            None => auth_key::from_variables()?.and_then(|(_, key)| key),
         };
         let mut draft = Draft { options: given, existing };
         // The service may not be able to read the file that was given, so it gets a copy.

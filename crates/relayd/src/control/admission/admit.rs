@@ -37,7 +37,9 @@ impl Admission {
                     Decision::Admit(pass) => Some(pass),
                     Decision::Refuse { why } => {
                         if findings.iter().any(|finding| finding.is_unlisted_by_tailnets()) {
-                            self.refused.lock().note(&applicant, self.core.clock.now());
+                            let was_admitted = self.dropped.lock().has(&applicant.key);
+                            let refused = if was_admitted { &self.dropped } else { &self.unknown };
+                            refused.lock().note(&applicant, self.core.clock.now());
                         }
                         return Err(why);
                     }
@@ -50,7 +52,8 @@ impl Admission {
                 ticket.grant(pass)
             };
             if self.derp.follow_tenant(account, grant) {
-                self.refused.lock().forget(&applicant.key);
+                self.dropped.lock().forget(&applicant.key);
+                self.unknown.lock().forget(&applicant.key);
                 let refusal = self.block(account).filter(|_| !is_exempt);
                 return refusal.map_or(Ok(ticket), Err);
             }
@@ -59,6 +62,6 @@ impl Admission {
 
     /// The words of the refusal, if the account is blocked.
     fn block(&self, account: &Account) -> Option<String> {
-        self.core.blocks.refusal(&account.who(), self.core.clock.now())
+        self.core.ledger.blocks.refusal(&account.who(), self.core.clock.now())
     }
 }

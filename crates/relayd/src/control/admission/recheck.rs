@@ -96,6 +96,9 @@ async fn recheck(admission: Arc<Admission>, account: Arc<Account>) {
                 {
                     let machine = account.machine().map(tracing::field::display);
                     tracing::info!(%key, machine, %address, ?why, "client revoked");
+                    if pass.admitted_by == AdmittedBy::Netmap {
+                        admission.dropped.lock().note(&applicant, admission.core.clock.now());
+                    }
                     carry_out(&admission, &key, &revocation);
                 }
             }

@@ -27,6 +27,10 @@ impl Refused {
         self.0.push_front(Entry { key, address, count: before.saturating_add(1), latest: now });
     }
 
+    pub fn has(&self, key: &NodeKey) -> bool {
+        self.0.iter().any(|entry| entry.key == *key)
+    }
+
     pub fn forget(&mut self, key: &NodeKey) {
         self.0.retain(|entry| entry.key != *key);
     }

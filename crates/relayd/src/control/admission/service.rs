@@ -24,7 +24,9 @@ pub(crate) struct Admission {
     sources: RwLock<Arc<Sources>>,
     pub(super) replaced: Notify,
     pub(super) guests: Mutex<BTreeSet<NodeKey>>,
-    pub(super) refused: Mutex<Refused>,
+    /// Keys that were admitted until a netmap dropped them, and keys that never were, which anyone can make up.
+    pub(super) dropped: Mutex<Refused>,
+    pub(super) unknown: Mutex<Refused>,
     /// One for each [`Kind`].
     pub(super) outcomes: Vec<Tally<Outcome>>,
 }
@@ -44,7 +46,8 @@ impl Admission {
             sources: RwLock::new(Arc::new(sources)),
             replaced: Notify::new(),
             guests: Mutex::default(),
-            refused: Mutex::default(),
+            dropped: Mutex::default(),
+            unknown: Mutex::default(),
             outcomes: Kind::ALL.iter().map(|_| Tally::default()).collect(),
         })
     }
@@ -63,9 +66,14 @@ impl Admission {
         })
     }
 
-    /// The keys that keep trying to log in, and that no tailnet lists.
-    pub fn unlisted_keys(&self) -> Vec<(NodeKey, std::net::SocketAddr)> {
-        self.refused.lock().persistent(self.core.clock.now())
+    /// The keys that keep trying to log in and that no tailnet lists, each with its address: those that one did
+    /// list, and the rest.
+    pub fn unlisted_keys(&self) -> [Vec<String>; 2] {
+        [&self.dropped, &self.unknown].map(|refused| {
+            let keys = refused.lock().persistent(self.core.clock.now()).into_iter();
+            let unlisted = keys.filter(|(key, _)| self.directory.tenant_of(key).is_none());
+            unlisted.map(|(key, address)| format!("{key} from {}", address.ip())).collect()
+        })
     }
 
     pub fn verifiers_down(&self) -> Vec<String> {

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use relayd_common::limits::allocator::{KEY_BUCKETS, REQUESTS, REQUESTS_PER_KEY};
 use relayd_common::limits::node::DENIALS_OPENED;
 use relayd_common::{Bucket, Reason};
-use relayd_sessions::{Account, AdmittedBy, EndpointEnd};
+use relayd_sessions::{Account, AdmittedBy, EndpointEnd, Who};
 use relayd_wire::key::SecretKey;
 
 use super::request::AllocationRequest;
@@ -51,7 +51,7 @@ impl<'a> RequestHandler<'a> {
             allocator.refusals.add(why, 1);
             if let Some(fix) = fix {
                 allocator.peer_relay.history.note_denial(
-                    account.who(),
+                    Who::clone(&account.who()),
                     why.label(),
                     &fix,
                     allocator.core.clock.now(),
@@ -78,6 +78,14 @@ impl<'a> RequestHandler<'a> {
             _ => {}
         }
         let request = AllocationRequest::open(self.secret, packet).ok_or((Refusal::NotARequest, None))?;
+        // The request proves whose a side is, also from a key that may make no endpoint itself.
+        let existing = allocator.core.table.endpoints.of_pair(request.message.clients);
+        if let Some(made) = existing.filter(|_| request.other_side().is_some() && account.pass().is_some()) {
+            made.set_account(usize::from(request.sender == made.keys[1]), account.clone());
+            if permission.is_err() {
+                return Ok(Vec::new());
+            }
+        }
         let admitted_by = permission.map_err(|(why, fix)| denial(why, fix))?;
         let other_side = (request.other_side())
             .ok_or_else(|| denial(Refusal::NotInPair, "A client may ask only for itself and a peer."))?;
@@ -92,7 +100,7 @@ impl<'a> RequestHandler<'a> {
             .map_err(|error| denial(Refusal::NoEndpoint, &error.to_string()))?;
         allocator.core.table.endpoints.name_parties_once(endpoint.vni, [from, request.peer.unwrap_or(from)]);
         if let Some(made) = allocator.core.table.endpoints.get(endpoint.vni) {
-            // Nothing proves whose the other disco key is, so the owner pays for that side too.
+            // Until the other side asks too, nothing proves whose that is, and the owner pays for it.
             made.set_account(usize::from(request.sender == made.keys[1]), account.clone());
             let parties = allocator.core.table.endpoints.parties(endpoint.vni);
             made.keep_alive(parties.iter().filter_map(|key| allocator.core.table.find(key)).collect());

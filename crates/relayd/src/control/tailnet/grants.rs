@@ -74,7 +74,9 @@ impl<'a> GrantHandler<'a> {
         let accounts: Vec<_> = other.into_iter().chain([(request.sender, owner.clone())]).collect();
         let is_blocked = || {
             let now = handles.core.clock.now();
-            accounts.iter().any(|(_, account)| handles.core.blocks.refusal(&account.who(), now).is_some())
+            accounts
+                .iter()
+                .any(|(_, account)| handles.core.ledger.blocks.refusal(&account.who(), now).is_some())
         };
         if is_blocked() {
             return self.ignore(from, Ignored::Blocked, BLOCKED);
@@ -111,7 +113,7 @@ impl<'a> GrantHandler<'a> {
         let account = if tenant.or_else(|| handles.tailnets.tenant_of(&key)).as_ref() == Some(name) {
             handles.core.table.account(key, Some(name.clone()))
         } else {
-            Account::detached(key, name.clone(), &handles.core.table.usage)
+            Account::detached(key, name.clone(), &handles.core.table.journal)
         };
         account.set_machine(self.node.netmap.borrow().machine(&key));
         account
@@ -129,7 +131,7 @@ impl<'a> GrantHandler<'a> {
 
     fn note(&self, from: NodeKey, reason: &'static str, fix: &str) -> Option<Vec<u8>> {
         let machine = self.node.netmap.borrow().machine(&from);
-        let who = Who { key: Some(from), tenant: Some(self.node.name.clone()), machine, ip: None };
+        let who = Who { key: Some(from), tenant: Some(self.node.name.clone()), machine, ..Who::default() };
         self.handles.peer_relay.history.note_denial(who, reason, fix, self.handles.core.clock.now());
         None
     }

@@ -11,8 +11,7 @@ use super::shard::Shard;
 
 #[inline]
 pub(super) fn count(connection: &Connection, bytes: u64) {
-    // The relay's own tasks and nodes have no address.
-    if connection.address.port() != 0 || connection.is_mesh() {
+    if !connection.flags.own {
         connection.account.count(if connection.is_mesh() { Protocol::Mesh } else { Protocol::Derp }, bytes);
     }
 }
@@ -32,9 +31,14 @@ pub(super) fn feed(
     let now = turn.now;
     let over_quota =
         if is_mesh { limiter.is_relay_over_quota() } else { limiter.is_over_quota(account, now) };
-    let trickle = |packet: &[u8]| match is_mesh {
-        true => limiter.trickle_from_mesh(packet, now),
-        false => limiter.trickle(account, packet, now),
+    let trickle = |packet: &[u8]| {
+        let passes = if is_mesh {
+            limiter.trickle_from_mesh(packet, now)
+        } else {
+            limiter.trickle(account, packet, now)
+        };
+        count(connection, if passes { packet.len() as u64 } else { 0 });
+        passes
     };
     let mut bytes = 0;
     let mut routed = Ok(());
@@ -45,13 +49,10 @@ pub(super) fn feed(
             true => sender.feed_over_quota(plaintext, turn, pool, &trickle),
         });
     });
+    // What is read only to be dropped takes from the rates, but not from the quota.
     count(connection, if over_quota { 0 } else { bytes });
-    let pause = if is_mesh {
-        limiter.count_from_mesh(if over_quota { 0 } else { bytes });
-        None
-    } else {
-        limiter.shape(account, bytes, now)
-    };
+    // The sender's own relay has applied the rates to what a mesh peer brings.
+    let pause = if is_mesh { None } else { limiter.shape(account, bytes, now) };
     routed.and(delivered).map(|()| pause)
 }
 

@@ -91,7 +91,7 @@ impl Derp {
         let (handover, stream) = Handover::pair()?;
         let arrival =
             Arrival::own(handover, self.core.table.account(key, tenant), ([127, 0, 0, 1], 0).into());
-        let placed = self.place(Arrival { flags, ..arrival }).await;
+        let placed = self.place(Arrival { flags: ConnectionFlags { own: true, ..flags }, ..arrival }).await;
         placed.map(|()| stream).map_err(|reason| io::Error::other(reason.label()))
     }
 

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::BoxFuture;
+use relayd_sessions::Flow;
 
 use super::shared::Shared;
-use super::target::Target;
+use super::target::{Caller, Target};
 use super::{shard, stored};
-use crate::base::flow_file::FlowFile;
+use crate::base::ledger::FlowRow;
 use crate::config::ForwardOptions;
 use crate::dataplane::udp::{PortSpec, UdpEnv, UdpPort, UdpService};
 use crate::{Error, ForwardedPort, Sessions, Stats};
@@ -56,7 +57,6 @@ impl Forward {
 
     pub fn remove(&self) {
         self.shared.removed.cancel();
-        self.shared.port.file.iter().for_each(FlowFile::remove);
     }
 
     fn clients(&self) -> usize {
@@ -75,8 +75,8 @@ impl UdpService for Forward {
         })
     }
 
-    fn save(&self, is_last: bool) -> bool {
-        stored::save(&self.shared, is_last)
+    fn row(&self, flow: &Flow) -> Option<FlowRow> {
+        stored::row(&self.shared, flow)
     }
 
     fn add_stats(&self, stats: &mut Stats) {
@@ -90,12 +90,14 @@ impl UdpService for Forward {
     }
 
     fn add_sessions(&self, sessions: &mut Sessions) {
+        let now = self.shared.port.env.core.clock.now();
         sessions.forwarded_ports.push(ForwardedPort {
             listen: self.shared.listen,
             target: self.shared.target.name(),
             address: self.shared.target.destination().address,
             clients: self.clients(),
-            is_silent: self.shared.target.is_silent(self.shared.port.env.core.clock.now()),
+            is_silent: self.shared.target.is_silent(Caller::Known, now),
+            ignores_newcomers: self.shared.target.is_silent(Caller::Unknown, now),
         });
     }
 }

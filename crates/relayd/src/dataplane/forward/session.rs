@@ -5,6 +5,7 @@ use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use relayd_common::limits::wireguard::UPSTREAM_SOCKET_BYTES;
@@ -32,6 +33,7 @@ pub(super) struct Upstream {
     pub activity: Arc<Activity>,
     /// From the target's first answer on.
     pub flow: Mutex<Option<OpenFlow>>,
+    is_answered: AtomicBool,
     _descriptor: (Charge, Option<Charge>),
 }
 
@@ -46,7 +48,7 @@ impl Upstream {
             may_fragment: true,
         };
         let (bound, mut sockets) = bind_group((Ipv6Addr::UNSPECIFIED, port).into(), 1, options)?;
-        let payer = Account::keyless(&env.core.table.usage);
+        let payer = Account::keyless(&env.core.table.journal);
         payer.set_machine(Some(Machine::new(&format!("forward-{listen_port}"), None, &[])));
         Ok(Arc::new(Self {
             socket: Arc::new(sockets.pop().ok_or(io::ErrorKind::NotFound)?),
@@ -54,6 +56,7 @@ impl Upstream {
             payer,
             activity: Arc::default(),
             flow: Mutex::default(),
+            is_answered: AtomicBool::new(false),
             _descriptor,
         }))
     }
@@ -61,7 +64,21 @@ impl Upstream {
     #[inline]
     pub fn record(&self, side: usize, run: &[u8], segment: usize, now: Moment) {
         self.activity.record(side, datagrams(run, segment), run.len() as u64, now);
-        self.payer.count(Protocol::Forward, run.len() as u64);
+        if side == TARGET || self.is_answered() {
+            self.payer.count(Protocol::Forward, run.len() as u64);
+        }
+    }
+
+    #[inline]
+    pub fn is_answered(&self) -> bool {
+        self.is_answered.load(Relaxed)
+    }
+
+    /// The target's answer is what admits a client. Only then does it spend any quota, also for what it has sent so far.
+    pub fn note_answer(&self) {
+        if !self.is_answered.swap(true, Relaxed) {
+            self.payer.count(Protocol::Forward, self.activity.received(CLIENT).bytes.get());
+        }
     }
 }
 

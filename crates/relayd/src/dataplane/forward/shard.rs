@@ -21,6 +21,7 @@ use tokio::sync::Notify;
 
 use super::session::{CLIENT, Session, SessionGuard, TARGET, Upstream};
 use super::shared::{Restored, Shared};
+use super::target::Caller;
 use crate::dataplane::udp::{Batch, Counters, Handler, ShardSocket, datagrams};
 
 struct Forwarder {
@@ -155,6 +156,7 @@ impl Forwarder {
     #[cold]
     fn try_other_addresses(&self, session: &Session, train: &Train<'_>, is_overdue: bool, now: Moment) {
         let target = &self.shared.target;
+        let caller = if session.upstream.is_answered() { Caller::Known } else { Caller::Unknown };
         if session.target.get().is_some() {
             target.note_answer(session.upstream.activity.last_seen(TARGET));
         }
@@ -164,7 +166,7 @@ impl Forwarder {
         let request = train.bytes.chunks(train.segment).next().unwrap_or_default();
         if session.next_probe.get() <= now {
             session.next_probe.set(now + RIVAL_LEAD / 2);
-            for address in target.doubt(is_overdue, now) {
+            for address in target.doubt(is_overdue.then_some(caller), now) {
                 sending.push(&address.into(), request, train.segment);
             }
         }
@@ -300,6 +302,7 @@ impl Forwarder {
         let legs = [leg(session.client.get(), self.shared.listen), leg(target, session.upstream.address)];
         let activity = session.upstream.activity.clone();
         let flow = Flow { listen: Some(self.shared.listen), ..Flow::new(FlowKind::Forward, legs, activity) };
+        session.upstream.note_answer();
         session.close_flow();
         session.target.set(Some(target));
         *session.upstream.flow.lock() = Some(self.shared.port.env.core.table.flows.open(flow));

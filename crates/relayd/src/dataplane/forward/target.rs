@@ -31,6 +31,13 @@ pub(super) struct Destination {
     pub epoch: u32,
 }
 
+/// Only the target can tell a client from a stranger, by answering it.
+#[derive(Clone, Copy)]
+pub(super) enum Caller {
+    Known,
+    Unknown,
+}
+
 #[derive(Default)]
 struct State {
     name: String,
@@ -38,8 +45,8 @@ struct State {
     addresses: Vec<SocketAddr>,
     /// Another address that has answered, and when it first did.
     rival: Option<(SocketAddr, Moment)>,
-    /// When a client last repeated a request that had no answer.
-    last_overdue: Moment,
+    /// When a client last repeated a request that had no answer, for each [`Caller`].
+    last_overdue: [Moment; 2],
 }
 
 impl Target {
@@ -103,9 +110,9 @@ impl Target {
     /// Call it for a request while the address has never answered, or has left one waiting. Returns the other
     /// addresses that should get a copy.
     #[cold]
-    pub fn doubt(&self, is_overdue: bool, now: Moment) -> Vec<SocketAddr> {
-        if is_overdue {
-            self.state.lock().last_overdue = now;
+    pub fn doubt(&self, overdue: Option<Caller>, now: Moment) -> Vec<SocketAddr> {
+        if let Some(caller) = overdue {
+            self.state.lock().last_overdue[caller as usize] = now;
             self.lookup_due.notify_one();
         }
         let is_silent = now.since(self.last_answer()) > HANDSHAKE_PATIENCE;
@@ -115,8 +122,8 @@ impl Target {
     }
 
     /// Whether clients keep calling, and it answers none of them.
-    pub fn is_silent(&self, now: Moment) -> bool {
-        let last_overdue = self.state.lock().last_overdue;
+    pub fn is_silent(&self, caller: Caller, now: Moment) -> bool {
+        let last_overdue = self.state.lock().last_overdue[caller as usize];
         now.since(last_overdue) < RECENT && last_overdue.since(self.last_answer()) > ANSWER_TIME
     }
 
@@ -206,12 +213,12 @@ mod tests {
         let target = Target::new("home.test:1");
         let address = || target.destination().address;
         target.learn("home.test:1", vec![a, b]);
-        assert_eq!((address(), target.doubt(false, at(0))), (Some(a), vec![b]));
+        assert_eq!((address(), target.doubt(None, at(0))), (Some(a), vec![b]));
         assert!(!target.hear_rival(c, at(0)) && target.hear_rival(b, at(0)));
 
         // Long silence, and a request that both answer.
         target.learn("home.test:1", vec![a, b]);
-        assert_eq!(target.doubt(true, at(100)), [a]);
+        assert_eq!(target.doubt(Some(Caller::Known), at(100)), [a]);
         assert!(!target.hear_rival(a, at(100)));
         target.note_answer(at(100));
         assert!(!target.hear_rival(a, at(200)) && address() == Some(b));

@@ -4,14 +4,18 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use relayd_common::Moment;
 use relayd_common::limits::node::ENDPOINT_HISTORY;
+use relayd_common::limits::operator::REFUSAL_LINES;
+use relayd_common::{Bucket, Moment};
 use relayd_sessions::Who;
 
 use crate::{EndpointRecord, EndpointSession, Machine};
 
 #[derive(Default)]
-pub(crate) struct History(Mutex<VecDeque<(Moment, EndpointRecord)>>);
+pub(crate) struct History {
+    records: Mutex<VecDeque<(Moment, EndpointRecord)>>,
+    denials_logged: Mutex<Bucket>,
+}
 
 impl History {
     pub fn note_end(
@@ -51,10 +55,10 @@ impl History {
         let tenant = tenant.as_deref().map(str::to_owned);
         let is_same =
             |(_, old): &(Moment, EndpointRecord)| old.requester == requester && old.reason == reason;
-        let mut records = self.0.lock();
+        let mut records = self.records.lock();
         let earlier = records.iter().position(is_same).and_then(|place| records.remove(place));
         drop(records);
-        if earlier.is_none() {
+        if earlier.is_none() && self.denials_logged.lock().take(REFUSAL_LINES, now) {
             let requester = requester.map(tracing::field::display);
             let machine = machine.as_ref().map(tracing::field::display);
             tracing::warn!(tenant, requester, machine, reason, "endpoint denied. {fix}");
@@ -66,14 +70,14 @@ impl History {
     }
 
     fn push(&self, record: EndpointRecord, now: Moment) {
-        let mut records = self.0.lock();
+        let mut records = self.records.lock();
         records.truncate(ENDPOINT_HISTORY - 1);
         records.push_front((now, record));
     }
 
     /// The newest first.
     pub fn records(&self, now: Moment) -> Vec<EndpointRecord> {
-        self.0
+        self.records
             .lock()
             .iter()
             .map(|(at, record)| EndpointRecord { age: now.since(*at), ..record.clone() })

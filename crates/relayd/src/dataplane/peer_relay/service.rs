@@ -18,6 +18,7 @@ use super::handler::RelayHandler;
 use super::history::History;
 use crate::api::Host;
 use crate::base::core::Core;
+use crate::base::ledger::RowId;
 use crate::config::PeerRelayOptions;
 use crate::dataplane::stun::Stun;
 use crate::dataplane::udp::{PortSpec, ShardSocket, UdpEnv, UdpPort, UdpService};
@@ -90,6 +91,7 @@ impl PeerRelay {
             .endpoints
             .allocate(server, keys, owner, self.core.clock.now())
             .map_err(refusal)?;
+        self.core.ledger.flow_changes.note(RowId::Endpoint(endpoint.vni));
         if is_new {
             let requester = endpoint.owner.as_ref().map(|owner| tracing::field::display(owner.key));
             let machine =
@@ -120,7 +122,6 @@ impl PeerRelay {
 
     pub fn note_new_endpoints(&self) {
         self.allocated.notify_one();
-        self.core.flows_changed.0.notify_one();
     }
 
     /// Waits for DNS.
@@ -156,7 +157,7 @@ impl PeerRelay {
 
     fn report_end(&self, endpoint: &relayd_sessions::Endpoint, why: EndpointEnd) {
         let now = self.core.clock.now();
-        self.core.flows_changed.0.notify_one();
+        self.core.ledger.flow_changes.note(RowId::Endpoint(endpoint.vni));
         let requester = endpoint.owner.as_ref().and_then(|owner| owner.machine());
         self.history.note_end(describe(endpoint, now), requester, why.label(), now);
         self.core.announce(Event::EndpointEnded { vni: endpoint.vni, reason: why.label() });

@@ -12,10 +12,9 @@ use socket2::Socket;
 
 use super::counters::Counters;
 use crate::base::core::Core;
-use crate::base::flow_file::FlowFile;
+use crate::base::ledger::port_name;
 use crate::base::listen::bind_error;
 use crate::base::metering::Metering;
-use crate::base::state_dir::StateDir;
 use crate::{Error, Stats, Traffic};
 
 /// The handles that every UDP service gets.
@@ -30,9 +29,8 @@ pub(crate) struct UdpEnv {
     pub forward_sockets: Share,
     /// The DERP clients' descriptors, if none were set aside for those at the start.
     pub borrowed_sockets: Option<Share>,
-    pub state: Option<StateDir>,
-    /// The relay's name, which tells its files from those of another in the same directory.
-    pub host: String,
+    /// The relay's hostname, if it has a state directory and so stores its flows.
+    pub stored_as: Option<String>,
 }
 
 pub(crate) struct PortSpec {
@@ -53,8 +51,8 @@ pub(crate) struct UdpPort<R> {
     pub address: Option<SocketAddr>,
     /// The buffer that the kernel granted, and the fix if that is too little.
     pub buffers: Option<Condition>,
-    /// `None` without a state directory, or if the port is chosen anew at each start.
-    pub file: Option<FlowFile>,
+    /// In the ledger. `None` without a state directory, or if the port is chosen anew at each start.
+    pub name: Option<String>,
     /// Those that no shard has taken yet. Any shard may take any.
     pub(super) sockets: Mutex<Vec<Socket>>,
     pub counters: Box<[CachePadded<Counters<R>>]>,
@@ -77,9 +75,9 @@ impl<R: Reason> UdpPort<R> {
             Some(Condition::new("UDP buffers", granted, shortfall(socket, options.buffer_bytes)))
         });
         let counters = (0..env.core.shards).map(|_| CachePadded::new(Counters::new())).collect();
-        let place = env.state.clone().zip(wanted.filter(|wanted| spec.forwards && wanted.port() != 0));
-        let file = place.map(|(state, address)| FlowFile::new(state, spec.label, address, &env.host));
-        Ok(Self { env: env.clone(), spec, address, buffers, file, sockets: Mutex::new(sockets), counters })
+        let place = env.stored_as.as_ref().zip(wanted.filter(|wanted| spec.forwards && wanted.port() != 0));
+        let name = place.map(|(host, address)| port_name(spec.label, address, host));
+        Ok(Self { env: env.clone(), spec, address, buffers, name, sockets: Mutex::new(sockets), counters })
     }
 
     /// Another handle on one of its sockets, to send from. Call it before the shards take them.

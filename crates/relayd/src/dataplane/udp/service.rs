@@ -2,7 +2,9 @@ use std::io;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use relayd_sessions::Flow;
 
+use crate::base::ledger::FlowRow;
 use crate::{NodeKey, Sessions, Stats};
 
 /// All that the rest of the relay knows of a UDP service.
@@ -15,9 +17,9 @@ pub(crate) trait UdpService: Send + Sync {
         Box::pin(async {})
     }
 
-    /// Stores its flows, and says whether it has any. It waits for the disk.
-    fn save(&self, _is_last: bool) -> bool {
-        false
+    /// What to store of a flow, if that is its own.
+    fn row(&self, _flow: &Flow) -> Option<FlowRow> {
+        None
     }
 
     fn add_stats(&self, stats: &mut Stats);

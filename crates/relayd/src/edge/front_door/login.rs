@@ -2,12 +2,14 @@
 
 use std::net::SocketAddr;
 
-use relayd_common::Share;
+use parking_lot::Mutex;
 use relayd_common::limits::derp::{REFUSAL_HOLD, REFUSALS_HELD};
+use relayd_common::limits::operator::REFUSAL_LINES;
+use relayd_common::{Bucket, Share, network};
 use relayd_derp::Close;
 use relayd_derp::login::{Login, health, put_greeting};
 use relayd_runtime::HandshakeStream;
-use relayd_sessions::ConnectionFlags;
+use relayd_sessions::{AdmittedBy, ConnectionFlags};
 use relayd_wire::key::SecretKey;
 use tokio::time::{Instant, timeout};
 
@@ -16,9 +18,9 @@ use super::channel::Channel;
 use super::handles::Handles;
 use super::outcome::within;
 use super::request::Upgrade;
-use crate::Applicant;
-use crate::base::budget::Priority;
+use crate::base::budget::{Party, Priority};
 use crate::dataplane::derp::Arrival;
+use crate::{Applicant, NodeKey};
 
 const FULL: &str = "this relay is full. Its operator can give it more memory or open files.";
 
@@ -26,6 +28,8 @@ const FULL: &str = "this relay is full. Its operator can give it more memory or 
 pub(super) struct Logins {
     /// Refused clients that are being kept connected.
     refusals: Share,
+    /// The log lines that refusals may still have, and the key of the last.
+    logged: Mutex<(Bucket, Option<NodeKey>)>,
 }
 
 impl Logins {
@@ -46,8 +50,7 @@ impl Logins {
         let ticket = match within(deadline, admitting).await? {
             Ok(ticket) => ticket,
             Err(why) => {
-                let machine = handles.admission.machine_of(&login.key).map(tracing::field::display);
-                tracing::info!(key = %login.key, machine, %address, ?why, "client refused");
+                self.log_refusal(handles, login.key, address, &why);
                 self.refuse(handles, channel, &why).await;
                 return Err(Close::Refused);
             }
@@ -58,10 +61,16 @@ impl Logins {
             false if handles.admission.is_stranger(&account) => Priority::Stranger,
             false => Priority::Member,
         };
-        let seat = match handles.shares.seat(handles.identity.tls.is_some(), priority) {
+        // Loopback is a proxy that names no client, and behind it may be anyone.
+        let is_unvouched = account.pass().is_some_and(|pass| pass.admitted_by <= AdmittedBy::FailOpen);
+        let network =
+            (is_unvouched && !address.ip().is_loopback()).then(|| Party::Network(network(&address)));
+        let party = network.or_else(|| account.tenant().map(Party::Tenant));
+        let seat = match handles.shares.seat(handles.identity.tls.is_some(), priority, party) {
             Ok(seat) => Some(seat),
             Err(reason) => {
                 drop(ticket);
+                handles.shares.turned_away.add((priority != Priority::Stranger).into());
                 advice.give(reason, address, handles.derp.core.clock.now());
                 self.refuse(handles, channel, FULL).await;
                 return Err(reason);
@@ -75,6 +84,18 @@ impl Logins {
         let arrival =
             Arrival { handover, account, ticket, address, welcome, flags, uplink: None, websocket, seat };
         handles.derp.place(arrival).await
+    }
+
+    /// Anyone can be refused, as often as they like, so few refusals are logged, and no key twice in a row.
+    fn log_refusal(&self, handles: &Handles, key: NodeKey, address: SocketAddr, why: &str) {
+        let machine = handles.admission.machine_of(&key).map(tracing::field::display);
+        let (lines, last) = &mut *self.logged.lock();
+        if *last != Some(key) && lines.take(REFUSAL_LINES, handles.derp.core.clock.now()) {
+            *last = Some(key);
+            tracing::info!(%key, machine, %address, ?why, "client refused");
+        } else {
+            tracing::debug!(%key, machine, %address, ?why, "client refused");
+        }
     }
 
     /// Any frame resets a stock client's back-off, so an explanation must come with a wait.

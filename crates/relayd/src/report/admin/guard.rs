@@ -6,7 +6,56 @@ use aws_lc_rs::digest::{SHA256, digest};
 use hyper::HeaderMap;
 use hyper::header::{AUTHORIZATION, HOST, ORIGIN};
 use hyper::http::uri::Authority;
+use parking_lot::RwLock;
+use relayd_wire::status::ADMIN_TOKEN_FILE;
 use subtle::ConstantTimeEq;
+
+use crate::base::state_dir::StateDir;
+use crate::config::AdminOptions;
+
+/// The operator's token, or else the relay's own. A reload can replace it.
+pub(crate) struct Token {
+    in_force: RwLock<Option<String>>,
+    state: Option<StateDir>,
+    /// For when there is no file.
+    random: String,
+}
+
+impl Token {
+    pub fn new(options: Option<&AdminOptions>, state: Option<StateDir>) -> Self {
+        let token =
+            Self { in_force: RwLock::default(), state, random: hex::encode(rand::random::<[u8; 32]>()) };
+        token.replace(options);
+        token
+    }
+
+    pub fn replace(&self, options: Option<&AdminOptions>) {
+        let token = options.map(|options| options.token.clone().unwrap_or_else(|| self.own()));
+        *self.in_force.write() = token;
+    }
+
+    /// A fault costs the relay's commands their way in, and stops no traffic.
+    fn own(&self) -> String {
+        let Some(state) = &self.state else { return self.random.clone() };
+        let stored =
+            state.read_or_create(ADMIN_TOKEN_FILE, || Ok(format!("{}\n", self.random))).and_then(|text| {
+                let is_word =
+                    !text.trim().is_empty() && text.trim().bytes().all(|byte| byte.is_ascii_graphic());
+                if is_word {
+                    Ok(text)
+                } else {
+                    Err(state.damaged(ADMIN_TOKEN_FILE, "it is not one word", "a new token"))
+                }
+            });
+        let stored =
+            stored.inspect_err(|error| tracing::warn!("{error}. Until then nobody can use the admin API."));
+        stored.map_or_else(|_| self.random.clone(), |text| text.trim().to_owned())
+    }
+
+    pub fn get(&self) -> Option<String> {
+        self.in_force.read().clone()
+    }
+}
 
 pub(super) fn has_token(headers: &HeaderMap, token: &str) -> bool {
     let credentials = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
@@ -18,14 +67,14 @@ pub(super) fn has_token(headers: &HeaderMap, token: &str) -> bool {
     })
 }
 
-/// Without a token, a web page in a browser on this host is the one stranger that can reach loopback.
+/// For what needs no token on loopback: a web page in a browser on this host can reach that too.
 /// A page cannot forge these headers, and other clients send no Origin or Sec-Fetch-Site.
 pub(super) fn refuse_web_pages(headers: &HeaderMap) -> Result<(), &'static str> {
     let host = headers.get(HOST).map(|host| host.as_bytes());
     // A page whose own name has been rebound to 127.0.0.1 is same-origin, but still sends that name.
     if host.is_some_and(|host| !names_loopback(host)) {
         return Err(
-            "without a token the Host must be localhost or a loopback address; use one, or set a token",
+            "without a token the Host must be localhost or a loopback address; use one, or send the token",
         );
     }
     let own_origin = |origin: &[u8]| host.is_some() && origin.strip_prefix(b"http://") == host;

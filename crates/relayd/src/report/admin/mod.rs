@@ -17,15 +17,15 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 
+pub(crate) use self::guard::Token;
 use self::routes::Admin;
-pub(crate) use self::routes::Token;
 use super::problems::Monitor;
 use super::reporter::{AdminRefusal as Refusal, Reporter};
 use super::status::Observer;
 
 /// Serves until it is dropped, which also ends its connections.
 pub(crate) async fn serve(
-    token: Token,
+    token: Arc<Token>,
     reporter: Arc<Reporter>,
     monitor: Arc<Monitor>,
     listener: TcpListener,
@@ -44,7 +44,7 @@ async fn accept(admin: &Arc<Admin>, listener: TcpListener) {
     let mut tasks = JoinSet::new();
     let mut by_age = VecDeque::<AbortHandle>::new();
     loop {
-        let (stream, _) = crate::base::listen::accept(&listener).await;
+        let (stream, peer) = crate::base::listen::accept(&listener).await;
         while tasks.try_join_next().is_some() {}
         by_age.retain(|task| !task.is_finished());
         if by_age.len() >= admin.reporter.shares.budget.admin_connections
@@ -55,13 +55,13 @@ async fn accept(admin: &Arc<Admin>, listener: TcpListener) {
             // Until then it still has its descriptor.
             tasks.join_next().await;
         }
-        by_age.push_back(tasks.spawn(serve_connection(admin.clone(), stream)));
+        by_age.push_back(tasks.spawn(serve_connection(admin.clone(), stream, peer.ip().is_loopback())));
     }
 }
 
-async fn serve_connection(admin: Arc<Admin>, stream: TcpStream) {
+async fn serve_connection(admin: Arc<Admin>, stream: TcpStream, is_local: bool) {
     let service = service_fn(|request| async {
-        Ok::<_, Infallible>(routes::charged(&admin, routes::answer(&admin, request).await))
+        Ok::<_, Infallible>(routes::charged(&admin, routes::answer(&admin, request, is_local).await))
     });
     let mut connection = pin!(
         http1::Builder::new()

@@ -13,7 +13,7 @@ use hyper::{HeaderMap, Request, StatusCode};
 use relayd_common::Charge;
 use relayd_common::limits::admin::{BODY_BYTES, REQUEST_TIME, SMALL_ANSWER_BYTES};
 use relayd_common::limits::operator::{GUEST_LIFETIME, HEALTH_WAIT};
-use relayd_wire::status::{Guests, Kick, Kicked, UsageReport};
+use relayd_wire::status::{Guests, Kick, Kicked};
 use serde::Serialize;
 use tokio::time::timeout;
 
@@ -25,11 +25,8 @@ use crate::report::status::Observer;
 use crate::report::{json, metrics};
 use crate::{Error, ErrorKind};
 
-/// A reload can replace it.
-pub(crate) type Token = Arc<parking_lot::RwLock<Option<String>>>;
-
 pub(super) struct Admin {
-    pub token: Token,
+    pub token: Arc<guard::Token>,
     pub reporter: Arc<Reporter>,
     pub monitor: Arc<Monitor>,
     pub observer: Observer,
@@ -48,7 +45,7 @@ const KICK: &str = "/v1/kick";
 const GUESTS: &str = "/v1/guests";
 const ENDPOINTS: &str = "/v1/peer-relay/endpoints";
 
-pub(super) async fn answer(admin: &Admin, request: Request<Incoming>) -> Response {
+pub(super) async fn answer(admin: &Admin, request: Request<Incoming>, is_local: bool) -> Response {
     let (head, body) = request.into_parts();
     let path = head.uri.path();
     if let (Some((content_type, text)), "GET" | "HEAD") = (page::file(path), head.method.as_str()) {
@@ -59,7 +56,7 @@ pub(super) async fn answer(admin: &Admin, request: Request<Incoming>) -> Respons
         );
     }
     if path != HEALTH
-        && let Some(refusal) = authorize(admin, &head.headers)
+        && let Some(refusal) = authorize(admin, &head.headers, is_local && path == METRICS)
     {
         return refusal;
     }
@@ -84,11 +81,12 @@ pub(super) async fn answer(admin: &Admin, request: Request<Incoming>) -> Respons
             let _alone = admin.listing.lock().await;
             let mut query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
             let month = query.find(|(name, _)| name == "month").map(|(_, month)| month.into_owned());
-            respond_result(usage(admin, month).await)
+            respond_result(off_thread(admin, move |reporter| reporter.metering.usage(month.as_deref())).await)
         }
         ("GET" | "HEAD", STATUS) => {
             let _alone = admin.listing.lock().await;
-            let machines = usage(admin, None).await.map(|usage| usage.machines).unwrap_or_default();
+            let machines =
+                off_thread(admin, |reporter| Ok(reporter.metering.heaviest())).await.unwrap_or_default();
             respond_json(
                 StatusCode::OK,
                 &admin.observer.status(&admin.reporter, &admin.monitor, machines).await,
@@ -133,21 +131,15 @@ pub(super) fn charged(admin: &Admin, response: Response) -> hyper::Response<Full
     hyper::Response::from_parts(head, Full::new(Bytes::from_owner(Charged { text, _charge })))
 }
 
-fn authorize(admin: &Admin, headers: &HeaderMap) -> Option<Response> {
-    match &*admin.token.read() {
-        Some(token) if guard::has_token(headers, token) => None,
-        Some(_) => {
-            let why = "send the admin token in the header Authorization: Bearer <token>";
-            Some(with(
-                refuse(admin, Refusal::Token, StatusCode::UNAUTHORIZED, why),
-                WWW_AUTHENTICATE,
-                "Bearer",
-            ))
-        }
-        None => {
-            let why = guard::refuse_web_pages(headers).err()?;
-            Some(refuse(admin, Refusal::Browser, StatusCode::FORBIDDEN, why))
-        }
+fn authorize(admin: &Admin, headers: &HeaderMap, is_open: bool) -> Option<Response> {
+    if admin.token.get().is_some_and(|token| guard::has_token(headers, &token)) {
+        None
+    } else if is_open {
+        Some(refuse(admin, Refusal::Browser, StatusCode::FORBIDDEN, guard::refuse_web_pages(headers).err()?))
+    } else {
+        let why = "send the admin token in the header Authorization: Bearer <token>; unless one is set, it is in \
+                   admin.token in the state directory";
+        Some(with(refuse(admin, Refusal::Token, StatusCode::UNAUTHORIZED, why), WWW_AUTHENTICATE, "Bearer"))
     }
 }
 
@@ -171,16 +163,24 @@ fn add_guests(admin: &Admin) -> Response {
     respond_json(StatusCode::OK, &Guests { private_keys, lifetime_seconds: GUEST_LIFETIME.as_secs() })
 }
 
-async fn usage(admin: &Admin, month: Option<String>) -> Result<UsageReport, Error> {
+/// For work on the ledger, which may wait for the disk.
+async fn off_thread<T: Send + 'static>(
+    admin: &Admin,
+    act: impl FnOnce(&Reporter) -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
     let reporter = admin.reporter.clone();
     let read = tokio::task::spawn_blocking(move || {
         reporter.udp.kernel.count();
-        reporter.metering.usage(month.as_deref())
+        act(&reporter)
     });
     read.await.map_err(|_| Error::new(ErrorKind::Unavailable, "the relay is stopping"))?
 }
 
-async fn with_body(admin: &Admin, body: Incoming, answer: fn(&Admin, &[u8]) -> Response) -> Response {
+async fn with_body(
+    admin: &Admin,
+    body: Incoming,
+    answer: impl AsyncFnOnce(&Admin, Bytes) -> Response,
+) -> Response {
     let body = match timeout(REQUEST_TIME, Limited::new(body, BODY_BYTES).collect()).await {
         Ok(Ok(body)) => body.to_bytes(),
         Ok(Err(cause)) if cause.is::<LengthLimitError>() => {
@@ -194,11 +194,11 @@ async fn with_body(admin: &Admin, body: Incoming, answer: fn(&Admin, &[u8]) -> R
             return refuse(admin, Refusal::Timeout, StatusCode::REQUEST_TIMEOUT, "the body came too slowly");
         }
     };
-    answer(admin, &body)
+    answer(admin, body).await
 }
 
-fn allocate(admin: &Admin, body: &[u8]) -> Response {
-    let pair = match json::requested_pair(body) {
+async fn allocate(admin: &Admin, body: Bytes) -> Response {
+    let pair = match json::requested_pair(&body) {
         Ok(pair) => pair,
         Err(why) => return refuse(admin, Refusal::Malformed, StatusCode::BAD_REQUEST, &why),
     };
@@ -208,12 +208,14 @@ fn allocate(admin: &Admin, body: &[u8]) -> Response {
     }
 }
 
-fn kick(admin: &Admin, body: &[u8]) -> Response {
-    let Ok(Kick { who, seconds }) = serde_json::from_slice(body) else {
+async fn kick(admin: &Admin, body: Bytes) -> Response {
+    let Ok(Kick { who, seconds }) = serde_json::from_slice(&body) else {
         let why = r#"send {"who":"NAME","seconds":600}"#;
         return refuse(admin, Refusal::Malformed, StatusCode::BAD_REQUEST, why);
     };
-    let kicked = kick::kick(&admin.reporter.derp, &admin.reporter.udp, &who, Duration::from_secs(seconds));
+    let time = Duration::from_secs(seconds);
+    let kicked =
+        off_thread(admin, move |reporter| kick::kick(&reporter.derp, &reporter.udp, &who, time)).await;
     respond_result(kicked.map(|machines| Kicked { machines }))
 }
 

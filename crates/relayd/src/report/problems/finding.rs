@@ -23,6 +23,9 @@ relayd_common::reasons! {
         Certificate = "certificate",
         Verifier = "verifier_down",
         Quota = "over_quota",
+        QuotaLow = "quota_nearly_used",
+        Unstored = "ledger_not_stored",
+        Damaged = "ledger_damaged",
         Mesh = "mesh_link_down",
         RefusedReload = "reload_refused",
         Restart = "restart_pending",
@@ -48,7 +51,8 @@ impl Kind {
             Self::SilentTarget => "forward",
             Self::Certificate => "certificate",
             Self::Verifier => "verifier",
-            Self::Quota => "quota",
+            Self::Quota | Self::QuotaLow => "quota",
+            Self::Unstored | Self::Damaged => "ledger",
             Self::Mesh => "mesh",
             Self::RefusedReload => "reload",
             Self::Restart => "restart",
@@ -97,7 +101,7 @@ pub(super) struct Finding {
 }
 
 /// The first few, with commas between.
-pub(super) fn list(items: impl IntoIterator<Item: Display>) -> String {
+pub(crate) fn list(items: impl IntoIterator<Item: Display>) -> String {
     let mut items = items.into_iter();
     let shown: Vec<_> = items.by_ref().take(PROBLEMS_OF_A_KIND).map(|item| item.to_string()).collect();
     match items.count() {

@@ -19,8 +19,8 @@ use relayd_common::{Moment, Reason};
 use relayd_sessions::{AdmittedBy, EndpointEnd, FlowKind};
 
 use self::arrivals::{Evidence, Members, Watch};
-pub(super) use self::finding::Kind;
-use self::finding::{Finding, list};
+use self::finding::Finding;
+pub(super) use self::finding::{Kind, list};
 use super::reporter::{Detail, Reporter};
 use super::snapshot::Snapshot;
 use crate::{EndpointSession, EndpointSide, Problem};
@@ -65,7 +65,8 @@ impl Monitor {
         findings.extend(self.of_clients(&snapshot, &mut memory));
         findings.extend(self.of_binds(&snapshot));
         findings.extend(self.of_services(snapshot.at));
-        findings.extend(of_counters(&snapshot, &mut memory));
+        let has_flows = FlowKind::ALL.iter().any(|&kind| self.reporter.derp.core.table.flows.count(kind) > 0);
+        findings.extend(of_counters(&snapshot, has_flows, &mut memory));
         let problems = memory.raise(findings, snapshot.at);
         self.reporter.problems.lock().clone_from(&problems);
         problems
@@ -81,8 +82,7 @@ impl Monitor {
         let mut members = HashMap::<Arc<str>, Members>::new();
         // Mesh peers, the doctor's guests and the relay's own nodes have no pass.
         for (account, pass) in derp.core.table.accounts().iter().filter_map(|it| Some((it, it.pass()?))) {
-            for connection in account.connections().iter().filter(|connection| connection.address.port() != 0)
-            {
+            for connection in account.connections().iter().filter(|connection| !connection.flags.own) {
                 clients.push(connection.address.ip().to_canonical());
                 if let Some(tailnet) = pass.tenant.clone().filter(|_| pass.admitted_by == AdmittedBy::Netmap)
                 {
@@ -155,11 +155,8 @@ impl Monitor {
     }
 
     fn of_services(&self, now: Moment) -> Vec<Finding> {
-        let Reporter { udp, identity, metering, admission, directory, refused_reload, .. } = &*self.reporter;
+        let Reporter { udp, identity, refused_reload, .. } = &*self.reporter;
         let mut findings = identity.certificate_health().map(services::certificate).unwrap_or_default();
-        findings.extend(
-            metering.limiter.terms().spent_groups().map(|who| services::over_quota(&who.to_string())),
-        );
         let calls = udp.hub.iter().flat_map(|hub| hub.unanswered_calls());
         findings.extend(calls.filter_map(|(name, calls)| services::hub_member(&name, calls, now)));
         findings.extend(refused_reload.lock().as_ref().map(|why| {
@@ -171,25 +168,17 @@ impl Monitor {
                 "Correct that, and reload.",
             )
         }));
-        let unlisted =
-            admission.unlisted_keys().into_iter().filter(|(key, _)| directory.tenant_of(key).is_none());
-        let unlisted: Vec<_> =
-            unlisted.map(|(key, address)| format!("{key} from {}", address.ip())).collect();
-        findings.extend((!unlisted.is_empty()).then(|| {
-            Kind::NodesHidden.warning(
-                "",
-                format!("keys that no netmap lists keep trying to log in: {}", list(&unlisted)),
-                "If they are your nodes, the policy hides them from the relay.",
-                "Give those nodes a grant to the relay.",
-            )
-        }));
         findings
     }
 }
 
-fn of_counters(Snapshot { stats, room, at, .. }: &Snapshot, memory: &mut Memory) -> Vec<Finding> {
+fn of_counters(
+    Snapshot { stats, room, turned_away, at, .. }: &Snapshot,
+    has_flows: bool,
+    memory: &mut Memory,
+) -> Vec<Finding> {
     let mut findings = Vec::new();
-    if memory.turned_away.is_recent(stats.closed("memory_budget") + stats.closed("open_file_limit"), *at) {
+    if memory.turned_away.is_recent(*turned_away, *at) {
         findings.push(Kind::Memory.warning(
             "",
             format!("clients are being turned away, at {}", room.summary),
@@ -197,8 +186,10 @@ fn of_counters(Snapshot { stats, room, at, .. }: &Snapshot, memory: &mut Memory)
             "If the clients are yours, give the relay more memory or raise LimitNOFILE.",
         ));
     }
-    let overflows = stats.drops.iter().filter(|row| row.reason.ends_with("_buffer_full"));
-    if memory.overflows.is_recent(overflows.map(|row| row.packets).sum(), *at) {
+    // Anyone can flood a port. That is a problem only where it costs clients their datagrams.
+    let overflows =
+        stats.drops.iter().filter(|row| row.reason.ends_with("_buffer_full") && row.service != "stun");
+    if memory.overflows.is_recent(overflows.map(|row| row.packets).sum(), *at) && has_flows {
         findings.push(Kind::UdpDrops.warning(
             "",
             "datagrams find a socket's buffer full",

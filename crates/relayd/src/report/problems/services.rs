@@ -3,10 +3,12 @@
 use relayd_common::Moment;
 use relayd_common::limits::operator::CERTIFICATE_OVERDUE;
 use relayd_common::limits::problems::{ANSWER_TIME, ARRIVAL_TIME, RECENT};
+use relayd_sessions::ledger::Quota;
 
-use super::finding::{Finding, Kind};
+use super::finding::{Finding, Kind, list};
 use crate::TailnetSession;
 use crate::base::identity::CertificateHealth;
+use crate::base::ledger::Trouble;
 use crate::report::snapshot::Snapshot;
 
 pub(super) fn certificate(
@@ -61,7 +63,7 @@ pub(super) fn certificate(
 }
 
 pub(super) fn of_snapshot(snapshot: &Snapshot) -> Vec<Finding> {
-    let Snapshot { stats, sessions, .. } = snapshot;
+    let sessions = &snapshot.sessions;
     let mut findings = Vec::new();
     for verifier in &snapshot.verifiers_down {
         let cause = "New nodes cannot be checked.";
@@ -72,12 +74,17 @@ pub(super) fn of_snapshot(snapshot: &Snapshot) -> Vec<Finding> {
             "Start it; the log has its answer.",
         ));
     }
-    let tenants = stats.tenant_usage.iter().map(|(name, usage)| (false, name.as_str(), usage));
-    for (is_failure, whose, usage) in [(true, "the relay", &stats.usage)].into_iter().chain(tenants) {
-        if usage.quota.is_some_and(|quota| usage.bytes >= quota) {
-            findings.push(Finding { is_failure, ..over_quota(whose) });
-        }
-    }
+    findings.extend(snapshot.quotas.iter().map(quota));
+    findings.extend(store(&snapshot.store));
+    let [dropped, _] = &snapshot.unlisted_keys;
+    findings.extend((!dropped.is_empty()).then(|| {
+        Kind::NodesHidden.warning(
+            "",
+            format!("keys that a netmap no longer lists keep trying to log in: {}", list(dropped)),
+            "If they are still your nodes, the policy hides them from the relay.",
+            "Give those nodes a grant to the relay.",
+        )
+    }));
     for link in &sessions.mesh {
         let name = link.address.map_or(link.peer.clone(), |address| format!("{} at {address}", link.peer));
         findings.extend(link.problem.as_ref().map(|problem| {
@@ -128,14 +135,44 @@ pub(super) fn of_snapshot(snapshot: &Snapshot) -> Vec<Finding> {
     findings
 }
 
-pub(super) fn over_quota(whose: &str) -> Finding {
-    let seen = format!("{whose} has used this month's quota");
-    Kind::Quota.warning(
-        whose,
-        seen,
-        "Only disco passes until the month ends.",
-        "Raise it, and run `relayd reload`.",
-    )
+fn quota(Quota { whose, used, bytes }: &Quota) -> Finding {
+    let (name, fix) = (whose.as_deref().unwrap_or("the relay"), "Raise it, and run `relayd reload`.");
+    if used < bytes {
+        let seen = format!(
+            "{name} has used {}% of this month's quota",
+            u128::from(*used) * 100 / u128::from(*bytes)
+        );
+        return Kind::QuotaLow.warning(
+            name,
+            seen,
+            "Once it is used up, only disco passes until the month ends.",
+            fix,
+        );
+    }
+    let seen = format!("{name} has used this month's quota");
+    Finding {
+        is_failure: whose.is_none(),
+        ..Kind::Quota.warning(name, seen, "Only disco passes until the month ends.", fix)
+    }
+}
+
+fn store(Trouble { unwritable, damaged }: &Trouble) -> impl Iterator<Item = Finding> {
+    let unstored = unwritable.iter().map(|cause| {
+        Kind::Unstored.warning(
+            "",
+            format!("usage, kicks and flows are not being stored: {cause}"),
+            "Traffic and counting go on, but a restart would lose what has changed since.",
+            "Make room in the state directory, and see that relayd may write there.",
+        )
+    });
+    unstored.chain(damaged.iter().map(|path| {
+        Kind::Damaged.warning(
+            path,
+            format!("a damaged file was set aside as {path}"),
+            "What could be read of it still counts. The rest of its usage, kicks and flows is lost.",
+            "Restore a backup while relayd is stopped, or accept the loss. Then move that file away.",
+        )
+    }))
 }
 
 fn tailnet(session: &TailnetSession, has_peer_relay: bool, has_settled: bool) -> Vec<Finding> {

@@ -4,7 +4,7 @@ use relayd_common::Reason;
 use relayd_common::limits::operator::{FEW_FILES, FILES_NEARLY_USED};
 use relayd_wire::status::Condition;
 
-use crate::report::problems::Kind;
+use crate::report::problems::{Kind, list};
 use crate::report::snapshot::Snapshot;
 
 pub(super) fn conditions(snapshot: &Snapshot) -> Vec<Condition> {
@@ -27,6 +27,26 @@ pub(super) fn conditions(snapshot: &Snapshot) -> Vec<Condition> {
         snapshot.room.clone(),
         raised(Kind::Gateway).unwrap_or_else(|| Condition::new("client addresses", none_hidden, None)),
     ]);
+    conditions.extend(of_strangers(snapshot));
+    conditions
+}
+
+/// What may be a fault or the work of any stranger. It is advice for whoever looks, and raises no problem.
+fn of_strangers(snapshot: &Snapshot) -> Vec<Condition> {
+    let mut conditions = Vec::new();
+    if let [_, unknown] = &snapshot.unlisted_keys
+        && !unknown.is_empty()
+    {
+        let seen = format!("keys that no netmap lists keep trying to log in: {}", list(unknown));
+        let fix = "If they are your nodes, the policy hides them from the relay: give them a grant to it.";
+        conditions.push(Condition::new("policy", seen, Some(fix.into())));
+    }
+    for port in snapshot.sessions.forwarded_ports.iter().filter(|port| port.ignores_newcomers) {
+        let seen =
+            format!("someone calls at {}, and its target {} does not answer", port.listen, port.target);
+        let fix = "If that is your client, check the target's name, its port and its peers.";
+        conditions.push(Condition::new("forward", seen, Some(fix.into())));
+    }
     conditions
 }
 

@@ -98,4 +98,7 @@ byId("login").addEventListener("submit", (event) => {
   // A token is printable ASCII, and a header could not hold anything else.
   follow(/** @type {HTMLInputElement} */ (byId("token")).value.replace(/[^!-~]/g, ""));
 });
-follow(sessionStorage.getItem(TOKEN) ?? "");
+// The link that `relayd status` prints has the token in its fragment, which no server sees. It must not stay in the history.
+const linked = new URLSearchParams(location.hash.slice(1)).get("token");
+if (linked) history.replaceState(null, "", location.pathname);
+follow((linked ?? sessionStorage.getItem(TOKEN) ?? "").replace(/[^!-~]/g, ""));
