@@ -133,10 +133,12 @@ func playChanges(t *testing.T, flows service, v6 bool, kernel string) (outcomes 
 			outcome[frame.Against(usual)]++
 		}
 		outcomes = append(outcomes, outcome)
-		// A forward's source changes with its route, and the flow follows only when the target answers.
-		if inKernel := relay.Metric(kernelPackets) > before; kernel == "on" && !(change.name == "route by mark" && inKernel) {
-			rig.Equal(t, change.name+" stays in the kernel", inKernel, change.staysInKernel)
-		}
+		// A lease may have been due just then.
+		deadline = time.Now().Add(rig.Patience)
+		keepSending(func() bool {
+			return kernel == "on" && change.staysInKernel && relay.Metric(kernelPackets) == before && time.Now().Before(deadline)
+		})
+		rig.Equal(t, change.name+" stays in the kernel", relay.Metric(kernelPackets) > before, kernel == "on" && change.staysInKernel)
 		s.internet.Shell("%s", fill.Replace(change.undo))
 		socket.ClearError()
 	}

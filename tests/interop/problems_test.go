@@ -221,7 +221,7 @@ func TestProblemsOfWireGuard(t *testing.T) {
 	advanceAll(transfers, "once both answer")
 	relay.AwaitCleared("hub_member_silent")
 	rig.Contains(t, "the usage", relay.Run("usage"), "forward-443")
-	home.Shell("nft 'add table inet t; add chain inet t c { type filter hook input priority 0; policy drop; }'")
+	home.Shell("nft 'add table inet t; add chain inet t c { type filter hook output priority 0; policy drop; }'")
 	relay.AwaitProblem("forward_target_silent", home.Address.String())
 }
 
