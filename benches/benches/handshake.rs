@@ -6,14 +6,14 @@ use std::io;
 use relayd::DiscoKey;
 use relayd_benches::{LOOPBACK, Result, allocate, describe, dialer, local_relay, measure};
 use relayd_load::PeerPair;
-use relayd_peer::Claim;
+use relayd_peer::BindAttempt;
 use relayd_wire::key::SecretKey;
 
 fn main() -> Result {
     measure(|criterion| {
         let remote = DiscoKey::from_bytes(rand::random());
         let secret = rand::random();
-        let claim = Claim { vni: 1, generation: 1, remote, address: LOOPBACK, binds: 0 };
+        let claim = BindAttempt { vni: 1, generation: 1, remote, address: LOOPBACK, binds: 0 };
         criterion
             .bench_function("bind MAC", |bencher| bencher.iter(|| black_box(&claim).mac(black_box(&secret))));
 

@@ -9,7 +9,7 @@ use clap::{Arg, Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 use crate::commands::{bench, derp_map, doctor, init, keygen, kick, reload, rotate, tunnel, usage};
 use crate::config::{Layer, file, read_variables, variable_name, with_defaults};
 use crate::options::{Options, TABLES, Table};
-use crate::values::variables::{ADMIN_TOKEN_VARIABLE, variable};
+use crate::values::text::{ADMIN_TOKEN_VARIABLE, variable};
 
 /// A relay for Tailscale and WireGuard: DERP, STUN, the UDP peer relay, a forwarder and a hub.
 #[derive(Debug, Parser)]

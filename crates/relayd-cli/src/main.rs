@@ -15,9 +15,9 @@ use std::process::ExitCode;
 use clap::CommandFactory;
 
 use crate::cli::{Action, Cli};
-use crate::commands::{derp_map, derper, manual, serve, status, summary};
+use crate::commands::{derp_map, derper, manual, serve, status};
 use crate::process::logging::{self, LogLevel};
-use crate::process::{Failure, output, systemd};
+use crate::process::{Failure, output};
 
 fn main() -> ExitCode {
     let outcome = run();
@@ -33,7 +33,7 @@ fn main() -> ExitCode {
 }
 
 fn run() -> Result<(), Failure> {
-    let inherited = systemd::inherited_listeners().map_err(Failure::Usage)?;
+    let inherited = process::inherited_listeners().map_err(Failure::Usage)?;
     if let Some(arguments) = derper::arguments()? {
         return derper::run(arguments, inherited);
     }
@@ -45,7 +45,7 @@ fn run() -> Result<(), Failure> {
     }
     let builder = || options.builder_with_secrets().map_err(Failure::Usage);
     match action {
-        None => serve::run(builder()?, inherited, read_again, |relay| summary::describe(relay, &options)),
+        None => serve::run(builder()?, inherited, read_again, |relay| derp_map::describe(relay, &options)),
         Some(Action::Bench(bench)) => bench.run(),
         Some(Action::Check { .. }) => {
             builder()?.check()?;

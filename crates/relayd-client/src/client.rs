@@ -1,22 +1,24 @@
+use std::future::poll_fn;
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Wake, Waker};
 use std::{fmt, io};
 
 use parking_lot::Mutex;
-use relayd_common::limits::client::{CLOSE_WAIT, CONTROL_QUEUE, RECEIVE_QUEUE, SEND_QUEUE};
+use relayd_common::limits::client::{CLOSE_WAIT, CONTROL_QUEUE, READ_ERROR_PAUSE, RECEIVE_QUEUE, SEND_QUEUE};
+use relayd_common::limits::udp::TRAIN_BYTES;
 use relayd_dial::Dialer;
 use relayd_wire::derp::MAX_PACKET_LEN;
+use tokio::net::UdpSocket;
 use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use crate::derp::{Connection, FirstLogin};
-use crate::inbox::Inbox;
 use crate::paths::{Path, Paths};
-use crate::shared::{Shared, packet_frame};
-use crate::sockets::Sockets;
-use crate::{Error, NodeKey, udp};
+use crate::shared::{Loss, Shared, Sockets, packet_frame};
+use crate::{Error, NodeKey};
 
 /// A connection to a relay. Share it in an `Arc`. Dropping it stops it, and what is still queued is lost:
 /// [`close`](Self::close) sends that first.
@@ -49,7 +51,7 @@ impl Client {
 
         let mut tasks = JoinSet::new();
         for socket in shared.sockets.each() {
-            tasks.spawn(udp::receive(shared.clone(), socket.clone(), inbox.clone()));
+            tasks.spawn(receive(shared.clone(), socket.clone(), inbox.clone()));
         }
         tasks.spawn(shared.clone().run_timers());
         let connection = Connection { shared: shared.clone(), data, control, inbox };
@@ -147,5 +149,76 @@ impl Client {
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Client").finish_non_exhaustive()
+    }
+}
+
+// Reads a UDP socket.
+
+/// It never waits for the caller, because probes come on the same socket.
+pub(crate) async fn receive(
+    shared: Arc<Shared>,
+    socket: Arc<UdpSocket>,
+    inbox: mpsc::Sender<(NodeKey, Vec<u8>)>,
+) {
+    let mut buffer = vec![0; TRAIN_BYTES];
+    loop {
+        // Some systems report an ICMP error for an earlier datagram here.
+        let Ok((length, source)) = socket.recv_from(&mut buffer).await else {
+            tokio::time::sleep(READ_ERROR_PAUSE).await;
+            continue;
+        };
+        let source = SocketAddr::new(source.ip().to_canonical(), source.port());
+        if let Some((from, payload)) =
+            shared.with_paths(|paths, now| paths.on_udp(source, &buffer[..length], now))
+            && inbox.try_send((from, payload.to_vec())).is_err()
+        {
+            shared.count(Loss::ReceiveQueueFull);
+        }
+    }
+}
+
+// The datagrams that wait for the caller.
+
+/// A channel wakes only its last poller. This lets `recv` and `poll_recv` wait at once.
+pub(crate) struct Inbox<T> {
+    channel: Mutex<mpsc::Receiver<T>>,
+    /// Makes concurrent calls of `recv` take turns.
+    turn: tokio::sync::Mutex<()>,
+    waiters: Arc<Waiters>,
+}
+
+#[derive(Default)]
+struct Waiters(Mutex<[Option<Waker>; 2]>);
+
+#[derive(Clone, Copy)]
+enum Caller {
+    Recv,
+    PollRecv,
+}
+
+impl Wake for Waiters {
+    fn wake(self: Arc<Self>) {
+        let wakers = std::mem::take(&mut *self.0.lock());
+        wakers.into_iter().flatten().for_each(Waker::wake);
+    }
+}
+
+impl<T> Inbox<T> {
+    pub fn new(channel: mpsc::Receiver<T>) -> Self {
+        Self { channel: Mutex::new(channel), turn: tokio::sync::Mutex::new(()), waiters: Arc::default() }
+    }
+
+    pub async fn recv(&self) -> Option<T> {
+        let _turn = self.turn.lock().await;
+        poll_fn(|cx| self.poll(Caller::Recv, cx)).await
+    }
+
+    pub fn poll_recv(&self, cx: &mut Context<'_>) -> Poll<Option<T>> {
+        self.poll(Caller::PollRecv, cx)
+    }
+
+    fn poll(&self, caller: Caller, cx: &mut Context<'_>) -> Poll<Option<T>> {
+        self.waiters.0.lock()[caller as usize] = Some(cx.waker().clone());
+        self.channel.lock().poll_recv(&mut Context::from_waker(&self.waiters.clone().into()))
     }
 }

@@ -39,16 +39,14 @@ mod builder;
 mod client;
 mod derp;
 mod error;
-mod inbox;
 mod key;
 mod paths;
 mod shared;
-mod sockets;
-mod udp;
+
+pub use relayd_wire::key::{NodeKey, ParseKeyError};
 
 pub use builder::Builder;
 pub use client::Client;
 pub use error::{Error, ErrorKind};
 pub use key::SecretKey;
 pub use paths::Path;
-pub use relayd_wire::key::{NodeKey, ParseKeyError};

@@ -25,7 +25,7 @@ fn decode(bytes: &[u8]) -> Option<String> {
     if is_malformed || text.contains('\0') {
         return None;
     }
-    Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    Some(text.trim_start_matches(is_invisible).replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// For a file whose parser refuses what is not text.
@@ -33,11 +33,25 @@ pub fn decode_lossy(bytes: &[u8]) -> String {
     encoding_rs::UTF_8.decode(bytes).0.into_owned()
 }
 
+/// A byte-order mark or a zero-width space, which editors and web pages leave in what people paste.
+pub fn is_invisible(c: char) -> bool {
+    matches!(c, '\u{feff}' | '\u{200b}')
+}
+
 /// Escapes whatever could start a new line or steer a terminal, and leaves quotes alone.
 pub fn printable(text: &str) -> String {
     let escape =
         |c: char| if matches!(c, '"' | '\'' | '\\') { c.into() } else { c.escape_debug().to_string() };
     text.chars().map(escape).collect()
+}
+
+pub fn duration(seconds: u64) -> String {
+    match seconds {
+        ..120 => format!("{seconds} s"),
+        120..7200 => format!("{} min", seconds / 60),
+        7200..172_800 => format!("{} h", seconds / 3600),
+        _ => format!("{} days", seconds / 86_400),
+    }
 }
 
 #[cfg(test)]

@@ -1,16 +1,19 @@
 use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use relayd_common::limits::dial::READ_BYTES;
 use relayd_wire::derp::ClientInfo;
 use relayd_wire::key::SecretKey;
 use rustls::pki_types::ServerName;
-use tokio::io::BufReader;
+use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
+use x509_parser::parse_x509_certificate;
 
-use crate::{Error, HttpProxy, ServerUrl, Step, Trust, Welcome, connect_tcp, explain_tls, login, upgrade};
+use crate::head::{Fault, exchange};
+use crate::{Error, HttpProxy, Pin, ServerUrl, Step, Trust, Welcome, connect_tcp, explain_tls, login};
 
 /// Plain TCP, or TLS. Without the buffer rustls would make a system call for every 4 KiB.
 pub type Transport = Either<TcpStream, Box<TlsStream<BufReader<TcpStream>>>>;
@@ -60,5 +63,59 @@ impl Dialer {
         let stream =
             Step::Tls.bounded(async { handshake.await.map_err(|error| explain_tls(&error)) }).await?;
         Ok(Either::Right(Box::new(stream)))
+    }
+}
+
+/// The certificate that a server has shown.
+#[derive(Clone, Copy, Debug)]
+pub struct Leaf {
+    pub pin: Pin,
+    pub is_self_signed: bool,
+    pub days_left: f64,
+    /// From 1 when it is new to 0 when it expires.
+    pub life_left: f64,
+}
+
+impl Leaf {
+    /// `None` without TLS.
+    pub fn of(transport: &Transport) -> Option<Self> {
+        let Transport::Right(tls) = transport else { return None };
+        let der = tls.get_ref().1.peer_certificates()?.first()?;
+        let (_, leaf) = parse_x509_certificate(der).ok()?;
+        let [start, end] =
+            [leaf.validity().not_before, leaf.validity().not_after].map(|at| at.timestamp() as f64);
+        let left = end - SystemTime::now().duration_since(UNIX_EPOCH).ok()?.as_secs_f64();
+        Some(Self {
+            pin: Pin::of(der),
+            is_self_signed: leaf.subject().as_raw() == leaf.issuer().as_raw(),
+            days_left: left / 86_400.0,
+            life_left: left / (end - start).max(1.0),
+        })
+    }
+}
+
+/// Asks for DERP over HTTP/1.1, and returns the bytes that were read beyond the reply. Follows
+/// `derphttp.Client.connect`.
+pub async fn upgrade<S>(stream: &mut S, url: &ServerUrl) -> Result<Vec<u8>, Error>
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+{
+    let host = url.authority();
+    let request =
+        format!("GET /derp HTTP/1.1\r\nHost: {host}\r\nUpgrade: DERP\r\nConnection: Upgrade\r\n\r\n");
+    Step::Upgrade
+        .bounded(async { exchange(stream, &request, |code| code == 101).await.map_err(explain) })
+        .await
+}
+
+fn explain(fault: Fault) -> Error {
+    match fault {
+        Fault::Status(code) => Step::Upgrade.failed(
+            format_args!("the server answered with status {code}"),
+            "Check the URL and its scheme, and that any proxy passes the Upgrade and Connection headers on.",
+        ),
+        Fault::Broken(cause) => {
+            Step::Upgrade.failed(cause, "Check that this port serves DERP; if it speaks TLS, use https://.")
+        }
     }
 }

@@ -2,9 +2,13 @@
 
 use std::io;
 
-use rustls::{AlertDescription as Alert, CertificateError, Error};
+use relayd_common::shortage::is_shortage;
+use rustls::{AlertDescription as Alert, CertificateError};
 
-pub fn plain_tls(error: &Error) -> String {
+use crate::{Error, Step};
+
+pub fn plain_tls(error: &rustls::Error) -> String {
+    use rustls::Error;
     match error {
         Error::General(words) => return words.clone(),
         Error::InvalidCertificate(fault) => return of_certificate(fault),
@@ -63,4 +67,28 @@ fn of_alert(alert: Alert) -> &'static str {
         }
         _ => "the other side ended the handshake",
     }
+}
+
+/// Adds the fix to the error of a TLS handshake.
+pub fn explain_tls(error: &io::Error) -> Error {
+    use CertificateError::{
+        Expired, ExpiredContext, NotValidForName, NotValidForNameContext, NotValidYet, NotValidYetContext,
+    };
+    if is_shortage(error) {
+        return Step::Tls.shortage(error);
+    }
+    let fix = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(rustls::Error::General(cause)) => {
+            return Step::Tls.failed(cause, "Compare the pin with the server's own DERP map entry.");
+        }
+        Some(rustls::Error::InvalidCertificate(fault)) => match fault {
+            Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. } => {
+                "Renew the certificate, or correct this host's clock."
+            }
+            NotValidForName | NotValidForNameContext { .. } => "Use a name that the certificate lists.",
+            _ => "Give the certificate's pin, or the file of the CA that signed it.",
+        },
+        _ => "Check that this port speaks TLS; if it does not, use http://.",
+    };
+    Step::Tls.failed(plain_io(error), fix)
 }

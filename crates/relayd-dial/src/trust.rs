@@ -1,13 +1,19 @@
+use std::fmt;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::sync::Arc;
 
-use rustls::client::Resumption;
-use rustls::pki_types::CertificateDer;
+use aws_lc_rs::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
-use rustls::{ClientConfig, RootCertStore};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use x509_parser::parse_x509_certificate;
 
-use crate::verify::{Rule, Verifier};
-use crate::{Error, Pin, Step};
+use crate::{Error, Step};
 
 /// Which certificate a server must show.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,4 +82,137 @@ fn read_ca_file(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
     };
     let fix = "Give a readable PEM file with a BEGIN CERTIFICATE block.";
     Err(Step::Trust.failed(format_args!("{}: {cause}", path.display()), fix))
+}
+
+/// The SHA-256 of a whole certificate. Its text form is `sha256-raw:<hex>`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pin([u8; SHA256_OUTPUT_LEN]);
+
+impl Pin {
+    const PREFIX: &str = "sha256-raw:";
+
+    pub fn of(certificate: &[u8]) -> Self {
+        let mut hash = [0; SHA256_OUTPUT_LEN];
+        hash.copy_from_slice(digest(&SHA256, certificate).as_ref());
+        Self(hash)
+    }
+}
+
+impl FromStr for Pin {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let text = text.trim().to_ascii_lowercase();
+        let mut hash = [0; SHA256_OUTPUT_LEN];
+        match text.strip_prefix(Self::PREFIX).map(|digits| hex::decode_to_slice(digits, &mut hash)) {
+            Some(Ok(())) => Ok(Self(hash)),
+            _ => Err(Step::Trust.failed(
+                "the pin is not \"sha256-raw:\" followed by 64 hexadecimal digits",
+                "Copy it from the server's entry in the DERP map.",
+            )),
+        }
+    }
+}
+
+impl fmt::Display for Pin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", Self::PREFIX, hex::encode(self.0))
+    }
+}
+
+// Accepts the certificates that Tailscale's client accepts: see `tlsdial.SetConfigExpectedCertHash`.
+
+const META_NAME_PREFIX: &str = "derpkey";
+
+#[derive(Debug)]
+pub(crate) enum Rule {
+    Pin(Pin),
+    Anything,
+    /// `pins` holds each root's hash.
+    Roots {
+        store: RootCertStore,
+        pins: Vec<Pin>,
+    },
+}
+
+#[derive(Debug)]
+pub(crate) struct Verifier {
+    pub rule: Rule,
+    pub algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        others: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let parsed = ParsedCertificate::try_from(leaf)?;
+        let shown = Pin::of(leaf);
+        match &self.rule {
+            Rule::Anything => return Ok(ServerCertVerified::assertion()),
+            Rule::Pin(pin) if *pin != shown => {
+                return Err(rustls::Error::General(format!(
+                    "the server's certificate is {shown}, not the pinned one"
+                )));
+            }
+            Rule::Pin(_) if !others.iter().all(|other| is_meta(other)) => {
+                return Err(rustls::Error::General(
+                    "a pinned certificate must come without intermediates".into(),
+                ));
+            }
+            Rule::Pin(_) => check_dates(leaf, now)?,
+            // webpki refuses a leaf with CA:true, which is what `openssl req -x509` makes.
+            Rule::Roots { pins, .. } if pins.contains(&shown) => check_dates(leaf, now)?,
+            Rule::Roots { store, .. } => {
+                verify_server_cert_signed_by_trust_anchor(&parsed, store, others, now, self.algorithms.all)?;
+            }
+        }
+        if !matches!((&self.rule, name), (Rule::Pin(_), ServerName::IpAddress(_))) {
+            verify_server_name(&parsed, name)?;
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, leaf, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, leaf, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+/// The extra certificate that carries a DERP server's key: `derpserver.Server.initMetacert`.
+fn is_meta(certificate: &[u8]) -> bool {
+    parse_x509_certificate(certificate).is_ok_and(|(_, parsed)| {
+        let mut names = parsed.subject().iter_common_name();
+        names.any(|name| name.as_str().is_ok_and(|name| name.starts_with(META_NAME_PREFIX)))
+    })
+}
+
+fn check_dates(leaf: &[u8], now: UnixTime) -> Result<(), CertificateError> {
+    let (_, parsed) = parse_x509_certificate(leaf).map_err(|_| CertificateError::BadEncoding)?;
+    match i64::try_from(now.as_secs()).unwrap_or(i64::MAX) {
+        now if now < parsed.validity().not_before.timestamp() => Err(CertificateError::NotValidYet),
+        now if now > parsed.validity().not_after.timestamp() => Err(CertificateError::Expired),
+        _ => Ok(()),
+    }
 }

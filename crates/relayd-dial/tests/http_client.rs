@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use relayd_dial::http_client::{HttpClient, HttpError, Method, Options, Proxies, Route};
+use relayd_dial::http_client::{HttpClient, HttpError, Method, Options, Proxies, Via};
 use relayd_dial::{Pin, Trust};
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::PrivateKeyDer;
@@ -89,8 +89,8 @@ async fn tls_server() -> (SocketAddr, ClientConfig) {
 }
 
 fn options(proxies: Proxies) -> Options {
-    let route = Route::Web { proxies: proxies.into(), https_only: false };
-    Options { route, tls: None, timeout: Duration::from_secs(30), reply_bytes: 1000, pool: None }
+    let via = Via::Web { proxies: proxies.into(), https_only: false };
+    Options { via, tls: None, timeout: Duration::from_secs(30), reply_bytes: 1000, pool: None }
 }
 
 fn web(tls: Option<ClientConfig>) -> HttpClient {
@@ -136,7 +136,7 @@ async fn redirects_are_followed_as_in_go() {
         "{seen}"
     );
 
-    let direct = HttpClient::new(Options { route: Route::Direct, ..options(Proxies::default()) }).unwrap();
+    let direct = HttpClient::new(Options { via: Via::Direct, ..options(Proxies::default()) }).unwrap();
     let request = direct.request(Method::GET, format!("http://{server}/hops/1"));
     assert_eq!(direct.fetch(request).await.unwrap().status(), 307);
 }

@@ -14,12 +14,11 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::capabilities::{is_linux, may_load};
 use crate::error::Error;
 use crate::interfaces::Interfaces;
 use crate::maps::Maps;
 use crate::mirror::{Edit, Mirror};
-use crate::program::{self, Loaded};
+use crate::program::{self, Loaded, is_linux, may_load};
 
 #[derive(Clone, Default)]
 pub struct Status {

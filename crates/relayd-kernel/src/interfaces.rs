@@ -11,9 +11,8 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::capabilities::has_tcx;
 use crate::error::{Error, innermost};
-use crate::program::Programs;
+use crate::program::{Programs, has_tcx};
 
 pub(crate) struct Interfaces {
     programs: Programs,

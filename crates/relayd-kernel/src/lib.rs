@@ -5,16 +5,13 @@
 
 #![allow(unsafe_code)]
 
-mod abi;
-mod capabilities;
 mod error;
 mod forwarding;
 mod interfaces;
 mod maps;
 mod mirror;
 mod program;
-mod slots;
 
-pub use capabilities::drop_spent_capabilities;
 pub use error::Error;
 pub use forwarding::{Forwarding, Keeper, Status};
+pub use program::drop_spent_capabilities;

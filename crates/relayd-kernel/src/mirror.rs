@@ -13,9 +13,7 @@ use relayd_sessions::metering::Limiter;
 use relayd_sessions::{Flow, FlowKind, Leg};
 use slab::Slab;
 
-use crate::abi::Key;
-use crate::maps::Keys;
-use crate::slots::Slots;
+use crate::maps::{Key, Keys, Slots};
 
 /// What the maps still lack, by slot.
 pub(crate) enum Edit {

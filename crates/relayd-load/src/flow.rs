@@ -53,7 +53,7 @@ impl Totals {
     }
 }
 
-pub(crate) struct Flow {
+pub(crate) struct Pairing {
     payloads: Payloads,
     start: Instant,
     totals: Rc<RefCell<Totals>>,
@@ -66,7 +66,7 @@ pub(crate) struct Flow {
     stopped: Cell<bool>,
 }
 
-impl Flow {
+impl Pairing {
     pub fn new(size: usize, start: Instant, totals: Rc<RefCell<Totals>>) -> Self {
         Self {
             payloads: Payloads::new(size),
@@ -194,7 +194,7 @@ mod tests {
 
     #[test]
     fn tells_loss_from_reordering_and_corruption() {
-        let flow = Flow::new(40, Instant::now(), Totals::shared().unwrap());
+        let flow = Pairing::new(40, Instant::now(), Totals::shared().unwrap());
         flow.number(5);
         for sequence in [0, 2, 1, 2, 4, 5] {
             let (head, body) = flow.payloads.make(Stamp { sequence, sent_at: 10 });
@@ -217,7 +217,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_window_reopens_after_all_of_it_is_lost() {
-        let flow = Flow::new(40, Instant::now(), Totals::shared().unwrap());
+        let flow = Pairing::new(40, Instant::now(), Totals::shared().unwrap());
         let mut sending = BlackHole;
         let second_window = async {
             while flow.sent.get() <= 4 {

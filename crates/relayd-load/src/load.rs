@@ -15,7 +15,7 @@ use tokio::task::{JoinSet, LocalSet};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::derp::Client;
-use crate::flow::{Flow, ReceiveHalf, Schedule, SendHalf, Totals};
+use crate::flow::{Pairing, ReceiveHalf, Schedule, SendHalf, Totals};
 use crate::payload::STAMP_LEN;
 use crate::{Allocation, Datagrams, Delays, Error, Pace, PeerPair, Report, Workload, derp, udp};
 
@@ -165,7 +165,7 @@ async fn drive(
         } else {
             (STAMP_LEN, 1, Schedule::Every { interval: PROBE_INTERVAL, first: Duration::ZERO }, &probe)
         };
-        let flow = Rc::new(Flow::new(size, start, totals.clone()));
+        let flow = Rc::new(Pairing::new(size, start, totals.clone()));
         flows.push(flow.clone());
         let receiver = flow.clone();
         let watcher = flow.clone();

@@ -20,13 +20,13 @@ pub struct Forwarder<'a> {
     binder: &'a Binder,
     /// Set for each batch, while there is a limit.
     pub limiter: Option<&'a Limiter>,
-    routes: HashMap<u32, Route>,
+    cache: HashMap<u32, CachedEndpoint>,
     /// The VNIs whose traffic in this batch is not counted yet.
     used: Vec<u32>,
     sweep_at: Moment,
 }
 
-struct Route {
+struct CachedEndpoint {
     endpoint: Arc<Endpoint>,
     bindings: Bindings,
     /// Packets and bytes from each side in this batch.
@@ -39,7 +39,7 @@ impl<'a> Forwarder<'a> {
             endpoints,
             binder,
             limiter: None,
-            routes: HashMap::default(),
+            cache: HashMap::default(),
             used: Vec::new(),
             sweep_at: Moment::START,
         }
@@ -81,15 +81,15 @@ impl<'a> Forwarder<'a> {
     /// Adds the batch's traffic to the counters of its endpoints and their payers.
     pub fn settle(&mut self, now: Moment) {
         for vni in self.used.drain(..) {
-            if let Some(route) = self.routes.get_mut(&vni) {
-                route.settle(now);
+            if let Some(cached) = self.cache.get_mut(&vni) {
+                cached.settle(now);
             }
         }
-        if self.routes.len() > MAX_ENDPOINTS {
-            self.routes.clear();
+        if self.cache.len() > MAX_ENDPOINTS {
+            self.cache.clear();
         } else if now >= self.sweep_at {
             self.sweep_at = now + ROUTE_SWEEP;
-            self.routes.retain(|_, route| route.is_current());
+            self.cache.retain(|_, cached| cached.is_current());
         }
     }
 
@@ -116,45 +116,45 @@ impl<'a> Forwarder<'a> {
         bytes: u64,
         now: Moment,
     ) -> Result<Verdict, PeerDrop> {
-        let route = match self.routes.get_mut(&vni) {
-            Some(route) if route.is_current() => route,
-            _ => Self::look_up(&mut self.routes, self.endpoints, vni, now).ok_or(PeerDrop::UnknownVni)?,
+        let cached = match self.cache.get_mut(&vni) {
+            Some(cached) if cached.is_current() => cached,
+            _ => Self::look_up(&mut self.cache, self.endpoints, vni, now).ok_or(PeerDrop::UnknownVni)?,
         };
-        let paths = &route.bindings.paths;
+        let paths = &cached.bindings.paths;
         let is_source = |path: &Option<UdpPath>| path.as_ref().is_some_and(|path| path.remote == from.remote);
         let side = paths.iter().position(is_source).ok_or(PeerDrop::UnboundSource)?;
         let to = paths[1 - side].ok_or(PeerDrop::PeerUnbound)?;
         if paths[side] != Some(*from) {
-            route.endpoint.set_local(side, from.local);
+            cached.endpoint.set_local(side, from.local);
         }
         if let Some(limiter) = self.limiter {
-            route.pay(limiter, side, first, bytes, now)?;
+            cached.pay(limiter, side, first, bytes, now)?;
         }
-        if route.unsettled == [(0, 0); 2] {
+        if cached.unsettled == [(0, 0); 2] {
             self.used.push(vni);
         }
-        route.unsettled[side].0 += packets;
-        route.unsettled[side].1 += bytes;
+        cached.unsettled[side].0 += packets;
+        cached.unsettled[side].1 += bytes;
         Ok(Verdict::Forward(to))
     }
 
     #[cold]
     fn look_up<'r>(
-        routes: &'r mut HashMap<u32, Route>,
+        cache: &'r mut HashMap<u32, CachedEndpoint>,
         endpoints: &Endpoints,
         vni: u32,
         now: Moment,
-    ) -> Option<&'r mut Route> {
-        if let Entry::Occupied(stale) = routes.entry(vni) {
+    ) -> Option<&'r mut CachedEndpoint> {
+        if let Entry::Occupied(stale) = cache.entry(vni) {
             stale.remove().settle(now);
         }
         let endpoint = endpoints.get(vni)?;
         let bindings = Some(endpoint.snapshot()).filter(|bindings| !bindings.ended)?;
-        Some(routes.entry(vni).or_insert(Route { endpoint, bindings, unsettled: [(0, 0); 2] }))
+        Some(cache.entry(vni).or_insert(CachedEndpoint { endpoint, bindings, unsettled: [(0, 0); 2] }))
     }
 }
 
-impl Route {
+impl CachedEndpoint {
     /// Clients leave a path whose disco pings are lost, so those may still pass when data is refused.
     #[inline(never)]
     fn pay(

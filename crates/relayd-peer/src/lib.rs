@@ -2,12 +2,8 @@
 
 mod forwarder;
 mod handshake;
-mod secrets;
 mod stun;
-mod verdict;
 
 pub use forwarder::Forwarder;
-pub use handshake::Binder;
-pub use secrets::Claim;
+pub use handshake::{BindAttempt, Binder, PeerDrop, Verdict};
 pub use stun::{StunDrop, StunServer};
-pub use verdict::{PeerDrop, Verdict};

@@ -3,8 +3,6 @@
 
 #![allow(unsafe_code)]
 
-mod bind;
-mod clock;
 mod driver;
 mod handshake;
 pub mod host;
@@ -14,21 +12,16 @@ mod ktls_card;
 mod ktls_socket;
 mod ktls_sys;
 mod nonblocking;
-#[cfg(uring)]
-mod ring_socket;
 mod socket;
 mod stream;
 mod tcp_buffers;
 mod tls;
 pub mod udp;
-mod vital;
 
-pub use bind::bind_socket;
-pub use clock::Clock;
-pub use driver::{Driver, Runtime};
+pub use driver::{Clock, Driver, Runtime, Vital, spawn_vital, vital};
 pub use handshake::{Handover, HandshakeStream};
+pub use host::bind_socket;
 pub use ktls::KernelTls;
 pub use ktls_card::card_offloads_tls;
 pub use stream::{Buffers, Moving, ReadError, Reader, Received, Stream};
 pub use tcp_buffers::{hold_at_floor, start_at_floor};
-pub use vital::{Vital, spawn_vital, vital};

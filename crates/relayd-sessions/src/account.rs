@@ -1,9 +1,10 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
+use relayd_common::limits::admission::RECHECKED_ADDRESSES;
 use relayd_common::limits::derp::CONNECTIONS_PER_KEY;
 use relayd_common::limits::memory::ACCOUNT_BYTES;
 use relayd_common::sync::{AtomicU64, Mutex, RwLock};
@@ -336,5 +337,90 @@ impl Drop for Account {
 impl std::fmt::Debug for Account {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Account").field("key", &self.key).finish_non_exhaustive()
+    }
+}
+
+/// A login that has not reached its shard. Take it before asking admission, so that no removal can miss it.
+pub struct Ticket {
+    account: Arc<Account>,
+    id: u32,
+}
+
+impl Ticket {
+    pub fn new(account: Arc<Account>, address: SocketAddr) -> Self {
+        let id = account.with_logins(|logins| logins.begin(address));
+        Self { account, id }
+    }
+
+    pub fn account(&self) -> &Arc<Account> {
+        &self.account
+    }
+
+    /// Records that admission allowed it. Without a pass the login is exempt, and is never checked again.
+    ///
+    /// False if something changed while admission was being asked: then ask it again.
+    #[must_use]
+    pub fn grant(&self, pass: Option<Pass>) -> bool {
+        self.account.with_logins(|logins| logins.grant(self.id, pass))
+    }
+
+    /// Ties the login to its connection, until that leaves the account. Fails if the key was removed meanwhile.
+    pub fn redeem<R: Reason>(self, connection: &Arc<Connection>) -> Result<(), R> {
+        self.account.with_logins(|logins| logins.arrive(self.id, connection))
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.account.with_logins(|logins| logins.give_up(self.id));
+    }
+}
+
+/// One recheck of a key, address by address. Whoever makes it stale must schedule another.
+pub struct Review {
+    account: Arc<Account>,
+    epoch: u32,
+    checked: Vec<IpAddr>,
+}
+
+/// What the caller must still do after admission refused a key.
+pub struct Revocation {
+    /// They are marked for closing, and their shards must be woken.
+    pub connections: Vec<Arc<Connection>>,
+    /// Whether the key has no pass left, so that its endpoints must end.
+    pub is_total: bool,
+}
+
+impl Review {
+    /// Voids any earlier one, and the answers that the key's logins are waiting for.
+    pub fn begin(account: Arc<Account>) -> Self {
+        let epoch = account.with_logins(|logins| {
+            logins.void_answers();
+            logins.epoch
+        });
+        Self { account, epoch, checked: Vec::new() }
+    }
+
+    /// The next address to ask about, and the pass that it has. Logins from one IP address share an answer.
+    pub fn next_address(&mut self) -> Option<(SocketAddr, Pass)> {
+        let next = self.unless_void(|logins| logins.unchecked(&self.checked))??;
+        self.checked.push(next.0.ip());
+        (self.checked.len() <= RECHECKED_ADDRESSES).then_some(next)
+    }
+
+    pub fn renew(&self, address: SocketAddr, pass: &Pass) {
+        self.unless_void(|logins| logins.renew(address.ip(), pass));
+    }
+
+    /// None if this review is void.
+    pub fn revoke(&self, address: SocketAddr, reason: impl Reason) -> Option<Revocation> {
+        self.unless_void(|logins| {
+            let connections = logins.revoke(address.ip(), reason);
+            Revocation { connections, is_total: logins.pass().is_none() }
+        })
+    }
+
+    fn unless_void<T>(&self, act: impl FnOnce(&mut Logins<Account>) -> T) -> Option<T> {
+        self.account.with_logins(|logins| (logins.epoch == self.epoch).then(|| act(logins)))
     }
 }

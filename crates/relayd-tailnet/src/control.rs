@@ -1,14 +1,18 @@
 //! One HTTP/2 connection to the control server, inside Noise.
 
+use std::time::{Duration, SystemTime};
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use http::header::{CONNECTION, CONTENT_TYPE, UPGRADE};
-use http::{Method, Request, Response, StatusCode};
+use http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, UPGRADE};
+use http::{HeaderMap, Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use relayd_common::limits::tailnet::{PIPE_BYTES, REPLY_BYTES, REQUEST, WATCHDOG};
+use relayd_common::limits::tailnet::{
+    PIPE_BYTES, REPLY_BYTES, REQUEST, RETRY_AFTER_DEFAULT, RETRY_AFTER_MAX, WATCHDOG,
+};
 use relayd_dial::ServerUrl;
 use relayd_dial::http_client::HttpClient;
 use relayd_wire::key::{NodeKey, SecretKey};
@@ -16,9 +20,7 @@ use serde_json::Value;
 use tokio::task::JoinSet;
 
 use crate::fault::Fault;
-use crate::noise::{self, Handshake};
-use crate::retry_after;
-use crate::version::CAPABILITY_VERSION;
+use crate::noise::{self, CAPABILITY_VERSION, Handshake};
 
 pub struct Server {
     pub url: ServerUrl,
@@ -51,7 +53,7 @@ impl Server {
             .header("X-Tailscale-Handshake", BASE64_STANDARD.encode(first));
         let reply = self.client.send(upgrade).await?;
         if reply.status() != StatusCode::SWITCHING_PROTOCOLS {
-            let wait = retry_after::of(reply.status(), reply.headers());
+            let wait = of(reply.status(), reply.headers());
             let status = reply.status();
             let body = self.client.read(reply).await.unwrap_or_default().into_body();
             let why = status_text(status, &body);
@@ -82,7 +84,7 @@ impl Server {
         let request = self.client.request(Method::GET, format!("{}/key?v={CAPABILITY_VERSION}", self.url));
         let reply = self.client.fetch(request).await?;
         if !reply.status().is_success() {
-            let wait = retry_after::of(reply.status(), reply.headers());
+            let wait = of(reply.status(), reply.headers());
             return Err(Fault::unreachable(status_text(reply.status(), reply.body())).retry_after(wait));
         }
         let keys: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
@@ -121,7 +123,7 @@ pub async fn success(reply: Response<Incoming>) -> Result<Incoming, Fault> {
     if reply.status().is_success() {
         Ok(reply.into_body())
     } else {
-        let wait = retry_after::of(reply.status(), reply.headers());
+        let wait = of(reply.status(), reply.headers());
         Err(Fault::unreachable(refusal(reply).await).retry_after(wait))
     }
 }
@@ -139,4 +141,48 @@ pub fn status_text(status: StatusCode, body: &[u8]) -> String {
 
 pub async fn read_body(body: Incoming) -> Result<Bytes, Fault> {
     Ok(Limited::new(body, REPLY_BYTES).collect().await.map_err(Fault::unreachable)?.to_bytes())
+}
+
+// The `Retry-After` of a busy server.
+
+/// Follows `controlclient.parseRateLimitError`. `None` leaves the wait to the usual back-off.
+pub fn of(status: StatusCode, headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok());
+    let asked = text.and_then(|text| parse(text, SystemTime::now()));
+    match status {
+        StatusCode::TOO_MANY_REQUESTS => {
+            asked.or_else(|| Some(RETRY_AFTER_DEFAULT.mul_f32(rand::random_range(0.5..1.0))))
+        }
+        StatusCode::SERVICE_UNAVAILABLE => asked,
+        _ => None,
+    }
+}
+
+fn parse(text: &str, now: SystemTime) -> Option<Duration> {
+    let wait = match text.parse() {
+        Ok(seconds) => Duration::from_secs(seconds),
+        Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(now).ok()?,
+    };
+    (!wait.is_zero()).then(|| wait.min(RETRY_AFTER_MAX))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wait_is_seconds_or_a_date_and_is_bounded() {
+        for (text, seconds) in [
+            ("7", Some(7)),
+            ("Thu, 01 Jan 1970 00:02:00 GMT", Some(60)),
+            ("18446744073709551615", Some(3600)),
+            ("Thu, 01 Jan 1970 00:00:30 GMT", None),
+            ("0", None),
+            ("-1", None),
+            ("soon", None),
+        ] {
+            let now = SystemTime::UNIX_EPOCH + Duration::from_secs(60);
+            assert_eq!(parse(text, now), seconds.map(Duration::from_secs), "{text}");
+        }
+    }
 }

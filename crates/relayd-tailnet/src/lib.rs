@@ -1,11 +1,8 @@
 //! Joins a tailnet as a node and follows its netmap. Knows nothing of the data plane, and is not a public API.
 
 mod auth_key;
-mod census;
 mod config;
 mod control;
-mod deletion;
-mod expiry;
 mod fault;
 mod frames;
 mod go_json;
@@ -21,21 +18,16 @@ mod ping;
 mod region;
 mod register;
 mod report;
-mod retry_after;
 mod session;
 mod store;
-mod suite;
 mod tailnet;
 #[cfg(test)]
 mod tests;
-mod version;
-mod web;
 
-pub use census::Census;
 pub use config::{Config, DEFAULT_CONTROL_URL};
 pub use frames::read_netmap;
 pub use grant::{DISABLED_ADVICE, GRANT_ADVICE};
 pub use netmap::{Denial, Netmap};
 pub use region::{DerpNode, Region};
 pub use store::Store;
-pub use tailnet::{Status, Tailnet};
+pub use tailnet::{Census, Status, Tailnet};

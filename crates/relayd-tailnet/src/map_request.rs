@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use crate::control::{Control, refusal, success};
 use crate::fault::{Fault, within};
+use crate::noise::CAPABILITY_VERSION;
 use crate::tailnet::Tailnet;
-use crate::version::CAPABILITY_VERSION;
 
 impl Tailnet {
     /// `tailcfg.Hostinfo`.

@@ -8,10 +8,9 @@ use relayd_dial::ServerUrl;
 use relayd_dial::http_client::{HttpClient, Method, RequestBuilder, Url};
 use serde_json::{Value, json};
 
-use crate::config::Config;
-use crate::control::status_text;
+use crate::config::{self, Config};
+use crate::control::{self, status_text};
 use crate::fault::{Fault, Kind};
-use crate::{retry_after, web};
 
 pub const PREFIX: &str = "tskey-client-";
 const TAILSCALE_API: &str = "https://api.tailscale.com";
@@ -52,7 +51,7 @@ impl OAuthClient {
 
     /// A new key that is good for one registration.
     pub async fn auth_key(&self, secret: &str, config: &Config) -> Result<String, Fault> {
-        let client = web::client(config, self.api.scheme() == "https").map_err(unreachable)?;
+        let client = config::client(config, self.api.scheme() == "https").map_err(unreachable)?;
         let api = self.api.as_str().trim_end_matches('/');
         let id = secret.trim_start_matches(PREFIX).split_once('-').map_or("relayd", |(id, _)| id);
         let grant = [("grant_type", "client_credentials"), ("client_id", id), ("client_secret", secret)];
@@ -99,7 +98,7 @@ async fn fetch_field(client: &HttpClient, request: RequestBuilder, field: &str) 
             "Check the secret, and that its client has the auth_keys scope and the tags in advertise-tags.";
         return Err(Fault::rejected(format_args!("the OAuth client secret got no auth key: {why}"), fix));
     }
-    Err(unreachable(why).retry_after(retry_after::of(head.status, &head.headers)))
+    Err(unreachable(why).retry_after(control::of(head.status, &head.headers)))
 }
 
 fn unreachable(cause: impl Display) -> Fault {

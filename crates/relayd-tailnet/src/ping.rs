@@ -12,11 +12,10 @@ use relayd_dial::http_client::Url;
 use tokio::task::JoinSet;
 use tracing::{Instrument, debug};
 
-use crate::config::Config;
+use crate::config::{self, Config};
 use crate::control::{Control, Requests};
 use crate::fault::{Fault, within};
 use crate::message::PingRequest;
-use crate::web;
 
 /// Each answer has its own task, so that a slow one does not block the netmap stream.
 #[derive(Default)]
@@ -73,7 +72,7 @@ async fn head(url: Url, config: &Config) -> Result<(), Fault> {
     if url.scheme() != "https" && !is_control {
         return Err(Fault::unreachable("its ping URL is neither its own nor https"));
     }
-    let client = web::client(config, url.scheme() == "https").map_err(Fault::unreachable)?;
+    let client = config::client(config, url.scheme() == "https").map_err(Fault::unreachable)?;
     client.send(client.request(Method::HEAD, url)).await.map(drop).map_err(Fault::unreachable)
 }
 

@@ -1,5 +1,7 @@
 //! Registering the node key, with an auth key or through a login link.
 
+use std::time::SystemTime;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::StatusCode;
 use relayd_common::limits::tailnet::{BACKOFF_MIN, LOGIN, REQUEST};
@@ -8,12 +10,13 @@ use serde::Deserialize;
 use serde_json::json;
 use tracing::{debug, warn};
 
+use crate::auth_key::fingerprint;
 use crate::control::{Control, read_body, refusal, success};
 use crate::fault::{Fault, within};
 use crate::lock::Signature;
+use crate::noise::CAPABILITY_VERSION;
 use crate::report;
 use crate::tailnet::Tailnet;
-use crate::version::CAPABILITY_VERSION;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -163,5 +166,57 @@ impl Tailnet {
                 return Ok(());
             }
         }
+    }
+}
+
+// Recovery from an expired node key.
+
+impl Tailnet {
+    /// Renews the node key if its expiry is why the netmap was refused. Any other fault is returned.
+    pub(crate) async fn recover_from_expiry(&self, control: &Control, fault: Fault) -> Result<(), Fault> {
+        if !fault.is_rejection() {
+            return Err(fault);
+        }
+        // The server may have accepted the new key in a reply that was lost.
+        let successor = self.keys.lock().successor.clone();
+        if let Some(successor) = successor {
+            match self.request_map(control, successor.node_key(), false).await {
+                Ok(_) => {
+                    self.adopt(successor).await;
+                    return Ok(());
+                }
+                Err(other) if !other.is_rejection() => return Err(other),
+                Err(_) => {}
+            }
+        }
+        let own = self.netmap.borrow().contents.own.clone();
+        if !fault.is_deletion() && own.is_some_and(|own| own.expired(SystemTime::now())) {
+            return self.register(control).await;
+        }
+        Err(fault)
+    }
+}
+
+// What a node does once its administrator has deleted it.
+
+impl Tailnet {
+    /// Drops the netmap of a deleted node, and returns whether to join again. It rejoins only after a restart with
+    /// another auth key, or with none, which leads to a login. The keys are kept until then, so a restart also
+    /// recovers if the control server has restored the node.
+    pub(crate) async fn handle_deletion(&self, was_member: bool) -> bool {
+        self.forget_netmap().await;
+        let given = fingerprint(self.auth_key.as_ref());
+        let known = self.keys.lock().auth_key_fingerprint.clone();
+        let has_new_key = known.as_ref().is_some_and(|known| *known != given);
+        if was_member || !(has_new_key || self.auth_key.is_none()) {
+            self.change_keys(|keys| keys.auth_key_fingerprint = Some(given)).await;
+            return false;
+        }
+        warn!("this node was deleted from the tailnet, so relayd asks to join as a new one");
+        let mut keys = self.keys.lock();
+        keys.node = SecretKey::generate();
+        keys.successor = None;
+        keys.registered = false;
+        true
     }
 }

@@ -1,23 +1,24 @@
 //! A node of one tailnet: its keys, its netmap and its state.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use relayd_common::limits::tailnet::SAVE_INTERVAL;
+use relayd_common::limits::tailnet::{PEERS, SAVE_INTERVAL};
 use relayd_dial::ServerUrl;
 use relayd_wire::key::SecretKey;
 use tokio::sync::{OwnedMutexGuard, watch};
 use tracing::warn;
 
 use crate::auth_key::{AuthKey, check_tag, fingerprint};
-use crate::census::Census;
-use crate::config::Config;
+use crate::config::{self, Config};
 use crate::control::Server;
 use crate::lock::LockKey;
+use crate::message::MapResponse;
 use crate::netmap::{Contents, Netmap};
 use crate::store::{self, Keys, Store};
-use crate::web;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Status {
@@ -54,7 +55,7 @@ impl Tailnet {
         let url: ServerUrl = config.control_url.parse().map_err(|_| {
             "the control URL is not valid. Write https://HOST[:PORT] or http://HOST[:PORT], with no path."
         })?;
-        let client = web::client(&config, url.tls)?;
+        let client = config::client(&config, url.tls)?;
         config.control_url = url.to_string();
         config.tags.iter().try_for_each(|tag| check_tag(tag))?;
         let keys = match &store {
@@ -212,4 +213,86 @@ impl Tailnet {
 /// At the highest level, so that no filter strips the name from a warning.
 pub(crate) fn span(config: &Config) -> tracing::Span {
     tracing::error_span!("tailnet", name = config.name)
+}
+
+// Which nodes are online, and where. It changes too often to be part of the netmap, which is stored.
+
+#[derive(Clone, Copy, Default)]
+struct Presence {
+    is_online: bool,
+    home: i64,
+}
+
+#[derive(Default)]
+pub struct Census {
+    peers: BTreeMap<i64, Presence>,
+    is_begun: bool,
+    /// Counts the nodes that have come online. Each asks every region's STUN as it starts.
+    pub arrivals: u64,
+}
+
+impl Census {
+    /// The first response of a stream tells who is there already.
+    pub(crate) fn begin_stream(&mut self) {
+        self.peers.clear();
+        self.is_begun = false;
+    }
+
+    pub(crate) fn apply(&mut self, response: &MapResponse) {
+        let listed: std::collections::BTreeSet<_> = response.peers.iter().map(|node| node.id).collect();
+        if !listed.is_empty() {
+            self.peers.retain(|id, _| listed.contains(id));
+        }
+        response.peers_removed.iter().for_each(|id| _ = self.peers.remove(id));
+        for node in response.peers.iter().chain(response.peers_changed.iter()) {
+            if self.peers.len() < PEERS {
+                self.peers.entry(node.id).or_default();
+            }
+            self.update(node.id, node.online, node.home);
+        }
+        response.peers_changed_patch.iter().for_each(|patch| self.update(patch.id, patch.online, patch.home));
+        response
+            .online_change
+            .iter()
+            .flatten()
+            .for_each(|(&id, &online)| self.update(id, Some(online), None));
+        self.is_begun |= response.node.is_some();
+    }
+
+    fn update(&mut self, id: i64, online: Option<bool>, home: Option<i64>) {
+        let Some(peer) = self.peers.get_mut(&id) else { return };
+        self.arrivals += u64::from(self.is_begun && !peer.is_online && online == Some(true));
+        peer.is_online = online.unwrap_or(peer.is_online);
+        peer.home = home.filter(|&home| home != 0).unwrap_or(peer.home);
+    }
+
+    /// The nodes that are online, or only those of them whose home is `region`.
+    pub fn online(&self, region: Option<u32>) -> usize {
+        let counts =
+            |peer: &&Presence| peer.is_online && region.is_none_or(|region| peer.home == i64::from(region));
+        self.peers.values().filter(counts).count()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_node_that_comes_online_later_is_an_arrival() {
+        let mut census = Census::default();
+        let mut apply = |json: &str| {
+            census.apply(&serde_json::from_str(json).unwrap());
+            (census.online(None), census.online(Some(900)), census.arrivals)
+        };
+        assert_eq!(
+            apply(r#"{"Node":{},"Peers":[{"ID":1,"Online":true,"HomeDERP":900},{"ID":2}]}"#),
+            (1, 1, 0)
+        );
+        assert_eq!(apply(r#"{"OnlineChange":{"2":true,"7":true}}"#), (2, 1, 1));
+        assert_eq!(
+            apply(r#"{"PeersRemoved":[1],"PeersChangedPatch":[{"NodeID":2,"DERPRegion":900}]}"#),
+            (1, 1, 1)
+        );
+    }
 }

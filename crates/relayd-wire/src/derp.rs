@@ -95,7 +95,10 @@ impl std::str::FromStr for MeshKey {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let mut bytes = [0; KEY_LEN];
-        match hex::decode_to_slice(text.trim_start_matches('\u{feff}').trim(), &mut bytes) {
+        match hex::decode_to_slice(
+            text.trim_start_matches(relayd_common::text::is_invisible).trim(),
+            &mut bytes,
+        ) {
             Ok(()) if bytes != [0; KEY_LEN] => Ok(Self(bytes)),
             _ => Err("a mesh key is 64 hexadecimal digits, not all zero"),
         }

@@ -3,6 +3,7 @@
 pub mod allocation;
 pub mod derp;
 pub mod disco;
+pub mod finding;
 pub mod geneve;
 pub mod key;
 pub mod machine;

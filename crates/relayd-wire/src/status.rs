@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::finding::Finding;
 use crate::key::NodeKey;
 use crate::machine::Machine;
 
@@ -50,41 +51,38 @@ pub struct Status {
     pub tailnets: Vec<Tailnet>,
     /// Since the start, the commonest first.
     pub drops: Vec<Drops>,
-    pub host: Vec<Condition>,
+    #[serde(serialize_with = "with_summaries")]
+    pub host: Vec<Finding>,
     /// Failures first.
-    #[serde(default)]
-    pub problems: Vec<Problem>,
+    pub problems: Vec<Finding>,
     /// Where clients are told to look for the peer relay.
-    #[serde(default)]
     pub advertised: Vec<SocketAddr>,
-    #[serde(default)]
     pub forwarded_ports: Vec<Forward>,
-    #[serde(default)]
     pub flow_count: usize,
     /// Hub sessions and forwarded clients. The busiest first, as are the next two.
-    #[serde(default)]
-    pub flows: Vec<Flow>,
-    #[serde(default)]
+    pub flows: Vec<FlowRate>,
     pub pairs: Vec<Pair>,
     /// In this month.
-    #[serde(default)]
     pub machines: Vec<UsageRow>,
-    #[serde(default)]
     pub blocks: Vec<Block>,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Problem {
-    /// The metric's label.
-    pub kind: String,
-    /// The doctor's name for it.
-    pub check: String,
-    /// `fail` or `warn`.
-    pub severity: String,
-    pub seen: String,
-    pub cause: String,
-    pub fix: String,
-    pub age_seconds: u64,
+/// The findings about the host also have their texts as `name`, `summary` and `problem`.
+fn with_summaries<S: serde::Serializer>(findings: &[Finding], serializer: S) -> Result<S::Ok, S::Error> {
+    #[derive(Serialize)]
+    struct Summarized<'a> {
+        #[serde(flatten)]
+        finding: &'a Finding,
+        name: &'a str,
+        summary: &'a str,
+        problem: Option<String>,
+    }
+    serializer.collect_seq(findings.iter().map(|finding| Summarized {
+        finding,
+        name: &finding.check,
+        summary: &finding.seen,
+        problem: finding.advice(),
+    }))
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -95,7 +93,7 @@ pub struct Forward {
 }
 
 #[derive(Debug, Deserialize, Serialize)]
-pub struct Flow {
+pub struct FlowRate {
     /// `wireguard_hub` or `wireguard_forward`.
     pub path: String,
     /// Each side's name, or else its key or its address.
@@ -207,7 +205,6 @@ pub struct Endpoint {
     pub stage: String,
     pub tenant: Option<String>,
     pub addresses: [Option<SocketAddr>; 2],
-    #[serde(default)]
     pub machines: [Option<Machine>; 2],
     pub age_seconds: u64,
     pub bytes: u64,
@@ -259,7 +256,6 @@ pub struct Tailnet {
     /// The fix, if no grant lets any node use the peer relay.
     pub missing_grant: Option<String>,
     /// The parts of `problem` that the netmap shows, except for that.
-    #[serde(default)]
     pub warnings: Vec<String>,
     /// The region in which its DERP map has this relay, if that entry is right.
     pub listed_in: Option<u32>,
@@ -270,23 +266,6 @@ pub struct Drops {
     pub service: String,
     pub reason: String,
     pub packets: u64,
-    #[serde(default)]
     pub meaning: String,
-    #[serde(default)]
     pub advice: String,
-}
-
-/// One check of the host, made by the relay's own process.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Condition {
-    pub name: String,
-    pub summary: String,
-    /// What it costs, and the fix.
-    pub problem: Option<String>,
-}
-
-impl Condition {
-    pub fn new(name: &str, summary: impl Into<String>, problem: Option<String>) -> Self {
-        Self { name: name.to_owned(), summary: summary.into(), problem }
-    }
 }

@@ -33,11 +33,12 @@ mod report;
 
 mod builder;
 mod flow_store;
-mod offline;
 mod relay;
-mod reload;
 mod services;
 mod start;
+
+pub use relayd_wire::key::{DiscoKey, NodeKey, ParseKeyError};
+pub use relayd_wire::machine::Machine;
 
 #[cfg(feature = "tailnet")]
 pub use api::Tailnet;
@@ -50,5 +51,3 @@ pub use api::{
 };
 pub use builder::Builder;
 pub use relay::Relay;
-pub use relayd_wire::key::{DiscoKey, NodeKey, ParseKeyError};
-pub use relayd_wire::machine::Machine;

@@ -11,9 +11,7 @@ use crate::base::core::Core;
 use crate::base::identity::Identity;
 use crate::base::metering::Metering;
 use crate::config::Settings;
-use crate::control::admission::Admission;
-use crate::control::allocator::Allocator;
-use crate::control::mesh::Mesh;
+use crate::control::Control;
 use crate::dataplane::UdpServices;
 use crate::dataplane::derp::Derp;
 use crate::dataplane::udp::UdpService;
@@ -30,9 +28,7 @@ pub(crate) struct Services {
     pub metering: Arc<Metering>,
     pub derp: Arc<Derp>,
     pub udp: Arc<UdpServices>,
-    pub admission: Arc<Admission>,
-    pub allocator: Arc<Allocator>,
-    pub mesh: Arc<Mesh>,
+    pub control: Control,
     pub reporter: Arc<Reporter>,
     pub monitor: Arc<Monitor>,
     pub flow_store: Arc<FlowStore>,

@@ -6,13 +6,13 @@ use std::sync::OnceLock;
 use relayd_common::limits::admin::REQUEST_TIME;
 use relayd_common::limits::operator::ADMIN_REPLY_BYTES;
 use relayd_common::text::printable;
-use relayd_dial::http_client::{self, HttpClient, HttpError, Method, Route, StatusCode};
+use relayd_dial::http_client::{self, HttpClient, HttpError, Method, StatusCode, Via};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::options::Options;
 use crate::values::address::from_this_host;
-use crate::values::variables::ADMIN_TOKEN_VARIABLE;
+use crate::values::text::ADMIN_TOKEN_VARIABLE;
 
 pub struct Admin {
     pub address: SocketAddr,
@@ -78,7 +78,7 @@ impl Admin {
         body: String,
     ) -> Result<(StatusCode, Vec<u8>), HttpError> {
         let client = HttpClient::new(http_client::Options {
-            route: Route::Direct,
+            via: Via::Direct,
             tls: None,
             timeout: REQUEST_TIME,
             reply_bytes: ADMIN_REPLY_BYTES,

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+pub use relayd_common::text::duration;
 use relayd_common::text::printable;
 
 /// Nothing if there are no rows.
@@ -45,15 +46,6 @@ fn scaled(value: f64, unit: &str) -> String {
     match (value.max(1.0).log10() as usize / 3).min(5) {
         0 => format!("{value:.0} {unit}"),
         power => format!("{:.1} {}{unit}", value / 1000_f64.powi(power as i32), &"kMGTP"[power - 1..power]),
-    }
-}
-
-pub fn duration(seconds: u64) -> String {
-    match seconds {
-        ..120 => format!("{seconds} s"),
-        120..7200 => format!("{} min", seconds / 60),
-        7200..172_800 => format!("{} h", seconds / 3600),
-        _ => format!("{} days", seconds / 86_400),
     }
 }
 

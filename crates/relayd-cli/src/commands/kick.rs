@@ -10,7 +10,7 @@ use super::admin::Admin;
 use super::format;
 use crate::options::Options;
 use crate::process::{Failure, output};
-use crate::values::duration;
+use crate::values::amount;
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Kick options")]
@@ -18,7 +18,7 @@ pub struct Kick {
     /// A machine's name, user:LOGIN, tag:TAG, a key or an IP address; TENANT/ in front narrows it
     who: String,
     /// How long it stays out; 0 lets it back in
-    #[arg(long = "for", value_name = "TIME", default_value = "10m", value_parser = duration::parse)]
+    #[arg(long = "for", value_name = "TIME", default_value = "10m", value_parser = amount::parse)]
     time: Duration,
 }
 

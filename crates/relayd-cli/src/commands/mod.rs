@@ -14,6 +14,5 @@ pub mod reload;
 pub mod rotate;
 pub mod serve;
 pub mod status;
-pub mod summary;
 pub mod tunnel;
 pub mod usage;

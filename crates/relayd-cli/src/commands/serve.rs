@@ -8,9 +8,8 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::reload::{Changes, Outcome, Requests, reply};
-use crate::process::capabilities::drop_loading_capabilities;
 use crate::process::logging::{self, LogLevel};
-use crate::process::{Failure, print, systemd};
+use crate::process::{self, Failure, drop_loading_capabilities, print};
 
 /// Runs the relay until SIGTERM or SIGINT. On SIGHUP or `relayd reload` it applies what `read_again` gives.
 pub fn run(
@@ -30,7 +29,7 @@ pub fn run(
         let relay = inherited.into_iter().fold(builder, Builder::inherit_listener).start()?;
         drop_loading_capabilities();
         print_in_background(summary(&relay));
-        systemd::notify(NotifyState::Ready);
+        process::notify(NotifyState::Ready);
         let reloads = async {
             loop {
                 let caller = tokio::select! {
@@ -50,10 +49,10 @@ pub fn run(
         let name = tokio::select! {
             _ = terminate.recv() => "SIGTERM",
             _ = interrupt.recv() => "SIGINT",
-            _ = async { tokio::join!(reloads, systemd::feed_watchdog(&relay)) } => "the end of signals",
+            _ = async { tokio::join!(reloads, process::feed_watchdog(&relay)) } => "the end of signals",
         };
         tracing::info!("draining on {name}");
-        systemd::notify(NotifyState::Stopping);
+        process::notify(NotifyState::Stopping);
         relay.shutdown_async().await;
         Ok(())
     })

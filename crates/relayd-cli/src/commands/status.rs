@@ -32,11 +32,9 @@ fn describe(status: &Status, page: String) -> String {
         ["endpoints".into(), status.endpoint_count.to_string()],
     ];
     let usage = ["this month".into(), used(&status.usage)];
-    let problems = status
-        .problems
-        .iter()
-        .map(|it| [it.severity.replace("fail", "FAIL"), it.check.clone(), doctor::describe(it)]);
-    let advice = doctor::advice(status).map(|(name, advice)| [name.to_owned(), advice]);
+    let problems =
+        status.problems.iter().map(|it| [it.severity.word().into(), it.check.clone(), it.to_string()]);
+    let advice = doctor::advice(status).map(|it| [it.check.clone(), it.to_string()]);
     let heaviest = &status.machines[..status.machines.len().min(TOP_TALKERS)];
     [
         table(&title, None, facts.into_iter().chain([usage, ["page".into(), page]])),

@@ -9,8 +9,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::layer::{Layer, check, name, nearest};
-use crate::values::text;
-use crate::values::variables::ADMIN_TOKEN_VARIABLE;
+use crate::values::text::{self, ADMIN_TOKEN_VARIABLE};
 
 /// What a file sets.
 #[derive(Default)]

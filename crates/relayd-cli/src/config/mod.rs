@@ -3,9 +3,7 @@
 //! A variable or a key is checked by its flag's own parser and then becomes that flag's default, so the
 //! three accept the same values and a flag wins.
 
-mod environment;
 pub mod file;
 mod layer;
 
-pub use self::environment::{read_variables, variable_name, warn_of_misspelt_variables};
-pub use self::layer::{Layer, with_defaults};
+pub use self::layer::{Layer, read_variables, variable_name, warn_of_misspelt_variables, with_defaults};

@@ -5,16 +5,12 @@
 mod admission;
 mod certificates;
 mod derp;
-mod derp_map;
-mod mesh;
-mod proxy;
 mod rates;
 mod set;
 mod site;
 #[cfg(feature = "tailnet")]
 mod tailnet;
 mod tuning;
-mod udp;
 mod wireguard;
 
 use std::net::SocketAddr;
@@ -28,8 +24,7 @@ pub use self::certificates::TlsMode;
 pub use self::set::set;
 use crate::process::logging::{LogFormat, LogLevel};
 use crate::values::address::Listen;
-use crate::values::text;
-use crate::values::variables::{ADMIN_TOKEN_VARIABLE, variable};
+use crate::values::text::{self, ADMIN_TOKEN_VARIABLE, variable};
 
 const SYSTEM_STATE_DIR: &str = "/var/lib/relayd";
 
@@ -43,18 +38,18 @@ pub struct Options {
     pub derp: derp::Derp,
 
     #[command(flatten)]
-    pub derp_map: derp_map::DerpMap,
+    pub derp_map: derp::DerpMap,
     #[command(flatten)]
     pub certificates: certificates::Certificates,
 
     #[command(flatten)]
-    proxies: proxy::Proxies,
+    proxies: derp::Proxies,
 
     #[command(flatten)]
     site: site::Site,
 
     #[command(flatten)]
-    udp: udp::Udp,
+    udp: derp::Udp,
 
     #[command(flatten)]
     rates: rates::Rates,
@@ -67,7 +62,7 @@ pub struct Options {
     admission: admission::Admission,
 
     #[command(flatten)]
-    mesh: mesh::Mesh,
+    mesh: derp::Mesh,
 
     #[command(flatten)]
     wireguard: wireguard::WireGuard,

@@ -8,8 +8,8 @@ use clap::{ArgAction, Args};
 use relayd::{Builder, Home};
 
 use super::set;
-use crate::values::duration;
-use crate::values::home::parse_home;
+use crate::values::amount;
+use crate::values::text::parse_home;
 
 #[derive(Debug, Args)]
 pub struct Site {
@@ -44,15 +44,15 @@ pub struct Site {
     varz_key_file: Option<PathBuf>,
 
     /// How long a DERP connection may be idle before TCP probes it [default: 0, never]
-    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
+    #[arg(long, value_name = "TIME", value_parser = amount::parse)]
     tcp_keepalive: Option<Duration>,
 
     /// How long bytes may go unacknowledged before a DERP connection ends [default: 0, the system's limit]
-    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
+    #[arg(long, value_name = "TIME", value_parser = amount::parse)]
     tcp_user_timeout: Option<Duration>,
 
     /// How long a DERP client may accept no bytes; 0 is for ever [default: 1m]
-    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
+    #[arg(long, value_name = "TIME", value_parser = amount::parse)]
     tcp_write_timeout: Option<Duration>,
 }
 

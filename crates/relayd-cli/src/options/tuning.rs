@@ -7,9 +7,7 @@ use clap::{Args, ValueEnum};
 use relayd::Builder;
 
 use super::set;
-use crate::values::amount::parse_size;
-use crate::values::cpus::parse_cpus;
-use crate::values::duration;
+use crate::values::amount::{self, parse_cpus, parse_size};
 
 #[derive(Debug, Args)]
 pub struct Tuning {
@@ -50,7 +48,7 @@ pub struct Tuning {
     udp_offload: When,
 
     /// The longest that a busy shard pauses to gather DERP packets, or 0 [default: 1ms]
-    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
+    #[arg(long, value_name = "TIME", value_parser = amount::parse)]
     batch_delay: Option<Duration>,
 }
 

@@ -1,5 +1,9 @@
 //! Sizes and byte rates, as people write them.
 
+use std::time::Duration;
+
+use relayd::PinCpus;
+
 /// What the library takes for no limit.
 pub const OFF: u64 = u64::MAX;
 
@@ -51,6 +55,59 @@ fn scaled(text: &str, is_bits: bool) -> Option<u64> {
     (bytes < OFF as f64).then_some(bytes.round() as u64)
 }
 
+// Lengths of time as Go writes them, such as `1m30s`.
+
+pub fn parse(text: &str) -> Result<Duration, &'static str> {
+    read(text.trim()).ok_or("expected a time with its unit, such as 500ms, 15s or 1h30m, or 0")
+}
+
+fn read(text: &str) -> Option<Duration> {
+    let is_digit = |c: char| c.is_ascii_digit() || c == '.';
+    let mut rest = text.strip_prefix('+').unwrap_or(text);
+    if rest == "0" {
+        return Some(Duration::ZERO);
+    }
+    let mut total = Duration::ZERO;
+    loop {
+        let (number, after) = rest.split_at(rest.find(|c| !is_digit(c))?);
+        let (unit, after) = after.split_at(after.find(is_digit).unwrap_or(after.len()));
+        let seconds = match unit {
+            "ns" => 1e-9,
+            "us" | "\u{b5}s" | "\u{3bc}s" => 1e-6,
+            "ms" => 1e-3,
+            "s" => 1.0,
+            "m" => 60.0,
+            "h" => 3600.0,
+            _ => return None,
+        };
+        total =
+            total.checked_add(Duration::try_from_secs_f64(number.parse::<f64>().ok()? * seconds).ok()?)?;
+        if after.is_empty() {
+            return Some(total);
+        }
+        rest = after;
+    }
+}
+
+// The value of `--pin-cpus`.
+
+pub fn parse_cpus(text: &str) -> Result<PinCpus, String> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        let (first, last) = (first.trim().parse::<u16>().ok()?, last.trim().parse::<u16>().ok()?);
+        (first <= last).then_some(usize::from(first)..=usize::from(last))
+    };
+    match text.trim().to_lowercase().as_str() {
+        "auto" => Ok(PinCpus::Auto),
+        "off" => Ok(PinCpus::Off),
+        list => {
+            let ranges: Option<Vec<_>> = list.split(',').map(range).collect();
+            let ranges = ranges.ok_or("expected auto, off, or CPU numbers such as 0,2-3")?;
+            Ok(PinCpus::List(ranges.into_iter().flatten().collect()))
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -90,13 +147,42 @@ mod fuzz {
                 parse_size(text).ok().is_none_or(|bytes| bytes == 0 || parse_quota(text) == Ok(bytes as u64))
             );
             assert!(
-                crate::values::duration::parse(text).is_err() || text.contains(|c: char| c.is_ascii_digit())
+                crate::values::amount::parse(text).is_err() || text.contains(|c: char| c.is_ascii_digit())
             );
             assert!(
                 text.parse::<crate::values::address::Listen>().is_err()
-                    || crate::values::cpus::parse_cpus(text).is_err()
+                    || crate::values::amount::parse_cpus(text).is_err()
                     || !text.contains(':')
             );
         });
+    }
+}
+
+#[cfg(test)]
+mod duration_tests {
+    use super::*;
+
+    #[test]
+    fn reads_what_go_reads() {
+        for (text, micros) in [("0", 0), ("10m0s", 600_000_000), ("+1.5s", 1_500_000), (".5ms2µs", 502)] {
+            assert_eq!(parse(text), Ok(Duration::from_micros(micros)), "{text}");
+        }
+        for wrong in ["", "15", "s", ".s", "1d", "1s2", "-1s", "1 s", "1é", "99999999999999999999999h"] {
+            assert!(parse(wrong).is_err(), "{wrong}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod cpus_tests {
+    use super::*;
+
+    #[test]
+    fn cpus_are_written_as_for_taskset() {
+        assert_eq!(parse_cpus("5, 0-2"), Ok(PinCpus::List(vec![5, 0, 1, 2])));
+        assert_eq!(parse_cpus("Off"), Ok(PinCpus::Off));
+        for wrong in ["", "1,", "3-1", "-1", "0-99999999999", "all"] {
+            assert!(parse_cpus(wrong).is_err(), "{wrong}");
+        }
     }
 }

@@ -3,8 +3,7 @@
 use std::path::Path;
 use std::{env, fs};
 
-use super::text;
-use super::variables::variable;
+use super::text::{self, variable};
 
 /// In the order of containerboot's `configFromEnv`. An OAuth secret serves as a key.
 const VARIABLES: [&str; 3] = ["TS_AUTHKEY", "TS_AUTH_KEY", "TS_CLIENT_SECRET"];
@@ -49,7 +48,7 @@ pub fn warn_of_unused_secrets() {
 }
 
 fn is_wrapping(c: char) -> bool {
-    c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}' | '"' | '\'')
+    c.is_whitespace() || relayd_common::text::is_invisible(c) || matches!(c, '"' | '\'')
 }
 
 /// A key is needed once, so its file may be gone or emptied by the next start.

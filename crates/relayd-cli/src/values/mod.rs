@@ -3,9 +3,5 @@
 pub mod address;
 pub mod amount;
 pub mod auth_key;
-pub mod cpus;
-pub mod duration;
-pub mod home;
 pub mod key_file;
 pub mod text;
-pub mod variables;

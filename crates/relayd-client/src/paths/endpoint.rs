@@ -11,10 +11,8 @@ use relayd_common::limits::client::{
 use relayd_common::limits::udp::MAX_ADVERTISED;
 use relayd_wire::allocation::Response;
 use relayd_wire::disco::{CHALLENGE_LEN, Handshake, Step};
-use relayd_wire::key::{DiscoKey, SharedKey};
-
-use super::address::EndpointAddr;
-use super::local::{Local, Output};
+use relayd_wire::geneve::{Header, PROTOCOL_DISCO, PROTOCOL_WIREGUARD};
+use relayd_wire::key::{DiscoKey, NodeKey, SecretKey, SharedKey};
 
 pub(super) struct Endpoint {
     server: DiscoKey,
@@ -149,4 +147,49 @@ impl Endpoint {
             self.path_mtu = (size, sent + PATH_TRUSTED);
         }
     }
+}
+
+/// An endpoint, at one of its addresses, like magicsock's `epAddr`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct EndpointAddr {
+    pub address: SocketAddr,
+    pub vni: u32,
+}
+
+impl EndpointAddr {
+    pub fn datagram(self, payload: &[u8]) -> Vec<u8> {
+        self.wrap(PROTOCOL_WIREGUARD, payload)
+    }
+
+    pub fn probe(self, message: &[u8]) -> Vec<u8> {
+        self.wrap(PROTOCOL_DISCO, message)
+    }
+
+    fn wrap(self, protocol: u16, body: &[u8]) -> Vec<u8> {
+        [&Header { control: false, protocol, vni: self.vni }.to_bytes()[..], body].concat()
+    }
+}
+
+// This client's own keys, its allocator, and the packets that it has yet to send.
+
+/// A control packet that is to be sent.
+#[derive(Debug)]
+pub(crate) enum Output {
+    Derp(NodeKey, Vec<u8>),
+    Udp(SocketAddr, Vec<u8>),
+}
+
+/// What every peer's logic needs of this client.
+pub(super) struct Local {
+    pub node: SecretKey,
+    pub disco: SecretKey,
+    /// Set while logged in to a server that gives endpoints.
+    pub allocator: Option<Allocator>,
+    pub output: Vec<Output>,
+}
+
+pub(super) struct Allocator {
+    pub server: NodeKey,
+    pub key: DiscoKey,
+    pub shared: SharedKey,
 }

@@ -1,8 +1,6 @@
 //! Chooses between UDP and DERP for every peer. It touches no socket and no clock.
 
-mod address;
 mod endpoint;
-mod local;
 mod message;
 mod peer;
 
@@ -16,9 +14,8 @@ use relayd_wire::disco;
 use relayd_wire::geneve::{Header, PROTOCOL_DISCO, PROTOCOL_WIREGUARD};
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey};
 
-use self::address::EndpointAddr;
-pub(crate) use self::local::Output;
-use self::local::{Allocator, Local};
+pub(crate) use self::endpoint::Output;
+use self::endpoint::{Allocator, EndpointAddr, Local};
 use self::message::{Message, Opened, claimed_author};
 use self::peer::Peer;
 

@@ -11,9 +11,7 @@ use relayd_wire::allocation::{Request, Response, UNASKED};
 use relayd_wire::disco;
 use relayd_wire::key::{DiscoKey, NodeKey, SharedKey};
 
-use super::address::EndpointAddr;
-use super::endpoint::Endpoint;
-use super::local::{Local, Output};
+use super::endpoint::{Endpoint, EndpointAddr, Local, Output};
 use super::message::Message;
 
 /// Who told of an endpoint. In a mesh each side's server may give one, so each has a slot.

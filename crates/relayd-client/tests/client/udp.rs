@@ -125,7 +125,7 @@ async fn clients_of_different_servers_meet_at_the_one_that_has_a_peer_relay() {
     let (near, far) = (member(with_udp()).start().unwrap(), member(derp_only()).start().unwrap());
     for (relay, settings) in [(&near, with_udp()), (&far, derp_only())] {
         let entries = [&near, &far].map(|peer| format!("http://{}", peer.addresses().derp.unwrap()));
-        relay.reload(entries.into_iter().fold(member(settings), relayd::Builder::mesh_with)).unwrap();
+        relay.reconfigure(entries.into_iter().fold(member(settings), relayd::Builder::mesh_with)).unwrap();
     }
     let (a, _b) = pair_on_udp(&near, &far).await;
     assert_eq!(near.sessions().endpoints[0].requester, Some(a.key));
@@ -144,7 +144,7 @@ async fn listed_keys_get_udp_and_revoking_either_side_ends_it() {
 
     let (owner, other) = if relay.sessions().endpoints[0].requester == Some(a.key) { (a, b) } else { (b, a) };
     std::fs::write(&file, owner.key.to_string()).unwrap();
-    relay.reload(private()).unwrap();
+    relay.reconfigure(private()).unwrap();
     wait_until("the end of UDP", async || other.client.path(owner.key) == Path::Disconnected).await;
     wait_until("the next request", async || relay.stats().dropped("allocator", "peer_not_connected") > 0)
         .await;

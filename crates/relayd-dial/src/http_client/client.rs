@@ -15,8 +15,7 @@ use rustls::{ClientConfig, RootCertStore};
 use super::error::{HttpError, io_errors, root_cause};
 use super::proxies::{Proxies, host_and_port};
 use crate::tcp::{connect_tcp, resolve};
-use crate::trust::tls_config;
-use crate::verify::Rule;
+use crate::trust::{Rule, tls_config};
 use crate::{Error, Trust};
 
 tokio::task_local! {
@@ -25,7 +24,7 @@ tokio::task_local! {
 }
 
 #[derive(Clone)]
-pub enum Route {
+pub enum Via {
     /// No proxy and no redirect.
     Direct,
     /// Every request goes to this Unix socket.
@@ -36,7 +35,7 @@ pub enum Route {
 }
 
 pub struct Options {
-    pub route: Route,
+    pub via: Via,
     /// Without it, no certificate is trusted.
     pub tls: Option<ClientConfig>,
     /// From the name lookup to the end of the reply.
@@ -147,11 +146,11 @@ impl HttpClient {
         if !never_connected || !matches!(failure, HttpError::Unreachable(_)) {
             return failure;
         }
-        let next_hop = match &self.options.route {
-            Route::Direct => url,
+        let next_hop = match &self.options.via {
+            Via::Direct => url,
             #[cfg(unix)]
-            Route::Unix(_) => return failure,
-            Route::Web { proxies, .. } => proxies.for_url(&url).unwrap_or(url),
+            Via::Unix(_) => return failure,
+            Via::Web { proxies, .. } => proxies.for_url(&url).unwrap_or(url),
         };
         let Some((host, port)) = host_and_port(&next_hop) else { return failure };
         match connect_tcp(host, port).await {
@@ -182,11 +181,11 @@ fn build(options: &Options, idle_connections: usize, idle_time: Duration) -> Res
         .pool_idle_timeout(idle_time)
         .redirect(Policy::none())
         .no_proxy();
-    let builder = match options.route.clone() {
-        Route::Direct => builder,
+    let builder = match options.via.clone() {
+        Via::Direct => builder,
         #[cfg(unix)]
-        Route::Unix(path) => builder.unix_socket(path),
-        Route::Web { proxies, https_only } => builder
+        Via::Unix(path) => builder.unix_socket(path),
+        Via::Web { proxies, https_only } => builder
             .https_only(https_only)
             .proxy(Proxy::custom(move |url| proxies.for_url(url)))
             .redirect(Policy::custom(|attempt| {

@@ -5,7 +5,7 @@ mod client;
 mod error;
 mod proxies;
 
-pub use client::{HttpClient, Options, Route, trust_for};
+pub use client::{HttpClient, Options, Via, trust_for};
 pub use error::HttpError;
-pub use proxies::Proxies;
+pub use proxies::{Proxies, https_proxy_for};
 pub use reqwest::{Method, RequestBuilder, StatusCode, Url, header};

@@ -20,9 +20,7 @@ impl Proxies {
     }
 
     pub fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Self {
-        let read = |name: &str| {
-            [name, &name.to_lowercase()].into_iter().filter_map(&lookup).find(|value| !value.is_empty())
-        };
+        let read = |name: &str| in_either_case(name, &lookup);
         let proxy = |name: &str| {
             let url = parse_proxy(&read(name)?);
             if url.is_none() {
@@ -42,9 +40,23 @@ impl Proxies {
         let (host, port) = host_and_port(url)?;
         let is_loopback =
             host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback());
-        let is_exempt = self.no_proxy.split(',').any(|entry| exempts(entry.trim(), host, port));
-        proxy.clone().filter(|_| !is_loopback && !is_exempt)
+        proxy.clone().filter(|_| !is_loopback && !is_exempt(&self.no_proxy, host, port))
     }
+}
+
+/// `HTTPS_PROXY` as it is written, unless `NO_PROXY` names the server.
+pub fn https_proxy_for(host: &str, port: u16) -> Option<String> {
+    let read = |name| in_either_case(name, |name| std::env::var(name).ok());
+    let no_proxy = read("NO_PROXY").unwrap_or_default().to_lowercase();
+    read("HTTPS_PROXY").filter(|_| !is_exempt(&no_proxy, &host.to_lowercase(), port))
+}
+
+fn in_either_case(name: &str, lookup: impl Fn(&str) -> Option<String>) -> Option<String> {
+    [name, &name.to_lowercase()].into_iter().filter_map(lookup).find(|value| !value.is_empty())
+}
+
+fn is_exempt(no_proxy: &str, host: &str, port: u16) -> bool {
+    no_proxy.split(',').any(|entry| exempts(entry.trim(), host, port))
 }
 
 /// An IPv6 address comes without its brackets.

@@ -1,14 +1,17 @@
 use std::io;
+use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use libc::{iovec, mmsghdr};
 use relayd_common::limits::udp::{MIN_RECEIVE_MESSAGES, RECEIVE_BYTES, RECEIVE_MESSAGES, RECEIVES_PER_TURN};
 use relayd_common::{Tally, UdpPath};
+use socket2::Socket;
 
 use super::header::{Envelope, empty_header};
-use super::slots::Slots;
 use super::{BatchSocket, IoDrop};
 use crate::Driver;
+use crate::host::check;
 
 /// Datagrams from one sender, back to back. Each has `segment` bytes, but the last may have fewer.
 #[derive(Clone, Copy, Debug)]
@@ -158,4 +161,107 @@ impl Receiver {
 #[inline]
 fn is_cut_short(header: &mmsghdr) -> bool {
     header.msg_hdr.msg_flags & (libc::MSG_TRUNC | libc::MSG_CTRUNC) != 0
+}
+
+const PAGE: usize = 4096;
+/// An odd number of cache lines, about one packet's worth. Slots that began at the same offset in their
+/// pages would all compete for the same few sets of the L1 cache.
+const STAGGER: usize = 23 * 64;
+
+/// Receive buffers. A page costs memory only once a datagram has reached it.
+pub(super) struct Slots {
+    start: *mut u8,
+    stride: usize,
+    count: usize,
+}
+
+impl Slots {
+    pub fn new(count: usize, bytes: usize) -> io::Result<Self> {
+        let stride = bytes.next_multiple_of(PAGE) + STAGGER;
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let kind = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        // SAFETY: a new anonymous mapping, at an address of the kernel's choice, overlaps nothing.
+        let start = unsafe { libc::mmap(null_mut(), count * stride, access, kind, -1, 0) };
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the range is that mapping, and the advice changes none of its contents.
+        unsafe { libc::madvise(start, count * stride, libc::MADV_NOHUGEPAGE) };
+        Ok(Self { start: start.cast(), stride, count })
+    }
+
+    /// Where a slot begins, for `index` below the count.
+    pub fn start_of(&self, index: usize) -> *mut u8 {
+        self.start.wrapping_add(index * self.stride)
+    }
+}
+
+impl Drop for Slots {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole mapping, and whatever borrowed from it also borrowed its owner.
+        unsafe { libc::munmap(self.start.cast(), self.count * self.stride) };
+    }
+}
+
+// Datagrams that the kernel dropped before they were read.
+
+/// The kernel's count for one socket. It is fetched when asked for, so the packet path pays nothing.
+#[derive(Default)]
+pub struct Overflows(Mutex<(Weak<Socket>, u64)>);
+
+impl Overflows {
+    /// Follows `socket` while the result lives, so that a count which outlives it does not hold its port.
+    pub fn watch(&self, socket: &Socket) -> io::Result<Arc<Socket>> {
+        let socket = Arc::new(socket.try_clone()?);
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).0 = Arc::downgrade(&socket);
+        Ok(socket)
+    }
+
+    pub fn total(&self) -> u64 {
+        let (socket, total) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(Ok(count)) = socket.upgrade().map(|socket| kernel_count(&socket)) {
+            // The kernel's count wraps at 32 bits.
+            *total += u64::from(count.wrapping_sub(*total as u32));
+        }
+        *total
+    }
+}
+
+fn kernel_count(socket: &Socket) -> io::Result<u32> {
+    const DROPS: usize = libc::SK_MEMINFO_DROPS as usize;
+    let mut info = [0u32; DROPS + 1];
+    let fd = socket.as_raw_fd();
+    let mut length = size_of_val(&info) as libc::socklen_t;
+    // SAFETY: the pointer and the length describe `info`, which outlives the call.
+    check(unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, info.as_mut_ptr().cast(), &mut length)
+    })?;
+    Ok(info[DROPS])
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+    use std::time::{Duration, Instant};
+
+    use super::*;
+
+    #[test]
+    fn what_is_not_received_is_counted() {
+        let (socket, overflows) = (UdpSocket::bind("127.0.0.1:0").unwrap(), Overflows::default());
+        let watched = overflows.watch(&socket.try_clone().unwrap().into()).unwrap();
+        watched.set_recv_buffer_size(4096).unwrap();
+        socket.set_nonblocking(true).unwrap();
+        for _ in 0..100 {
+            socket.send_to(&[0; 1000], socket.local_addr().unwrap()).unwrap();
+        }
+        let (mut received, start) = (0, Instant::now());
+        while received + overflows.total() != 100 {
+            received += u64::from(socket.recv(&mut [0; 1000]).is_ok());
+            assert!(start.elapsed() < Duration::from_secs(30));
+        }
+        drop(watched);
+        assert!(received < 100);
+        assert_eq!(overflows.total(), 100 - received);
+    }
 }

@@ -7,14 +7,13 @@
 mod limiter;
 mod meter;
 mod rules;
-mod share;
 mod terms;
 #[cfg(test)]
 mod tests;
 mod tokens;
 
-pub use limiter::{Limiter, Refusal};
-pub(crate) use meter::Meter;
-pub use rules::{Rules, TenantRules};
-pub use terms::Terms;
-pub use tokens::{ByteRate, Tokens};
+pub use self::limiter::{Limiter, Refusal};
+pub(crate) use self::meter::Meter;
+pub use self::rules::{Rules, TenantRules};
+pub use self::terms::Terms;
+pub use self::tokens::{ByteRate, Tokens};

@@ -8,8 +8,7 @@ use relayd_common::limits::metering::TICK;
 
 use super::Rules;
 use super::meter::{Grant, Reading};
-use super::share::{SharedRate, fair_level};
-use super::tokens::{ByteRate, UNLIMITED};
+use super::tokens::{ByteRate, SharedRate, UNLIMITED, fair_level};
 use crate::ledger::{OTHERS, Usage};
 use crate::{Account, Who};
 

@@ -4,9 +4,6 @@
 //! initiator's first data message shows that it accepted that response. From then on data goes by address and
 //! receiver index. The hub can verify none of this, so an accepted claim must never block a competing one.
 
-mod attempt;
-mod callers;
-mod reasons;
 mod router;
 mod sessions;
 mod shared;
@@ -14,6 +11,6 @@ mod state;
 #[cfg(test)]
 mod tests;
 
-pub use self::reasons::HubDrop;
 pub use self::router::{Delivery, Router};
+pub use self::sessions::HubDrop;
 pub use self::shared::{Hub, Member};

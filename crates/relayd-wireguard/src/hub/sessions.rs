@@ -9,8 +9,6 @@ use relayd_common::{Moment, UdpPath};
 use relayd_sessions::{Account, Activity, Flow, FlowKind, Flows, Leg, Match, OpenFlow};
 use relayd_wire::key::NodeKey;
 
-use super::HubDrop;
-
 /// What data is routed by: its source address and its receiver index.
 pub(super) type RouteKey = (SocketAddr, u32);
 
@@ -314,4 +312,21 @@ fn remove(
 
 fn is_shared(halves: &HashMap<RouteKey, Vec<HalfSession>>, keys: [RouteKey; 2]) -> bool {
     keys.iter().any(|key| halves.get(key).is_some_and(|halves| halves.len() > 1))
+}
+
+relayd_common::reasons! {
+    /// Why the hub dropped a datagram.
+    pub enum HubDrop {
+        Malformed = "malformed",
+        /// The byte that ended a train which arrived in pieces. It is no fault.
+        TrainTail = "train_tail",
+        /// A handshake that is for no member, or for one of another group.
+        BadMac = "bad_mac",
+        /// No handshake linked this index to this address.
+        UnknownIndex = "unknown_index",
+        /// The member has not been heard from, and nobody else in its group is calling.
+        MemberAbsent = "member_absent",
+        HandshakeRate = "handshake_rate",
+        Full = "hub_full",
+    }
 }

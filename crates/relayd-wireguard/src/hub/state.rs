@@ -1,20 +1,19 @@
 //! Handshakes under way, and the rates that limit them.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 
 use relayd_common::limits::problems::RECENT;
 use relayd_common::limits::wireguard::{
-    BAD_MAC_COST, COLLISIONS, HANDSHAKES_PER_SOURCE, OFFER_LIFETIME, OFFERS, ROAM_CANDIDATES, SOURCE_BUCKETS,
-    SWEEP,
+    BAD_MAC_COST, CALLER_LIFETIME, CALLERS, CALLERS_PER_IP, COLLISIONS, EAGER_RETRIES, FAN_OUT,
+    FAN_OUT_PAUSE, HANDSHAKES_PER_SOURCE, OFFER_LIFETIME, OFFERS, RETRY_WINDOW, ROAM_CANDIDATES,
+    SOURCE_BUCKETS, SWEEP,
 };
 use relayd_common::{Bucket, Moment, Rate, UdpPath};
 
 use super::HubDrop;
-use super::attempt::Attempt;
-use super::callers::Callers;
 use super::sessions::{DataRoute, HalfSession, Sessions, Stage};
 
 /// An initiation that was passed on.
@@ -273,5 +272,100 @@ impl State {
         // A burst of handshakes should not cost memory for good.
         self.attempts.shrink_to(2 * self.attempts.len());
         self.offers.shrink_to(2 * self.offers.len());
+    }
+}
+
+/// One address's run of initiations for one member. With a keep-alive set, WireGuard calls an absent peer for ever.
+#[derive(Default)]
+pub(super) struct Attempt {
+    last: Option<Moment>,
+    fan_outs: u32,
+    next_fan_out: Moment,
+}
+
+impl Attempt {
+    pub fn is_current(&self, now: Moment) -> bool {
+        self.last.is_some_and(|last| now.since(last) < RETRY_WINDOW)
+    }
+
+    /// Notes an initiation, and says whether it is a retry.
+    pub fn note(&mut self, now: Moment) -> bool {
+        let is_retry = self.is_current(now);
+        if !is_retry {
+            self.succeed();
+        }
+        self.last = Some(now);
+        is_retry
+    }
+
+    /// Whether this one may be copied to the group. A member that comes back calls by itself, so it loses nothing.
+    pub fn may_fan_out(&mut self, now: Moment) -> bool {
+        if now < self.next_fan_out {
+            return false;
+        }
+        self.fan_outs = self.fan_outs.saturating_add(1);
+        if let Some(doublings) = self.fan_outs.checked_sub(EAGER_RETRIES) {
+            let [first, longest] = FAN_OUT_PAUSE;
+            self.next_fan_out = now + (first * (1 << doublings.min(8))).min(longest);
+        }
+        true
+    }
+
+    pub fn succeed(&mut self) {
+        self.fan_outs = 0;
+        self.next_fan_out = Moment::START;
+    }
+}
+
+/// The addresses that recently sent a valid initiation within one group. A member that has moved, or has never
+/// been seen, is among them, because its keep-alive makes it call.
+#[derive(Default)]
+pub(super) struct Callers {
+    /// The newest first.
+    recent: VecDeque<(UdpPath, Moment)>,
+    copies: Bucket,
+}
+
+impl Callers {
+    pub fn note(&mut self, caller: UdpPath, now: Moment) {
+        self.recent.retain(|(known, at)| known.remote != caller.remote && now.since(*at) < CALLER_LIFETIME);
+        let is_neighbour = |(known, _): &(UdpPath, Moment)| {
+            relayd_common::network(&known.remote) == relayd_common::network(&caller.remote)
+        };
+        if self.recent.iter().filter(|known| is_neighbour(known)).count() >= CALLERS_PER_IP {
+            let oldest = self.recent.iter().rposition(is_neighbour);
+            oldest.and_then(|place| self.recent.remove(place));
+        }
+        self.recent.truncate(CALLERS - 1);
+        self.recent.push_front((caller, now));
+    }
+
+    pub fn contains(&self, address: SocketAddr) -> bool {
+        self.recent.iter().any(|(known, _)| known.remote == address)
+    }
+
+    /// Appends the callers to `to`, within the fan-out rate, except for `from` and the addresses already there.
+    pub fn fan_out(&mut self, from: SocketAddr, now: Moment, to: &mut Vec<UdpPath>) {
+        let taken: Vec<_> = to.iter().map(|path| path.remote).chain([from]).collect();
+        let others = self.recent.iter().map(|(path, _)| *path).filter(|path| !taken.contains(&path.remote));
+        to.extend(others.take_while(|_| self.copies.take(FAN_OUT, now)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_hour_of_retries_is_copied_about_once_a_minute() {
+        let mut attempt = Attempt::default();
+        let is_copied = |second: &u64| {
+            let now = Moment::from_micros(second * 1_000_000);
+            attempt.note(now);
+            attempt.may_fan_out(now)
+        };
+        let copied: Vec<_> = (0..3600).step_by(5).filter(is_copied).collect();
+        assert_eq!(copied[..10], [0, 5, 10, 15, 20, 25, 35, 55, 95, 155]);
+        assert_eq!(copied.len(), 67);
     }
 }

@@ -1,6 +1,12 @@
 //! The values of options that take one of a few.
 
+use std::fmt;
+use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use crate::NodeKey;
 
 /// How the DERP listener gets its certificate.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,7 +29,7 @@ pub enum Tls {
         /// The leaf's private key, which is also made if both are missing.
         key: PathBuf,
     },
-    /// From memory. [`Relay::reload`](crate::Relay::reload) replaces it with another of this kind.
+    /// From memory. [`Relay::reconfigure`](crate::Relay::reconfigure) replaces it with another of this kind.
     Pem(Pem),
     /// From an ACME authority such as Let's Encrypt, and renewed in time.
     Acme(crate::Acme),
@@ -145,3 +151,114 @@ pub enum ProxyHeader {
     /// The HTTP header `Forwarded`, of RFC 7239.
     Forwarded,
 }
+
+/// How the relay gets and renews a certificate for its hostname from an ACME authority.
+///
+/// Using it accepts the authority's terms of service. The authority must reach the DERP listener on port
+/// 443, or [`Builder::http`](crate::Builder::http) on port 80.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Acme {
+    pub(crate) directory: String,
+    pub(crate) directory_ca: Option<PathBuf>,
+    pub(crate) email: Option<String>,
+    pub(crate) external_account: Option<ExternalAccount>,
+    pub(crate) autocert_dir: Option<PathBuf>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct ExternalAccount {
+    pub key_id: String,
+    pub hmac_key: String,
+}
+
+impl Acme {
+    /// Let's Encrypt, with the account and the certificate kept in the state directory.
+    pub fn new() -> Self {
+        Self {
+            directory: "https://acme-v02.api.letsencrypt.org/directory".to_owned(),
+            directory_ca: None,
+            email: None,
+            external_account: None,
+            autocert_dir: None,
+        }
+    }
+
+    /// The `https://` URL of another authority's directory.
+    pub fn directory(mut self, url: impl Into<String>) -> Self {
+        self.directory = url.into().trim().to_owned();
+        self
+    }
+
+    /// A PEM file of roots that the directory's server is trusted by, besides the system's.
+    pub fn directory_ca(mut self, file: impl Into<PathBuf>) -> Self {
+        self.directory_ca = Some(file.into());
+        self
+    }
+
+    /// The contact address of a new account.
+    pub fn email(mut self, address: impl Into<String>) -> Self {
+        self.email = Some(address.into().trim().to_owned()).filter(|address| !address.is_empty());
+        self
+    }
+
+    /// Binds a new account to one that the authority already knows. The HMAC key is in base64 or base64url,
+    /// as the authority gave it.
+    pub fn external_account(mut self, key_id: impl Into<String>, hmac_key: impl Into<String>) -> Self {
+        self.external_account = Some(ExternalAccount { key_id: key_id.into(), hmac_key: hmac_key.into() });
+        self
+    }
+
+    /// Keeps the account and the certificate here, in the files that derper keeps in its `-certdir`.
+    pub fn autocert_dir(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.autocert_dir = Some(directory.into());
+        self
+    }
+}
+
+impl Default for Acme {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for ExternalAccount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ExternalAccount").field("key_id", &self.key_id).finish_non_exhaustive()
+    }
+}
+
+/// A client that asks to use DERP. It has proved that it holds its key.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Applicant {
+    /// Its key.
+    pub key: NodeKey,
+    /// Where it connects from.
+    pub address: SocketAddr,
+    /// What its program calls itself, which proves nothing. It is known only at a login, and not in a later check.
+    pub app_name: Option<String>,
+}
+
+/// The answer to an [`Applicant`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Verdict(pub(crate) Result<Option<Arc<str>>, String>);
+
+impl Verdict {
+    /// Lets the client in.
+    pub fn admit() -> Self {
+        Self(Ok(None))
+    }
+
+    /// Lets the client in as a member of this tenant.
+    pub fn admit_as(tenant: &str) -> Self {
+        Self(Ok(Some(tenant.into())))
+    }
+
+    /// Keeps the client out. It is told `why`, and a stock client shows that to its user.
+    pub fn refuse(why: impl Into<String>) -> Self {
+        Self(Err(why.into()))
+    }
+}
+
+pub(crate) type Hook = Arc<dyn Fn(Applicant) -> Pin<Box<dyn Future<Output = Verdict> + Send>> + Send + Sync>;

@@ -1,6 +1,15 @@
-use std::collections::BTreeMap;
+//! What the relay says of itself: counts, usage, problems, addresses, and the outcome of a reload.
 
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use relayd_common::text::printable;
 use relayd_common::{Reason, Tally, Volume};
+use serde::Serialize;
+
+use crate::{Machine, NodeKey};
 
 /// Counts since the relay started.
 #[derive(Clone, Debug, Default)]
@@ -85,7 +94,7 @@ impl Stats {
 }
 
 /// Packets and their payload bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Traffic {
     /// Packets.
@@ -117,7 +126,7 @@ pub struct DropCount {
     pub packets: u64,
 }
 
-/// What the relay or one tenant has carried in this calendar month of UTC. Without a limit on bytes it is up to 10 s old.
+/// What the relay or one tenant has carried in this calendar month of UTC.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MonthlyUsage {
@@ -125,4 +134,70 @@ pub struct MonthlyUsage {
     pub bytes: u64,
     /// Its quota in bytes, if it has one.
     pub quota: Option<u64>,
+}
+
+/// What one machine has sent through the relay in a calendar month of UTC.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MachineUsage {
+    /// Its tenant.
+    pub tenant: Option<String>,
+    /// A machine that has no name goes by its key.
+    pub machine: Machine,
+    /// The latest key that it used.
+    pub key: Option<NodeKey>,
+    /// Bytes by protocol: `derp`, `mesh`, `peer_relay`, `wireguard_hub`, `wireguard_forward` or `unknown`.
+    pub bytes: BTreeMap<String, u64>,
+}
+
+/// Something that is wrong with a relay now. It goes away by itself once its cause does.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Problem {
+    /// The same label as in the metrics.
+    pub kind: &'static str,
+    /// Whether a service is broken, and not only at risk or broken for some.
+    pub is_failure: bool,
+    /// The evidence. It may quote untrusted text, which `Display` escapes.
+    pub seen: String,
+    /// The likely cause.
+    pub cause: String,
+    /// What to do.
+    pub fix: String,
+    /// How long it has lasted.
+    pub age: Duration,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&printable(&format!("{}. {} {}", self.seen, self.cause, self.fix)))
+    }
+}
+
+/// What a reload did. Settings go by the names of their [`Builder`](crate::Builder) methods.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reloaded {
+    /// Those that have a new value now. Files are read again whether or not their setting is listed.
+    pub changed: Vec<&'static str>,
+    /// Those that keep their value until a restart.
+    pub needs_restart: Vec<&'static str>,
+}
+
+/// The addresses that a relay has bound. A service that is off has none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Addresses {
+    /// DERP, on TCP.
+    pub derp: Option<SocketAddr>,
+    /// The plain-HTTP listener, on TCP.
+    pub http: Option<SocketAddr>,
+    /// STUN, on UDP.
+    pub stun: Option<SocketAddr>,
+    /// The peer relay, on UDP.
+    pub peer_relay: Option<SocketAddr>,
+    /// The admin listener, on TCP.
+    pub admin: Option<SocketAddr>,
+    /// The WireGuard hub, on UDP. Forwarded ports are in [`Sessions`](crate::Sessions).
+    pub wireguard_hub: Option<SocketAddr>,
 }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use relayd_common::limits::memory::{DESCRIPTOR_HEADROOM, MEMBER_HEADROOM, TRIM, TRIM_BYTES};
 use relayd_common::{Budget, Charge, Counter, Share, leaves_room};
 use relayd_derp::Close;
-use relayd_wire::status::Condition;
+use relayd_wire::finding::Finding;
 
 use super::process;
 
@@ -124,7 +124,7 @@ impl Shares {
         always.into_iter().chain(self.tcp.as_ref().map(|share| ("tcp", share)))
     }
 
-    pub fn condition(&self, tls: bool) -> Condition {
+    pub fn condition(&self, tls: bool) -> Finding {
         let (clients, most) = (self.descriptors.used(), self.most_clients(tls));
         let summary = format!("{clients} of {most} clients, in {} MiB", self.budget.memory >> 20);
         let fix = match most == self.descriptors.limit() {
@@ -132,7 +132,7 @@ impl Shares {
             false => "Give the relay more memory.",
         };
         let problem = format!("The relay is nearly full, and will turn newcomers away. {fix}");
-        Condition::new("memory", summary, (clients > most / 10 * 9).then_some(problem))
+        Finding::new("memory", summary, (clients > most / 10 * 9).then_some(problem))
     }
 
     /// Trims the heap whenever what is resident and not charged has grown.
@@ -182,7 +182,8 @@ mod tests {
         assert_eq!(fill(&shares, Priority::Stranger, &mut seats), (1568, Close::MemoryBudget));
         assert_eq!(fill(&shares, Priority::Member, &mut seats), (2090, Close::MemoryBudget));
         assert!(
-            shares.seat(false, Priority::MeshPeer, None).is_ok() && shares.condition(false).problem.is_some()
+            shares.seat(false, Priority::MeshPeer, None).is_ok()
+                && shares.condition(false).advice().is_some()
         );
 
         seats.clear();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use relayd_common::limits::ktls::RECORDS_PER_KEY;
 use relayd_runtime::{HandshakeStream, KernelTls, card_offloads_tls};
-use relayd_wire::status::Condition;
+use relayd_wire::finding::Finding;
 use rustls::ServerConfig;
 
 use crate::{Error, ErrorKind, Ktls};
@@ -22,17 +22,17 @@ pub(crate) struct Offload {
     cards: Option<Vec<IpAddr>>,
 }
 
-fn report(summary: &str, problem: Option<String>) -> Condition {
+fn report(summary: &str, problem: Option<String>) -> Finding {
     match &problem {
         Some(problem) => tracing::warn!("{summary}: {problem}"),
         None => tracing::info!("{summary}"),
     }
-    Condition::new("kTLS", summary, problem)
+    Finding::new("kTLS", summary, problem)
 }
 
 impl Offload {
     /// Logs what will be in use. Only if that may be the kernel does it let `tls` give out keys.
-    pub fn prepare(choice: Ktls, tls: &mut Arc<ServerConfig>) -> Result<(Option<Self>, Condition), Error> {
+    pub fn prepare(choice: Ktls, tls: &mut Arc<ServerConfig>) -> Result<(Option<Self>, Finding), Error> {
         let (offload, condition) = match choice {
             Ktls::On => Self::everywhere()?,
             Ktls::Auto => Self::on_cards(),
@@ -44,7 +44,7 @@ impl Offload {
         Ok((offload, condition))
     }
 
-    fn everywhere() -> Result<(Option<Self>, Condition), Error> {
+    fn everywhere() -> Result<(Option<Self>, Finding), Error> {
         let kernel = KernelTls::probe(RECORDS_PER_KEY).map_err(|error| {
             let message = format!("kernel TLS is not available: {error}. {FIX}, or set ktls to auto or off.");
             Error::new(ErrorKind::System, message).because(error)
@@ -54,7 +54,7 @@ impl Offload {
         Ok((Some(Self { kernel, cards: None }), condition))
     }
 
-    fn on_cards() -> (Option<Self>, Condition) {
+    fn on_cards() -> (Option<Self>, Finding) {
         let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
         let cards: Vec<_> =
             interfaces.iter().filter(|card| card_offloads_tls(&card.name)).map(|card| card.ip()).collect();

@@ -8,7 +8,7 @@ use relayd_common::Budget;
 use relayd_common::limits::admin::SOCKET_BYTES;
 use relayd_common::limits::derp::{ACCEPT_PAUSE, LISTEN_BACKLOG, UNSENT_BYTES};
 use relayd_runtime::bind_socket;
-use relayd_wire::status::Condition;
+use relayd_wire::finding::Finding;
 use socket2::{SockRef, Socket, Type};
 
 use crate::config::Config;
@@ -104,7 +104,7 @@ fn adopt(listener: &TcpListener) -> io::Result<TcpListener> {
 }
 
 /// Makes DERP's connections start with small buffers. A kernel that cannot is reported, and left to itself.
-pub(crate) fn bound_tcp_buffers(listener: &TcpListener, budget: &mut Budget) -> Option<Condition> {
+pub(crate) fn bound_tcp_buffers(listener: &TcpListener, budget: &mut Budget) -> Option<Finding> {
     budget.tcp_bytes?;
     // Connections in the accept queue have buffers too.
     let backlog = (4 * budget.pending_connections).min(LISTEN_BACKLOG as usize);
@@ -116,7 +116,7 @@ pub(crate) fn bound_tcp_buffers(listener: &TcpListener, budget: &mut Budget) -> 
          5.14 or later, or lower net.ipv4.tcp_rmem and tcp_wmem."
     );
     tracing::warn!("{problem}");
-    Some(Condition::new("TCP buffers", "left to the kernel", Some(problem)))
+    Some(Finding::new("TCP buffers", "left to the kernel", Some(problem)))
 }
 
 /// For listeners whose clients need no speed.
@@ -128,7 +128,7 @@ fn keep_buffers_small(listener: &TcpListener) {
     let _ = socket.set_tcp_mss(SOCKET_BYTES as u32 / 8).and(socket.set_tcp_nodelay(true));
 }
 
-pub(crate) fn tune_for_derp(listener: &TcpListener, congestion: Option<&str>) -> Result<Condition, Error> {
+pub(crate) fn tune_for_derp(listener: &TcpListener, congestion: Option<&str>) -> Result<Finding, Error> {
     let socket = SockRef::from(listener);
     if let Err(error) = socket.set_tcp_notsent_lowat(UNSENT_BYTES) {
         tracing::warn!("slow receivers will see more delay, because TCP_NOTSENT_LOWAT is refused: {error}");
@@ -141,11 +141,7 @@ pub(crate) fn tune_for_derp(listener: &TcpListener, congestion: Option<&str>) ->
         Some(why) if congestion.is_none() => tracing::info!("{summary}, because {why}"),
         Some(why) => return Err(Error::new(ErrorKind::System, format!("cannot set tcp-congestion: {why}"))),
     }
-    Ok(Condition::new(
-        "congestion",
-        summary,
-        refusal.map(|why| format!("Loss will slow streams down: {why}")),
-    ))
+    Ok(Finding::new("congestion", summary, refusal.map(|why| format!("Loss will slow streams down: {why}"))))
 }
 
 fn congestion_of(socket: &Socket) -> String {

@@ -1,44 +1,30 @@
 //! Each service's options, parsed once into valid values. Parsing reads no file of the operator's.
 
-mod admin;
-mod admission;
+mod access;
 mod derp;
-mod derp_map;
-mod host_and_port;
-mod identity;
 mod mesh;
 mod metering;
-mod peer_relay;
-mod placement;
-mod proxies;
 mod runtime;
 mod settings;
 mod site;
 #[cfg(feature = "tailnet")]
 mod tailnet;
-mod timeouts;
-mod wireguard;
+mod udp;
 
 use std::net::SocketAddr;
 
 use relayd_common::offload::Offloads;
 
-pub(crate) use self::admin::AdminOptions;
-pub(crate) use self::admission::AdmissionOptions;
-pub(crate) use self::derp::DerpOptions;
-pub(crate) use self::derp_map::derp_map;
-pub(crate) use self::identity::{IdentityOptions, StateOptions};
+pub(crate) use self::access::{AdminOptions, AdmissionOptions};
+pub(crate) use self::derp::{DerpOptions, ProxyOptions, Timeouts, derp_map};
 pub(crate) use self::mesh::{MeshOptions, MeshPeer};
 pub(crate) use self::metering::MeteringOptions;
-pub(crate) use self::peer_relay::PeerRelayOptions;
-#[cfg(test)]
-pub(crate) use self::peer_relay::parse_advertised;
-pub(crate) use self::proxies::ProxyOptions;
-pub(crate) use self::runtime::RuntimeOptions;
+pub(crate) use self::runtime::{IdentityOptions, RuntimeOptions, StateOptions};
 pub(crate) use self::settings::{ForwardSetting, Settings, Tenanted};
 pub(crate) use self::site::{BootstrapName, SiteOptions, VarzOptions};
-pub(crate) use self::timeouts::Timeouts;
-pub(crate) use self::wireguard::{ForwardOptions, HubOptions};
+#[cfg(test)]
+pub(crate) use self::udp::parse_advertised;
+pub(crate) use self::udp::{ForwardOptions, HubOptions, PeerRelayOptions};
 use crate::{Error, KernelForwarding, UdpOffload};
 
 pub(crate) struct Config {
@@ -99,6 +85,6 @@ impl Config {
             tailnets: tailnet::parse(settings)?,
             admission: AdmissionOptions::parse(settings)?,
         };
-        derp_map::parse(settings).map(|_| config)
+        derp::parse(settings).map(|_| config)
     }
 }

@@ -5,7 +5,7 @@ use ipnet::IpNet;
 use relayd_common::limits::site::BOOTSTRAP_NAMES;
 use rustls::pki_types::DnsName;
 
-use super::proxies::parse_range;
+use super::derp::parse_range;
 use super::settings::Settings;
 use crate::api::invalid;
 use crate::{Error, Home};

@@ -8,3 +8,14 @@ pub(crate) mod mesh;
 pub(crate) mod stored_endpoints;
 #[cfg(feature = "tailnet")]
 pub(crate) mod tailnet;
+
+use std::sync::Arc;
+
+/// The services that decide who may do what.
+#[derive(Clone)]
+pub(crate) struct Control {
+    pub admission: Arc<admission::Admission>,
+    pub allocator: Arc<allocator::Allocator>,
+    pub directory: Arc<dyn directory::Directory>,
+    pub mesh: Arc<mesh::Mesh>,
+}

@@ -10,6 +10,7 @@ use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 use relayd_common::Reason;
 use relayd_runtime::Driver;
+use relayd_wire::finding::Severity;
 
 use super::problems::Kind;
 use super::snapshot::{MemoryPart, Snapshot};
@@ -65,10 +66,10 @@ pub(super) fn render(snapshot: &Snapshot) -> Result<String, fmt::Error> {
     registry.register("mesh_links", "Links to other servers of the region", links);
     let problems = Family::<Labels<2>, Gauge>::default();
     for kind in Kind::ALL.iter().map(|kind| kind.label()) {
-        for (severity, is_failure) in [("fail", true), ("warn", false)] {
+        for (label, severity) in [("fail", Severity::Fail), ("warn", Severity::Warn)] {
             let count =
-                snapshot.problems.iter().filter(|it| (it.kind, it.is_failure) == (kind, is_failure)).count();
-            problems.get_or_create(&[("kind", kind), ("severity", severity)]).set(count as i64);
+                snapshot.problems.iter().filter(|it| it.kind == kind && it.severity == severity).count();
+            problems.get_or_create(&[("kind", kind), ("severity", label)]).set(count as i64);
         }
     }
     registry.register("problems", "What is wrong now", problems);

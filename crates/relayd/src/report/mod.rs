@@ -1,7 +1,6 @@
 //! One snapshot of the relay, its renderings, and the admin listener that serves them.
 
 pub(crate) mod admin;
-mod json;
 mod metrics;
 mod problems;
 mod reporter;
@@ -10,5 +9,5 @@ mod status;
 pub(crate) mod varz;
 
 pub(crate) use self::problems::Monitor;
-pub(crate) use self::reporter::{Detail, Reporter};
+pub(crate) use self::reporter::{Detail, Notes, Reporter};
 pub(crate) use self::snapshot::Facts;

@@ -7,24 +7,17 @@ use parking_lot::Mutex;
 use relayd_common::limits::operator::PATH_IN_USE;
 use relayd_common::{Moment, Reason, Tally};
 use relayd_sessions::{Connection, Flow, FlowKind};
+use relayd_wire::finding::Finding;
 
 use super::snapshot::{Facts, KeyCounts, MemoryPart, Process, Snapshot};
 use crate::DerpMap;
-use crate::base::budget::Shares;
 use crate::base::identity::Identity;
-use crate::base::metering::Metering;
 use crate::base::process;
-use crate::control::admission::Admission;
-use crate::control::allocator::Allocator;
-use crate::control::directory::Directory;
-use crate::control::mesh::Mesh;
+use crate::control::Control;
 use crate::dataplane::derp::Derp;
 use crate::dataplane::{UdpServices, member_name};
-use crate::edge::front_door::Proxies;
-use crate::edge::site::{Bootstrap, Upgrades};
-use crate::{
-    ClientSession, EndpointSession, FlowSession, NodeKey, Problem, ProxyHeader, Sessions, Stats, Traffic,
-};
+use crate::edge::front_door::Edge;
+use crate::{ClientSession, EndpointSession, FlowSession, NodeKey, ProxyHeader, Sessions, Stats, Traffic};
 
 relayd_common::reasons! {
     /// Why the admin listener refused a request or closed a connection.
@@ -50,26 +43,25 @@ pub(crate) enum Detail {
 
 pub(crate) struct Reporter {
     pub facts: Arc<Facts>,
-    pub shares: Arc<Shares>,
     pub identity: Arc<Identity>,
-    pub metering: Arc<Metering>,
     pub derp: Arc<Derp>,
     pub udp: Arc<UdpServices>,
-    pub admission: Arc<Admission>,
-    pub allocator: Arc<Allocator>,
-    pub directory: Arc<dyn Directory>,
-    pub mesh: Arc<Mesh>,
-    pub bootstrap: Arc<Bootstrap>,
-    pub upgrades: Arc<Upgrades>,
+    pub control: Control,
+    pub edge: Arc<Edge>,
     pub admin_refusals: Tally<AdminRefusal>,
-    pub proxies: Arc<Proxies>,
+    pub notes: Mutex<Notes>,
+}
+
+/// What no service keeps.
+#[derive(Clone, Default)]
+pub(crate) struct Notes {
     /// The relay's own entry, without its pin.
-    pub map: Mutex<Option<DerpMap>>,
+    pub map: Option<DerpMap>,
     /// The settings that the last reload could not change.
-    pub needs_restart: Mutex<Vec<&'static str>>,
+    pub needs_restart: Vec<&'static str>,
     /// Why the last reload was refused.
-    pub refused_reload: Mutex<Option<String>>,
-    pub problems: Mutex<Vec<Problem>>,
+    pub refused_reload: Option<String>,
+    pub problems: Vec<Finding>,
 }
 
 impl Reporter {
@@ -80,7 +72,8 @@ impl Reporter {
             budget: share.limit(),
             charged: share.used(),
         };
-        let map = self.map.lock().clone().map(|map| map.pinned(self.identity.pins().pop()));
+        let Notes { map, needs_restart, problems, .. } = self.notes.lock().clone();
+        let map = map.map(|map| map.pinned(self.identity.pins().pop()));
         let usage = self.derp.core.ledger.usage(self.derp.core.now());
         let (key_rate, quotas) = (usage.rules.each_tenant.key_rate, usage.running_out());
         drop(usage);
@@ -91,12 +84,12 @@ impl Reporter {
             sessions: self.sessions(detail, at),
             keys: if detail == Detail::Sessions { self.count_keys() } else { KeyCounts::default() },
             derp: self.derp.counts(),
-            upgrades: [self.upgrades.all.get(), self.upgrades.websocket.get()],
+            upgrades: [self.edge.upgrades.all.get(), self.edge.upgrades.websocket.get()],
             stun_replies: self.udp.stun.replies_by_family(),
-            bootstrap_dns: self.bootstrap.counts(),
-            admission: self.admission.describe(),
-            verifiers_down: self.admission.verifiers_down(),
-            admission_checks: self.admission.counts().collect(),
+            bootstrap_dns: self.edge.bootstrap.counts(),
+            admission: self.control.admission.describe(),
+            verifiers_down: self.control.admission.verifiers_down(),
+            admission_checks: self.control.admission.counts().collect(),
             admin_refusals: AdminRefusal::ALL
                 .iter()
                 .map(|&why| (why.label(), self.admin_refusals.get(why)))
@@ -104,22 +97,22 @@ impl Reporter {
             key_rate,
             quotas,
             store: self.derp.core.ledger.trouble(),
-            unlisted_keys: self.admission.unlisted_keys(),
-            turned_away: self.shares.turned_away.get(),
-            rate_pauses: self.metering.pauses.get(),
+            unlisted_keys: self.control.admission.unlisted_keys(),
+            turned_away: self.derp.shares.turned_away.get(),
+            rate_pauses: self.derp.metering.pauses.get(),
             usage_save_failures: self.derp.core.ledger.save_failures.get(),
             derp_url: map.as_ref().and_then(|map| map.url(self.identity.tls.is_some())),
             map,
             pin: self.identity.pins().first().map(|served| served.pin.clone()),
-            memory: self.shares.parts().map(part).collect(),
-            proxy_protocol: self.proxies.options().header == Some(ProxyHeader::ProxyProtocol),
-            needs_restart: self.needs_restart.lock().clone(),
-            problems: self.problems.lock().clone(),
+            memory: self.derp.shares.parts().map(part).collect(),
+            proxy_protocol: self.edge.proxies.options().header == Some(ProxyHeader::ProxyProtocol),
+            needs_restart,
+            problems,
             advertised: self.udp.peer_relay.advertised(),
             blocks: self.derp.core.ledger.blocks.list(at),
             kernel: self.udp.kernel.condition(),
             offloads: self.derp.core.offloads.describe(),
-            room: self.shares.condition(self.identity.tls.is_some()),
+            room: self.derp.shares.condition(self.identity.tls.is_some()),
             process: if detail >= Detail::Process { read_process() } else { Process::default() },
         }
     }
@@ -128,18 +121,18 @@ impl Reporter {
         let mut stats = Stats::default();
         self.derp.add_stats(&mut stats);
         self.udp.add_stats(&mut stats);
-        self.directory.add_stats(&mut stats);
-        self.allocator.add_stats(&mut stats);
-        self.metering.add_stats(&mut stats);
+        self.control.directory.add_stats(&mut stats);
+        self.control.allocator.add_stats(&mut stats);
+        self.derp.metering.add_stats(&mut stats);
         stats.certificate_days_left = self.identity.certificate_days_left();
         stats
     }
 
     fn sessions(&self, detail: Detail, now: Moment) -> Sessions {
-        let mut sessions = Sessions::empty();
+        let mut sessions = Sessions::default();
         if detail >= Detail::Process {
-            sessions.mesh = self.mesh.links();
-            sessions.tailnets = self.directory.sessions();
+            sessions.mesh = self.control.mesh.links();
+            sessions.tailnets = self.control.directory.sessions();
             self.udp.forwards.all().for_each(|port| port.add_sessions(&mut sessions));
         }
         if detail == Detail::Sessions {

@@ -8,11 +8,12 @@ use relayd_common::Moment;
 use relayd_runtime::Driver;
 use relayd_sessions::ledger::Quota;
 use relayd_sessions::metering::ByteRate;
-use relayd_wire::status::{Block, Condition};
+use relayd_wire::finding::Finding;
+use relayd_wire::status::Block;
 
 use crate::base::ledger::Trouble;
 use crate::dataplane::derp::DerpCounts;
-use crate::{Addresses, DerpMap, NodeKey, Problem, Sessions, Stats};
+use crate::{Addresses, DerpMap, NodeKey, Sessions, Stats};
 
 /// What is fixed at the start.
 pub(crate) struct Facts {
@@ -22,7 +23,7 @@ pub(crate) struct Facts {
     pub addresses: Addresses,
     pub server_key: NodeKey,
     /// What the host granted.
-    pub conditions: Vec<Condition>,
+    pub conditions: Vec<Finding>,
 }
 
 pub(crate) struct Snapshot {
@@ -59,13 +60,13 @@ pub(crate) struct Snapshot {
     /// Of the certificate that is served at that URL.
     pub pin: Option<String>,
     pub memory: Vec<MemoryPart>,
-    pub room: Condition,
-    pub kernel: Condition,
+    pub room: Finding,
+    pub kernel: Finding,
     pub offloads: String,
     pub proxy_protocol: bool,
     pub needs_restart: Vec<&'static str>,
     /// As of the monitor's last look.
-    pub problems: Vec<Problem>,
+    pub problems: Vec<Finding>,
     pub advertised: Vec<SocketAddr>,
     pub blocks: Vec<Block>,
     /// Empty if only the counts were asked for.

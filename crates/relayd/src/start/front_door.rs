@@ -17,7 +17,7 @@ use crate::base::ktls::Offload;
 use crate::base::listen::Listeners;
 #[cfg(feature = "tailnet")]
 use crate::control::tailnet;
-use crate::control::{allocator, kick, mesh};
+use crate::control::{Control, allocator, kick, mesh};
 use crate::dataplane::Kernel;
 use crate::edge::site::Pages;
 use crate::edge::{front_door, plain_http};
@@ -60,12 +60,13 @@ impl FrontDoor {
     }
 
     fn spawn_tasks(&self) {
-        let Services { identity, derp, admission, allocator, udp, .. } = &*self.services;
+        let Services { identity, derp, control: Control { admission, allocator, .. }, udp, .. } =
+            &*self.services;
         tokio::spawn(vital(allocator::serve(allocator.clone(), derp.clone(), identity.key.node_key())));
         tokio::spawn(vital(identity.clone().maintain(self.services.addresses)));
         tokio::spawn(vital(derp.clone().announce_quotas()));
         tokio::spawn(vital(admission.clone().keep_checking()));
-        tokio::spawn(vital(mesh::maintain(self.services.mesh.clone())));
+        tokio::spawn(vital(mesh::maintain(self.services.control.mesh.clone())));
         tokio::spawn(vital(self.services.flow_store.clone().keep_saving()));
         for service in udp.all() {
             tokio::spawn(vital(service.maintain()));
@@ -88,17 +89,14 @@ impl FrontDoor {
         let services = &self.services;
         if let Some(listener) = self.listeners.derp {
             let handles = front_door::Handles {
-                proxies: services.reporter.proxies.clone(),
+                edge: services.reporter.edge.clone(),
                 ktls: self.ktls,
                 shares: self.shares.clone(),
                 identity: services.identity.clone(),
                 metering: services.metering.clone(),
                 derp: services.derp.clone(),
-                admission: services.admission.clone(),
-                allocator: services.allocator.clone(),
-                mesh: services.mesh.clone(),
+                control: services.control.clone(),
                 pages: self.pages.clone(),
-                upgrades: services.reporter.upgrades.clone(),
             };
             front_door::spawn(handles, TcpListener::from_std(listener)?, self.threads);
         }

@@ -1,9 +1,7 @@
 //! Starts a relay whole or not at all: builds each layer on those before it, and then gives the threads their work.
 
-mod driver;
 mod front_door;
 mod plan;
-mod ports;
 mod threads;
 
 use std::net::TcpListener;
@@ -19,12 +17,11 @@ use relayd_common::offload::LiveOffloads;
 use relayd_common::{Budget, Resources, Share, Tally};
 use relayd_runtime::{Clock, Driver, host, spawn_vital};
 use relayd_sessions::Table;
-use relayd_wire::status::Condition;
+use relayd_wire::finding::Finding;
 use tokio::sync::{broadcast, mpsc};
 
 use self::front_door::FrontDoor;
-pub(crate) use self::plan::Plan;
-pub(crate) use self::ports::check_ports;
+pub(crate) use self::plan::{Plan, check_ports};
 pub(crate) use self::threads::Running;
 use self::threads::thread_error;
 use crate::base::budget::Shares;
@@ -35,6 +32,7 @@ use crate::base::metering::Metering;
 use crate::base::state_dir::StateDir;
 use crate::base::{listen, process};
 use crate::config::{self, Config, Settings};
+use crate::control::Control;
 use crate::control::admission::Admission;
 use crate::control::allocator::Allocator;
 use crate::control::mesh::Mesh;
@@ -42,11 +40,11 @@ use crate::control::stored_endpoints::StoredEndpoints;
 use crate::dataplane::derp::{self, Derp};
 use crate::dataplane::udp::UdpEnv;
 use crate::dataplane::{Kernel, UdpServices};
-use crate::edge::front_door::Proxies;
+use crate::edge::front_door::{Edge, Proxies};
 use crate::edge::site::{Bootstrap, Pages};
 use crate::flow_store::FlowStore;
 use crate::report::admin::Token;
-use crate::report::{Detail, Facts, Monitor, Reporter, varz};
+use crate::report::{Detail, Facts, Monitor, Notes, Reporter, varz};
 use crate::services::Services;
 use crate::{Addresses, Error};
 
@@ -56,7 +54,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
     if config.runtime.raise_file_limit {
         let _ = host::raise_file_limit();
     }
-    let (mut running, driver, io) = driver::start_shards(config.runtime.io, &config.runtime.pins)?;
+    let (mut running, driver, io) = threads::start_shards(config.runtime.io, &config.runtime.pins)?;
     let listeners = listen::listen_all(&config, std::mem::take(&mut settings.inherited))?;
 
     let open_files = host::file_limit().unwrap_or(usize::MAX);
@@ -137,6 +135,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         Allocator::new(addresses.derp.is_some(), core.clone(), tailnets.clone(), udp.peer_relay.clone());
     allocator.set_for_anyone(allocate_for_anyone);
     let mesh = Mesh::new(mesh, identity.clone(), derp.clone());
+    let control = Control { admission: admission.clone(), allocator, directory: tailnets.clone(), mesh };
 
     let map = config::derp_map(&settings, addresses).ok();
     let reporter = Arc::new(Reporter {
@@ -148,27 +147,21 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
             server_key: identity.key.node_key(),
             conditions,
         }),
-        shares: shares.clone(),
         identity: identity.clone(),
-        metering: metering.clone(),
         derp: derp.clone(),
         udp: udp.clone(),
-        admission: admission.clone(),
-        allocator: allocator.clone(),
-        directory: tailnets.clone(),
-        mesh: mesh.clone(),
-        bootstrap: Arc::new(Bootstrap::new(&site.bootstrap)),
-        upgrades: Arc::default(),
+        control: control.clone(),
+        edge: Arc::new(Edge {
+            proxies: Proxies::new(proxies),
+            bootstrap: Arc::new(Bootstrap::new(&site.bootstrap)),
+            upgrades: Default::default(),
+        }),
         admin_refusals: Tally::default(),
-        proxies: Arc::new(Proxies::new(proxies)),
-        map: Mutex::new(map),
-        needs_restart: Mutex::default(),
-        refused_reload: Mutex::default(),
-        problems: Mutex::default(),
+        notes: Mutex::new(Notes { map, ..Notes::default() }),
     });
     let pages = Arc::new(Pages {
         options: site,
-        bootstrap: reporter.bootstrap.clone(),
+        bootstrap: reporter.edge.bootstrap.clone(),
         render_varz: varz_of(reporter.clone()),
     });
     let endpoints = StoredEndpoints::load(udp.peer_relay.clone(), admission.clone(), tailnets.clone());
@@ -196,9 +189,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         metering,
         derp,
         udp,
-        admission,
-        allocator,
-        mesh,
+        control,
         reporter,
         front_door: OnceLock::new(),
     });
@@ -246,7 +237,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         "relay started"
     );
     if addresses.derp.is_some() {
-        tracing::info!("{}", services.admission.describe());
+        tracing::info!("{}", services.control.admission.describe());
     }
     Ok((services, running))
 }
@@ -256,9 +247,9 @@ fn varz_of(reporter: Arc<Reporter>) -> Box<dyn Fn() -> String + Send + Sync> {
 }
 
 /// One sysctl serves every socket, so one warning is enough.
-fn udp_buffers(udp: &UdpServices) -> Option<Condition> {
+fn udp_buffers(udp: &UdpServices) -> Option<Finding> {
     let both = [&udp.peer_relay.port.buffers, &udp.stun.port.buffers].map(Option::as_ref);
-    let problem = both.iter().flatten().find_map(|buffers| buffers.problem.clone());
+    let problem = both.iter().flatten().find_map(|buffers| buffers.advice());
     problem.iter().for_each(|advice| tracing::warn!("{advice}"));
-    both.into_iter().flatten().next().map(|buffers| Condition { problem, ..buffers.clone() })
+    both.into_iter().flatten().next().map(|buffers| Finding::new(&buffers.check, &buffers.seen, problem))
 }

@@ -1,11 +1,11 @@
 //! Everything that settings can get wrong, worked out before any port opens.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::ports;
-use crate::Error;
 use crate::api::invalid;
 use crate::base::identity::Identity;
+use crate::base::listen::tcp_ports;
 use crate::base::state_dir::StateDir;
 use crate::config::{Config, Settings};
 use crate::control::admission::Sources;
@@ -13,6 +13,8 @@ use crate::control::admission::Sources;
 use crate::control::directory::NoTailnets as Tailnets;
 #[cfg(feature = "tailnet")]
 use crate::control::tailnet::Tailnets;
+use crate::dataplane::UdpServices;
+use crate::{Error, ErrorKind};
 
 /// The options, and what the files that they name hold.
 pub(crate) struct Plan {
@@ -25,7 +27,7 @@ pub(crate) struct Plan {
 impl Plan {
     pub fn new(settings: &Settings) -> Result<Self, Error> {
         let config = Config::parse(settings)?;
-        ports::check_ports(&config)?;
+        check_ports(&config)?;
         let sources = Sources::load(&config.admission, config.has_tailnets())?;
         // Last, because these two make the files that are missing.
         let identity = Identity::load(&config.identity, &config.state)?;
@@ -52,6 +54,38 @@ fn check_not_left_open(config: &Config, sources: &Sources) -> Result<(), Error> 
         return Err(invalid(message));
     }
     Ok(())
+}
+
+// Names a port that two services want, which a failed bind would blame on another program.
+
+pub(crate) fn check_ports(config: &Config) -> Result<(), Error> {
+    check_each("UDP", UdpServices::ports(config).into_iter())?;
+    check_each("TCP", tcp_ports(config).into_iter())
+}
+
+fn check_each(
+    protocol: &str,
+    wanted: impl Iterator<Item = (&'static str, Option<SocketAddr>)>,
+) -> Result<(), Error> {
+    let all: Vec<_> = wanted.filter_map(|(service, address)| Some((service, address?))).collect();
+    for (place, (service, address)) in all.iter().enumerate().filter(|(_, (_, address))| address.port() != 0)
+    {
+        if let Some((rival, _)) = all[..place].iter().find(|(_, other)| overlap(address, other)) {
+            let port = address.port();
+            let problem = format!(
+                "{protocol} port {port} is used twice, by {rival} and by {service}: give one another port"
+            );
+            return Err(Error::new(ErrorKind::Invalid, problem));
+        }
+    }
+    Ok(())
+}
+
+fn overlap(a: &SocketAddr, b: &SocketAddr) -> bool {
+    let covers = |wide: &SocketAddr, other: &SocketAddr| {
+        wide.ip().is_unspecified() && (wide.is_ipv6() || other.is_ipv4())
+    };
+    a.port() == b.port() && (a == b || covers(a, b) || covers(b, a))
 }
 
 #[cfg(test)]

@@ -6,9 +6,10 @@ use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
 use relayd_runtime::{Driver, host};
+use relayd_wire::finding::Finding;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Io};
 
 /// A thread reports once on this whether it is serving.
 pub(super) type Ready = mpsc::SyncSender<io::Result<()>>;
@@ -99,4 +100,31 @@ fn await_readiness(readiness: &mpsc::Receiver<io::Result<()>>) -> io::Result<()>
 pub(super) fn thread_error(error: io::Error) -> Error {
     let fix = "Check the limits on threads and open files, or use fewer shards.";
     Error::new(ErrorKind::System, format!("cannot start a thread: {error}. {fix}")).because(error)
+}
+
+// Chooses between io_uring and epoll.
+
+/// `auto` is epoll, which measures as fast or faster. Only making every shard's ring shows whether they fit the limit
+/// on locked memory.
+pub(super) fn start_shards(io: Io, pins: &[Option<usize>]) -> Result<(Running, Driver, Finding), Error> {
+    if io != Io::Uring {
+        let running = Running::with_shards(Driver::Epoll, pins).map_err(thread_error)?;
+        return Ok((running, Driver::Epoll, Finding::new("io_uring", "not used; epoll is", None)));
+    }
+    let error = match Driver::probe_uring().and_then(|()| Running::with_shards(Driver::Uring, pins)) {
+        Ok(running) => return Ok((running, Driver::Uring, Finding::new("io_uring", "in use", None))),
+        Err(error) => error,
+    };
+    let fix = match error.kind() {
+        io::ErrorKind::OutOfMemory => {
+            "Its rings do not fit the limit on locked memory (LimitMEMLOCK, or ulimit -l)"
+        }
+        _ if cfg!(any(target_env = "musl", target_pointer_width = "32")) => {
+            "It takes a 64-bit build for glibc"
+        }
+        _ => "A seccomp profile such as Docker's, or the sysctl kernel.io_uring_disabled, may deny it",
+    };
+    let problem =
+        format!("io_uring is not available: {error}. {fix}. Change that, or set io to auto or epoll.");
+    Err(Error::new(ErrorKind::System, problem).because(error))
 }

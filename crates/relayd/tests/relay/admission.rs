@@ -183,13 +183,13 @@ fn an_outage_neither_revokes_a_key_nor_shields_one_that_another_source_revokes()
     server.reply(BAD_GATEWAY);
     server.state.lock().1.clear();
     std::fs::write(&file, "# nobody").unwrap();
-    relay.reload(sources.clone()).unwrap();
+    relay.reconfigure(sources.clone()).unwrap();
     listed.assert_closed();
     wait_until("every recheck", || server.state.lock().1.len() >= 3);
     verified.pass(&mut unchecked, b"still here");
 
     server.reply(NO);
-    relay.reload(sources).unwrap();
+    relay.reconfigure(sources).unwrap();
     wait_until("the revocations", || relay.stats().closed("revoked") == 3);
     verified.assert_closed();
     unchecked.assert_closed();
@@ -203,7 +203,7 @@ fn a_key_that_was_away_during_a_reload_cannot_come_back_on_a_cached_yes() {
     assert_eq!(apply(&relay, &secret), "vouched -");
     wait_until("it to leave", || relay.stats().derp_clients == 0);
     server.reply(NO);
-    relay.reload(sources).unwrap();
+    relay.reconfigure(sources).unwrap();
     assert!(apply(&relay, &secret).contains("does not allow"));
 }
 
@@ -213,12 +213,12 @@ fn a_reload_can_close_an_open_relay_but_a_bad_one_changes_nothing() {
     let (relay, file) = (builder().start().unwrap(), keys_file(&[(&member, "lab")]));
     let [mut kept, mut closed] = [&member, &stranger].map(|key| Client::log_in_as(&relay, key));
     let private = builder().allow_keys_file(file.path()).admission(|_| async { Verdict::refuse("no") });
-    relay.reload(private.clone()).unwrap();
+    relay.reconfigure(private.clone()).unwrap();
     closed.assert_closed();
     wait_until("the tenant", || relay.sessions().clients.iter().any(|client| client.tenant.is_some()));
 
     std::fs::write(&file, "\nnodekey:12").unwrap();
-    assert!(relay.reload(private).unwrap_err().to_string().contains("line 2"));
+    assert!(relay.reconfigure(private).unwrap_err().to_string().contains("line 2"));
     kept.ping();
     assert_eq!([&member, &stranger].map(|key| apply(&relay, key)), ["vouched lab", "no"]);
 }

@@ -114,9 +114,9 @@ fn an_endpoint_follows_its_owner_out_of_a_tenant_and_ends_with_it_even_after_it_
     asker.response();
     drop((asker, peer));
     wait_until("both to leave", || relay.stats().derp_clients == 0);
-    relay.reload(with_peer_relay().admission(|_| async { Verdict::admit() })).unwrap();
+    relay.reconfigure(with_peer_relay().admission(|_| async { Verdict::admit() })).unwrap();
     wait_until("the tenant to go", || relay.sessions().endpoints[0].tenant.is_none());
-    relay.reload(with_peer_relay().admission(|_| async { Verdict::refuse("no") })).unwrap();
+    relay.reconfigure(with_peer_relay().admission(|_| async { Verdict::refuse("no") })).unwrap();
     wait_until("the endpoint to end", || relay.stats().peer_relay_endpoints == 0);
     assert_ne!(relay.sessions().endpoint_history[0].reason, "never_bound");
 }
@@ -125,7 +125,7 @@ fn an_endpoint_follows_its_owner_out_of_a_tenant_and_ends_with_it_even_after_it_
 fn an_open_relay_allocates_only_when_its_operator_says_so() {
     let relay = with_peer_relay().start().unwrap();
     assert_denied(&relay, "not_vouched");
-    assert!(relay.reload(with_peer_relay().allocate_for_anyone(true)).unwrap().is_empty());
+    assert!(relay.reconfigure(with_peer_relay().allocate_for_anyone(true)).unwrap().needs_restart.is_empty());
     let mut asker = Asker::new(&relay);
     // As a stock client words it, with no peer named.
     let request = Request { clients: [asker.disco, SecretKey::generate().disco_key()], generation: 3 };
@@ -191,6 +191,6 @@ fn an_endpoint_comes_back_only_while_its_keys_are_admitted() {
     assert_eq!(relay.sessions().endpoints[0].tenant.as_deref(), Some("lab"));
     // Neither of its keys has logged in to this process.
     *refused.lock() = Some(pairs[1][1]);
-    relay.reload(settings()).unwrap();
+    relay.reconfigure(settings()).unwrap();
     wait_until("the revocation", || owners() == [pairs[2][0]]);
 }

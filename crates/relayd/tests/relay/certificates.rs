@@ -130,9 +130,9 @@ fn a_certificate_from_memory_is_served_and_a_reload_replaces_it() {
     assert!(!format!("{first:?}").contains("KEY"));
     let relay = builder().tls(first).start().unwrap();
     let mut early = Client::log_in(&relay);
-    assert!(relay.reload(builder().tls(Tls::Pem(relayd::Pem::new("", "")))).is_err());
+    assert!(relay.reconfigure(builder().tls(Tls::Pem(relayd::Pem::new("", "")))).is_err());
     assert_eq!(pin(&relay), first_pin);
-    assert!(relay.reload(builder().tls(second)).unwrap().is_empty());
+    assert!(relay.reconfigure(builder().tls(second)).unwrap().needs_restart.is_empty());
     assert_eq!(pin(&relay), second_pin);
     early.pass(&mut Client::log_in(&relay), b"still here");
 }

@@ -90,7 +90,9 @@ fn a_users_new_quota_counts_what_was_sent_before_it_and_spares_others() {
     laptop.pass(&mut server, &[1; 1000]);
     laptop.ping();
     relay
-        .reload(builder.limits(Limits::new().machines("user:ann", TenantLimits::new().monthly_quota(1000))))
+        .reconfigure(
+            builder.limits(Limits::new().machines("user:ann", TenantLimits::new().monthly_quota(1000))),
+        )
         .unwrap();
 
     let (kind, text) = phone.next().unwrap();
@@ -122,12 +124,12 @@ fn a_kick_and_a_block_end_a_machine_and_keep_it_out_until_they_are_lifted() {
     relay.kick("lab/laptop", Duration::ZERO).unwrap();
     Client::log_in_as(&relay, &secrets[0]).ping();
 
-    relay.reload(builder.clone().limits(Limits::new().block("tag:ci"))).unwrap();
+    relay.reconfigure(builder.clone().limits(Limits::new().block("tag:ci"))).unwrap();
     server.assert_closed();
     assert!(refusal(&relay, &secrets[2]).contains("blocked"));
-    assert!(relay.reload(builder.clone().limits(Limits::new().block("tag:"))).is_err());
+    assert!(relay.reconfigure(builder.clone().limits(Limits::new().block("tag:"))).is_err());
     assert!(relay.problems().iter().any(|problem| problem.kind == "reload_refused"));
-    relay.reload(builder).unwrap();
+    relay.reconfigure(builder).unwrap();
     Client::log_in_as(&relay, &secrets[2]).ping();
     assert!(relay.problems().is_empty());
     wait_until("the count", || relay.stats().closed("blocked") == 2);

@@ -190,8 +190,8 @@ fn a_reload_that_raises_or_lifts_the_quota_clears_the_notice_and_keeps_the_count
     let (mut a, mut b) = (Client::log_in(&relay), Client::log_in(&relay));
     for quota in [2000, u64::MAX] {
         assert!(use_quota_up(&mut a, &mut b).iter().all(|told| !told.is_empty()));
-        assert_eq!(relay.reload(with_quota(state.path(), 0)).unwrap_err().kind(), ErrorKind::Invalid);
-        assert!(relay.reload(with_quota(state.path(), quota)).unwrap().is_empty());
+        assert_eq!(relay.reconfigure(with_quota(state.path(), 0)).unwrap_err().kind(), ErrorKind::Invalid);
+        assert!(relay.reconfigure(with_quota(state.path(), quota)).unwrap().needs_restart.is_empty());
         assert_eq!([health(&mut a), health(&mut b)], ["", ""]);
     }
     a.pass(&mut b, &[1; 1000]);

@@ -47,7 +47,7 @@ fn login_under_way() -> (Relay, Client, Arc<Semaphore>) {
 fn a_login_that_a_reload_overtakes_is_decided_by_the_new_sources() {
     for (verdict, answer) in [(Verdict::refuse("no"), kind::HEALTH), (Verdict::admit(), kind::SERVER_INFO)] {
         let (relay, mut client, gate) = login_under_way();
-        relay.reload(builder().admission(move |_| std::future::ready(verdict.clone()))).unwrap();
+        relay.reconfigure(builder().admission(move |_| std::future::ready(verdict.clone()))).unwrap();
         gate.close();
         assert_eq!(client.next().unwrap().0, answer);
     }
@@ -78,7 +78,7 @@ fn only_the_connections_from_a_refused_address_are_closed() {
             assert_eq!(client.next().unwrap().0, kind::SERVER_INFO);
             (host, client)
         });
-        relay.reload(barring(barred)).unwrap();
+        relay.reconfigure(barring(barred)).unwrap();
         wait_until("the revocations", || relay.stats().closed("revoked") == 2);
         for (_, client) in clients.iter_mut().filter(|(host, _)| *host == barred) {
             client.assert_closed();
@@ -99,7 +99,7 @@ fn a_key_that_loses_its_tenant_leaves_that_tenants_quota_and_is_told() {
     client.send(client.key, &[1; 1000]);
     while client.next().unwrap().0 != kind::HEALTH {}
 
-    relay.reload(giving(Verdict::admit())).unwrap();
+    relay.reconfigure(giving(Verdict::admit())).unwrap();
     while client.next().unwrap() != (kind::HEALTH, Vec::new()) {}
     assert_eq!(relay.sessions().clients[0].tenant, None);
     let mut other = Client::log_in(&relay);

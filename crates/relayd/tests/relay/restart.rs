@@ -145,7 +145,7 @@ fn a_hub_session_lasts_over_restarts_and_reloads_for_as_long_as_its_members_do()
     fs::write(ledger(state.path()), stored).unwrap();
     let relay = with(&[1, 2]).start().unwrap();
     pass(&a, &b, data(200, 3));
-    assert!(relay.reload(with(&[1, 3])).unwrap().is_empty());
+    assert!(relay.reconfigure(with(&[1, 3])).unwrap().needs_restart.is_empty());
     a.send(&data(200, 4)).unwrap();
     wait_until("the drop", || relay.stats().dropped("wireguard_hub", "unknown_index") == 1);
 }
@@ -210,7 +210,10 @@ fn forwards_that_share_a_port_keep_their_own_sessions_and_a_wider_address_waits_
     relay.shutdown();
 
     let relay = on(&both).start().unwrap();
-    assert_eq!(relay.reload(on(&["0.0.0.0:7777".parse().unwrap()])).unwrap(), ["wireguard_forward"]);
+    assert_eq!(
+        relay.reconfigure(on(&["0.0.0.0:7777".parse().unwrap()])).unwrap().needs_restart,
+        ["wireguard_forward"]
+    );
     target.send_to(&data(2, 1), upstream).unwrap();
     assert_eq!(receive(&client), data(2, 1));
 }

@@ -169,15 +169,15 @@ fn a_reload_adds_moves_and_removes_forwards_and_disturbs_no_other() {
     let upstream = reach(&steady, &home);
 
     let taken = UdpSocket::bind(second).unwrap();
-    assert_eq!(relay.reload(with(&[(second, &home)])).unwrap_err().kind(), ErrorKind::Bind);
+    assert_eq!(relay.reconfigure(with(&[(second, &home)])).unwrap_err().kind(), ErrorKind::Bind);
     drop(taken);
-    relay.reload(with(&[(second, &home), (first, &home)])).unwrap();
+    relay.reconfigure(with(&[(second, &home), (first, &home)])).unwrap();
     reach(&connect(second), &home);
-    relay.reload(with(&[(second, &office), (first, &home)])).unwrap();
+    relay.reconfigure(with(&[(second, &office), (first, &home)])).unwrap();
     wait_until("its session to end", || relay.stats().wireguard_forward_clients == 1);
     reach(&connect(second), &office);
     wait_until("the counts", || relay.stats().wireguard_forwarded.packets == 3);
-    relay.reload(with(&[(first, &home)])).unwrap();
+    relay.reconfigure(with(&[(first, &home)])).unwrap();
     wait_until("the port to close", || UdpSocket::bind(second).is_ok());
     assert_eq!(relay.stats().wireguard_forwarded.packets, 3);
     assert_eq!(reach(&steady, &home), upstream);

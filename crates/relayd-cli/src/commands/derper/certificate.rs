@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use relayd::{Acme, Tls};
 
 use super::flags::Flags;
-use crate::values::variables::variable;
+use crate::values::text::variable;
 
 const GOOGLE_DIRECTORY: &str = "https://dv.acme-v02.api.pki.goog/directory";
 

@@ -4,7 +4,9 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::values::duration;
+use Kind::{Bool, Number, Text, Time, Whole};
+
+use crate::values::amount;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -14,8 +16,6 @@ enum Kind {
     Number,
     Time,
 }
-
-use Kind::{Bool, Number, Text, Time, Whole};
 
 /// The name, kind, default and meaning of each flag of derper, up to 1.106. An empty default may depend on the host.
 const FLAGS: &[(&str, Kind, &str, &str)] = &[
@@ -133,7 +133,7 @@ impl Flags {
 
     /// None if it is negative.
     pub fn time(&self, name: &'static str) -> Option<Duration> {
-        duration::parse(self.text(name)).ok()
+        amount::parse(self.text(name)).ok()
     }
 
     /// The flags that ask for something and that nothing has read.
@@ -162,7 +162,7 @@ impl Kind {
             Bool => boolean(value).map(drop).ok_or("expected true or false"),
             Whole => whole(value).map(drop).ok_or("expected a whole number"),
             Number => value.parse::<f64>().map(drop).map_err(|_| "expected a number"),
-            Time => duration::parse(value.strip_prefix('-').unwrap_or(value)).map(drop),
+            Time => amount::parse(value.strip_prefix('-').unwrap_or(value)).map(drop),
         }
     }
 }

@@ -17,7 +17,7 @@ use self::flags::Flags;
 use super::serve;
 use crate::process::logging::{self, LogFormat, LogLevel};
 use crate::process::{Failure, output};
-use crate::values::variables::variable;
+use crate::values::text::variable;
 
 const NAME: &str = "derper";
 

@@ -10,9 +10,7 @@ use super::flags::Flags;
 use super::listeners::Listeners;
 use super::{certificate, rates};
 use crate::options::set;
-use crate::values::home::parse_home;
-use crate::values::text;
-use crate::values::variables::variable;
+use crate::values::text::{self, parse_home, variable};
 
 const ROOTS_KEY_FILE: &str = "/var/lib/derper/derper.key";
 const TAILSCALED_SOCKET: &str = "/var/run/tailscale/tailscaled.sock";

@@ -8,7 +8,8 @@ use relayd_dial::{Dialer, Error, Leaf, ServerUrl, Transport, Trust, connect_tcp,
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::{Instant, timeout};
 
-use super::report::{Outcome, Report};
+use super::report::Report;
+use relayd_wire::finding::Severity;
 
 pub struct Target {
     pub url: ServerUrl,
@@ -20,20 +21,20 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn route_to_listener(&self) -> Option<Route> {
+    pub fn route_to_listener(&self) -> Option<Approach> {
         let (address, tls) = self.listener?;
-        Route::new(address, &ServerUrl { tls, ..self.url.clone() }, &self.trust).ok()
+        Approach::new(address, &ServerUrl { tls, ..self.url.clone() }, &self.trust).ok()
     }
 }
 
 /// An address at which the server has answered.
-pub struct Route {
+pub struct Approach {
     pub address: SocketAddr,
     url: ServerUrl,
     dialer: Dialer,
 }
 
-impl Route {
+impl Approach {
     fn new(address: SocketAddr, url: &ServerUrl, trust: &Trust) -> Result<Self, Error> {
         Ok(Self { address, url: url.clone(), dialer: Dialer::new(url.clone(), trust)? })
     }
@@ -50,7 +51,7 @@ impl Route {
     }
 }
 
-pub async fn find_route(report: &mut Report, target: &Target) -> Option<Route> {
+pub async fn find_route(report: &mut Report, target: &Target) -> Option<Approach> {
     let addresses = resolve(report, &target.url).await;
     let (address, url) = match (connect(report, &addresses, target.is_local).await, target.listener) {
         (Some(address), _) => (address, target.url.clone()),
@@ -96,10 +97,10 @@ async fn connect(report: &mut Report, addresses: &[SocketAddr], from_inside: boo
     let working = attempts.iter().find(|(_, attempt)| attempt.is_ok()).map(|&(address, _)| address);
     let is_elsewhere = |address: &SocketAddr| std::net::UdpSocket::bind((address.ip(), 0)).is_err();
     let (outcome, doubt) = match (working, from_inside && addresses.iter().all(is_elsewhere)) {
-        (None, false) => (Outcome::Fail, ""),
-        (Some(_), _) => (Outcome::Warn, " This host may also lack a route to it."),
+        (None, false) => (Severity::Fail, ""),
+        (Some(_), _) => (Severity::Warn, " This host may also lack a route to it."),
         (None, true) => {
-            (Outcome::Warn, " Behind NAT a host may not reach its own public address: test from another.")
+            (Severity::Warn, " Behind NAT a host may not reach its own public address: test from another.")
         }
     };
     let fix = "Check that the server, or its proxy, listens on this port and that the firewall lets TCP in.";
@@ -117,7 +118,7 @@ async fn check_certificate(
     address: SocketAddr,
     url: &ServerUrl,
     Target { trust, is_local, .. }: &Target,
-) -> Option<(Route, Transport)> {
+) -> Option<(Approach, Transport)> {
     let error = match handshake(address, url, trust).await {
         Ok((route, stream)) => {
             describe(report, Leaf::of(&stream), trust);
@@ -138,8 +139,12 @@ async fn check_certificate(
     Some(pinned)
 }
 
-async fn handshake(address: SocketAddr, url: &ServerUrl, trust: &Trust) -> Result<(Route, Transport), Error> {
-    let route = Route::new(address, url, trust)?;
+async fn handshake(
+    address: SocketAddr,
+    url: &ServerUrl,
+    trust: &Trust,
+) -> Result<(Approach, Transport), Error> {
+    let route = Approach::new(address, url, trust)?;
     let stream = route.secure().await?;
     Ok((route, stream))
 }

@@ -10,9 +10,10 @@ use relayd_wire::status::{CHECK_FAILED, Guests, Status, VERIFIER_DOWN};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
 
-use super::connect::Route;
-use super::local::Local;
+use super::connect::Approach;
 use super::report::Report;
+use crate::commands::admin::Admin;
+use crate::options::Options;
 
 /// A whole WireGuard packet, so that a path that loses large ones fails.
 const PACKET_BYTES: usize = 1400;
@@ -28,7 +29,7 @@ pub struct Client {
 }
 
 impl Client {
-    async fn log_in(route: &Route, key: &SecretKey) -> Result<Self, Error> {
+    async fn log_in(route: &Approach, key: &SecretKey) -> Result<Self, Error> {
         let (mut stream, early) = route.open().await?;
         let welcome = login(&mut stream, early, key, &ClientInfo::current()).await?;
         let server = welcome.server_key;
@@ -62,7 +63,7 @@ impl Client {
 }
 
 /// Whether the route ends at the local relay, by the key in the server's greeting.
-pub async fn leads_here(report: &mut Report, route: &Route, status: &Status) -> bool {
+pub async fn leads_here(report: &mut Report, route: &Approach, status: &Status) -> bool {
     let greeting = async {
         let (mut stream, early) = route.open().await.ok()?;
         let mut frames = FrameReader::new(early);
@@ -84,7 +85,7 @@ pub async fn leads_here(report: &mut Report, route: &Route, status: &Status) -> 
 /// Returns a client that is logged in, if any key gets in.
 pub async fn check(
     report: &mut Report,
-    route: &Route,
+    route: &Approach,
     keys: Vec<SecretKey>,
     local: Option<&Local>,
 ) -> Option<Client> {
@@ -117,7 +118,7 @@ pub async fn check(
 /// Returns a client, and another key that should get in too.
 async fn check_admission(
     report: &mut Report,
-    route: &Route,
+    route: &Approach,
     given: Vec<SecretKey>,
     local: Option<&Local>,
 ) -> Option<(Client, Option<SecretKey>)> {
@@ -169,4 +170,17 @@ async fn guest_keys(local: &Local) -> Result<[SecretKey; 2], String> {
     let parse =
         |text: String| text.parse().map_err(|cause| format!("the relay's guest key is wrong: {cause}"));
     Ok([parse(first)?, parse(second)?])
+}
+
+/// The relay on this host, whose admin listener answers.
+pub struct Local {
+    pub admin: Admin,
+    pub status: Status,
+}
+
+impl Local {
+    pub async fn find(options: &Options) -> Result<Self, String> {
+        let admin = Admin::of(options)?;
+        Ok(Self { status: admin.get("/v1/status").await?, admin })
+    }
 }

@@ -1,36 +1,32 @@
 //! What only the relay itself knows: its problems, mesh links, tailnets and host.
 
-use relayd_wire::status::{Condition, Problem, Status, Tailnet};
+use relayd_wire::finding::Finding;
+use relayd_wire::status::{Status, Tailnet};
 
-use super::report::{Outcome, Report};
-use crate::commands::format::duration;
-
-pub fn describe(Problem { seen, cause, fix, age_seconds, .. }: &Problem) -> String {
-    format!("{seen} (for {}). {cause} {fix}", duration(*age_seconds))
-}
+use super::report::Report;
+use relayd_wire::finding::Severity;
 
 fn is_raised(status: &Status, check: &str) -> bool {
     status.problems.iter().any(|problem| problem.check == check)
 }
 
 /// What the host could do better, which is no problem yet.
-pub fn advice(status: &Status) -> impl Iterator<Item = (&str, String)> {
-    let conditions = status.host.iter().filter(|condition| !is_raised(status, &condition.name));
-    conditions.filter_map(|Condition { name, summary, problem }| {
-        Some((&**name, format!("{summary}. {}", problem.as_ref()?)))
-    })
+pub fn advice(status: &Status) -> impl Iterator<Item = &Finding> {
+    status
+        .host
+        .iter()
+        .filter(|finding| finding.severity != Severity::Ok && !is_raised(status, &finding.check))
 }
 
 pub fn check(report: &mut Report, status: &Status) {
     for problem in &status.problems {
-        let outcome = if problem.severity == "fail" { Outcome::Fail } else { Outcome::Warn };
-        report.note(outcome, &problem.check, describe(problem));
+        report.add(problem.clone());
     }
     if status.mesh.is_empty() {
         report.skip("mesh", "no peer is configured");
     }
     for link in status.mesh.iter().filter(|link| link.problem.is_none()) {
-        let outcome = if link.state == "connecting" { Outcome::Warn } else { Outcome::Ok };
+        let outcome = if link.state == "connecting" { Severity::Warn } else { Severity::Ok };
         let address = link.address.map(|address| format!(" at {address}")).unwrap_or_default();
         report.note(outcome, "mesh", format!("{}{address}: {}", link.peer, link.state));
     }
@@ -39,10 +35,10 @@ pub fn check(report: &mut Report, status: &Status) {
         report.skip("DERP map", "without a tailnet the relay cannot see what its control server publishes");
     }
     status.tailnets.iter().for_each(|tailnet| check_tailnet(report, status, tailnet));
-    for condition in status.host.iter().filter(|condition| condition.problem.is_none()) {
-        report.pass(&condition.name, &condition.summary);
+    for finding in status.host.iter().filter(|finding| finding.severity == Severity::Ok).chain(advice(status))
+    {
+        report.add(finding.clone());
     }
-    advice(status).for_each(|(name, advice)| report.warn(name, advice));
 }
 
 fn check_tailnet(report: &mut Report, status: &Status, tailnet: &Tailnet) {

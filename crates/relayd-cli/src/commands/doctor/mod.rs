@@ -3,7 +3,6 @@
 mod connect;
 mod derp;
 mod health;
-mod local;
 mod nat;
 mod report;
 mod speed;
@@ -18,8 +17,8 @@ use relayd_wire::key::SecretKey;
 use relayd_wire::status::Status;
 
 use self::connect::Target;
-pub use self::health::{advice, describe};
-use self::local::Local;
+use self::derp::Local;
+pub use self::health::advice;
 use self::report::Report;
 use crate::options::Options;
 use crate::process::Failure;

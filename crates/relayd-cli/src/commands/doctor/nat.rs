@@ -4,8 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use relayd_wire::stun::{binding_request, padded_request};
 
-use super::report::{Outcome, Report};
+use super::report::Report;
 use super::udp::{exchange, socket_for};
+use relayd_wire::finding::Severity;
 
 const USUAL_PEER_RELAY_PORT: u16 = 7777;
 
@@ -62,7 +63,7 @@ pub fn check(
             (Nat::Unknown, format!("a NAT shows this host as {mapped}. Its kind needs two ports that answer"))
         }
     };
-    let outcome = if nat == Nat::Unknown { Outcome::Skip } else { Outcome::Ok };
+    let outcome = if nat == Nat::Unknown { Severity::Skip } else { Severity::Ok };
     report.note(outcome, "NAT", format!("UDP gets out, and {words}"));
     let relayed = match by_peer_relay {
         Some(_) => "the peer relay over UDP if the policy grants it, or else DERP",

@@ -1,29 +1,10 @@
 //! What the doctor found, printed as it goes or as JSON at the end.
 
 use relayd_common::text::printable;
-use serde::Serialize;
+use relayd_wire::finding::{Finding, Severity};
 use serde_json::json;
 
 use crate::process::{Failure, output, print};
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Outcome {
-    Ok,
-    /// It could not be checked, or does not apply.
-    Skip,
-    /// It works, but not as well as it could, or the doctor cannot tell from here.
-    Warn,
-    Fail,
-}
-
-#[derive(Serialize)]
-pub struct Finding {
-    pub check: String,
-    pub outcome: Outcome,
-    /// For a warning or a failure, the cause and then the fix.
-    pub detail: String,
-}
 
 pub struct Report {
     /// Whether findings are kept back until the end.
@@ -38,24 +19,21 @@ impl Report {
         Self { quiet, is_inside: false, findings: Vec::new() }
     }
 
-    pub fn note(&mut self, outcome: Outcome, check: &str, detail: impl ToString) {
-        let check = check.to_owned();
-        let detail = detail.to_string();
+    pub fn add(&mut self, finding: Finding) {
         if !self.quiet {
-            let label = match outcome {
-                Outcome::Ok => "ok",
-                Outcome::Skip => "skip",
-                Outcome::Warn => "warn",
-                Outcome::Fail => "FAIL",
-            };
+            let (check, detail) = (printable(&finding.check), printable(&finding.to_string()));
             // If this fails so does the last line, which is reported.
-            let _ = print(&format!("{label:<6}{:<18}{}\n", printable(&check), printable(&detail)));
+            let _ = print(&format!("{:<6}{check:<18}{detail}\n", finding.severity.word()));
         }
-        self.findings.push(Finding { check, outcome, detail });
+        self.findings.push(finding);
+    }
+
+    pub fn note(&mut self, severity: Severity, check: &str, detail: impl ToString) {
+        self.add(Finding { severity, ..Finding::new(check, detail.to_string(), None) });
     }
 
     pub fn pass(&mut self, check: &str, detail: impl ToString) {
-        self.note(Outcome::Ok, check, detail);
+        self.note(Severity::Ok, check, detail);
     }
 
     /// For a step that reached a port.
@@ -65,15 +43,15 @@ impl Report {
     }
 
     pub fn skip(&mut self, check: &str, detail: impl ToString) {
-        self.note(Outcome::Skip, check, detail);
+        self.note(Severity::Skip, check, detail);
     }
 
     pub fn warn(&mut self, check: &str, detail: impl ToString) {
-        self.note(Outcome::Warn, check, detail);
+        self.note(Severity::Warn, check, detail);
     }
 
     pub fn fail(&mut self, check: &str, detail: impl ToString) {
-        self.note(Outcome::Fail, check, detail);
+        self.note(Severity::Fail, check, detail);
     }
 
     /// Reports an error as a failure.
@@ -83,13 +61,18 @@ impl Report {
 
     pub fn finish(self) -> Result<(), Failure> {
         let named = |outcome| {
-            let matching = self.findings.iter().filter(|finding| finding.outcome == outcome);
+            let matching = self.findings.iter().filter(|finding| finding.severity == outcome);
             matching.map(|finding| finding.check.as_str()).collect::<Vec<_>>()
         };
         let [passed, skipped, warned, failed] =
-            [Outcome::Ok, Outcome::Skip, Outcome::Warn, Outcome::Fail].map(named);
+            [Severity::Ok, Severity::Skip, Severity::Warn, Severity::Fail].map(named);
         output(&if self.quiet {
-            format!("{:#}\n", json!({ "ok": failed.is_empty(), "checks": self.findings }))
+            let check =
+                |it: &Finding| json!({ "check": it.check, "outcome": it.severity, "detail": it.to_string() });
+            format!(
+                "{:#}\n",
+                json!({ "ok": failed.is_empty(), "checks": Vec::from_iter(self.findings.iter().map(check)) })
+            )
         } else {
             let [passed, skipped, warned, failed] = [&passed, &skipped, &warned, &failed].map(Vec::len);
             format!("\n{passed} ok, {skipped} skipped, {warned} with a warning, {failed} failed\n")

@@ -9,14 +9,14 @@ use relayd_common::limits::udp::{STUN_REQUEST_BYTES, STUN_WAIT};
 use relayd_load::{Allocation, PeerPair};
 use relayd_wire::allocation::{Request, Response};
 use relayd_wire::disco;
+use relayd_wire::finding::Severity;
 use relayd_wire::key::{DiscoKey, SecretKey};
 use relayd_wire::stun::{BindingResponse, TransactionId, binding_request};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::derp::Client;
-use super::local::Local;
-use super::report::{Outcome, Report};
+use super::derp::{Client, Local};
+use super::report::Report;
 use crate::values::address::from_this_host;
 
 const USUAL_STUN_PORT: u16 = 3478;
@@ -50,9 +50,9 @@ pub fn check_stun(
         Ok(mapped) => report.pass_port("STUN", format!("{address} sees this host at {mapped}")),
         Err(cause) => {
             let (outcome, doubt) = match known_port {
-                None => (Outcome::Warn, "If STUN is on another port, give --stun-port."),
-                _ if listener.is_some_and(|listener| ask_stun(listener).is_ok()) => (Outcome::Warn, HAIRPIN),
-                _ => (Outcome::Fail, "Without STUN clients find no direct path."),
+                None => (Severity::Warn, "If STUN is on another port, give --stun-port."),
+                _ if listener.is_some_and(|listener| ask_stun(listener).is_ok()) => (Severity::Warn, HAIRPIN),
+                _ => (Severity::Fail, "Without STUN clients find no direct path."),
             };
             report.note(outcome, "STUN", format!("{address}: {cause}. {FIREWALL} {doubt}"));
             return None;
@@ -118,13 +118,15 @@ pub async fn check_peer_relay(
     let keys = [(); 2].map(|()| SecretKey::generate());
     let listener = local.and_then(|local| local.status.listeners.peer_relay).map(from_this_host);
     let endpoint = match (local, client) {
-        (Some(_), _) if listener.is_none() => Err((Outcome::Skip, "it is off".into())),
+        (Some(_), _) if listener.is_none() => Err((Severity::Skip, "it is off".into())),
         (Some(local), _) => {
             let body = json!({ "ClientDisco": keys.each_ref().map(SecretKey::disco_key) }).to_string();
-            local.admin.post("/v1/peer-relay/endpoints", body).await.map_err(|cause| (Outcome::Fail, cause))
+            local.admin.post("/v1/peer-relay/endpoints", body).await.map_err(|cause| (Severity::Fail, cause))
         }
-        (None, Some(client)) => ask_allocator(client, &keys).await.map_err(|why| (Outcome::Skip, why.into())),
-        (None, None) => Err((Outcome::Skip, "asking for an endpoint needs a login".into())),
+        (None, Some(client)) => {
+            ask_allocator(client, &keys).await.map_err(|why| (Severity::Skip, why.into()))
+        }
+        (None, None) => Err((Severity::Skip, "asking for an endpoint needs a login".into())),
     };
     match endpoint {
         Ok(endpoint) => bind_everywhere(report, &keys, &endpoint, listener),
@@ -164,11 +166,11 @@ fn bind_everywhere(
     // A host always reaches its own private address, which says nothing of the public one.
     let tried_public = attempts.iter().any(|(address, _)| !is_private(address.ip()));
     let (outcome, doubt) = if working.iter().any(|&ip| !is_private(ip) || !tried_public) {
-        (Outcome::Skip, "Clients need only one address that works.")
+        (Severity::Skip, "Clients need only one address that works.")
     } else if !working.is_empty() || listener.is_some_and(|listener| bind(listener).is_ok()) {
-        (Outcome::Warn, HAIRPIN)
+        (Severity::Warn, HAIRPIN)
     } else {
-        (Outcome::Fail, "Behind NAT, set advertise to the public address and port.")
+        (Severity::Fail, "Behind NAT, set advertise to the public address and port.")
     };
     let best = attempts.iter().min_by_key(|(address, attempt)| (attempt.is_err(), is_private(address.ip())));
     let found = PeerRelay {

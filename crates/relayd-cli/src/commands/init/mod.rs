@@ -3,7 +3,6 @@
 mod files;
 mod next_steps;
 mod plan;
-mod questions;
 
 use std::fs;
 use std::io::IsTerminal;
@@ -12,13 +11,12 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use nix::unistd::{User, geteuid};
 
-use self::plan::{Plan, first};
-use self::questions::Terminal;
+use self::plan::{Plan, Terminal, first};
 use crate::config::Layer;
 use crate::config::file::Contents;
 use crate::options::Options;
 use crate::process::{Failure, output};
-use crate::values::variables::variable;
+use crate::values::text::variable;
 
 const SYSTEM_CONFIG: &str = "/etc/relayd/relayd.toml";
 const SYSTEM_STATE: &str = "/var/lib/relayd";

@@ -1,12 +1,12 @@
 //! What the config file should say: the flags, the answers, and defaults that keep the relay private.
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use relayd_common::is_private;
 
-use super::questions::Terminal;
 use crate::config::Layer;
 use crate::config::file::Contents;
 use crate::values::{auth_key, text};
@@ -159,4 +159,31 @@ fn choose_service(draft: &mut Draft<'_>, terminal: Option<Terminal>, has_key: bo
         ["listen", "stun", "peer-relay"].into_iter().for_each(|service| draft.set_default(service, "off"));
     }
     Ok(())
+}
+
+// Questions on a terminal. They go to standard error, so that the result can be saved.
+
+#[derive(Clone, Copy)]
+pub struct Terminal;
+
+impl Terminal {
+    pub fn ask(self, question: &str, default: &str) -> Result<String, String> {
+        let shown = if default.is_empty() { String::new() } else { format!(" [{default}]") };
+        let _ = write!(io::stderr(), "{question}{shown}: ");
+        let answer = io::stdin()
+            .lines()
+            .next()
+            .and_then(Result::ok)
+            .ok_or("no answer came, so nothing was changed")?;
+        Ok(if answer.trim().is_empty() { default } else { answer.trim() }.to_owned())
+    }
+
+    pub fn ask_secret(self, question: &str) -> Result<String, String> {
+        rpassword::prompt_password(format!("{question}: "))
+            .map_err(|cause| format!("cannot read the answer: {cause}"))
+    }
+
+    pub fn confirms(self, question: &str) -> bool {
+        self.ask(question, "no").is_ok_and(|answer| matches!(answer.to_lowercase().as_str(), "y" | "yes"))
+    }
 }

@@ -2,7 +2,6 @@
 
 mod peers;
 mod ports;
-mod proxy;
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,6 +10,7 @@ use std::path::PathBuf;
 use clap::Args;
 use relayd_client::{Client, SecretKey};
 use relayd_dial::ServerUrl;
+use relayd_dial::http_client::https_proxy_for;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::ports::Ports;
@@ -80,7 +80,7 @@ impl Tunnel {
         if let Some(path) = &self.ca_file {
             builder = builder.ca_file(path);
         }
-        if let Some(proxy) = self.http_proxy.clone().or_else(|| proxy::from_environment(&url.host)) {
+        if let Some(proxy) = self.http_proxy.clone().or_else(|| https_proxy_for(&url.host, url.port)) {
             builder = builder.http_proxy(&proxy);
         }
         builder.start().map_err(|error| Failure::Usage(error.to_string()))

@@ -3,13 +3,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustls::crypto::aws_lc_rs::default_provider;
-use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::server::ParsedCertificate;
 use rustls::sign::CertifiedKey;
 use x509_parser::parse_x509_certificate;
 
 use super::generate::SERVER_NAME_PREFIX;
-use super::pem_text;
 use crate::Error;
 use crate::api::{Host, Pinned, storage};
 use crate::base::state_dir::read_text;
@@ -30,7 +29,7 @@ impl Certificate {
     /// The error never quotes the text, which holds a secret.
     pub fn from_pem(chain: &str, key: &str) -> Result<Self, String> {
         let Chain { certificates, pin, server_name, valid, public_key } = parse_chain(chain)?;
-        let key = default_provider().key_provider.load_private_key(pem_text::private_key(key)?).map_err(|_| {
+        let key = default_provider().key_provider.load_private_key(private_key(key)?).map_err(|_| {
             "the key is damaged, or is not RSA of 2048 to 8192 bits, ECDSA on P-256, P-384 or P-521, or Ed25519"
         })?;
         // rustls's own check refuses certificates that clients accept beside a pin, such as those of X.509 version 1.
@@ -125,7 +124,7 @@ struct Chain {
 
 fn parse_chain(pem: &str) -> Result<Chain, String> {
     const MALFORMED: &str = "a certificate is cut short or malformed";
-    let mut chain = pem_text::certificates(pem)?;
+    let mut chain = certificates(pem)?;
     let leaf = chain.first().ok_or("no certificate was found")?;
     let (_, parsed) = parse_x509_certificate(leaf).map_err(|_| MALFORMED)?;
     if chain.iter().skip(1).any(|issuer| parse_x509_certificate(issuer).is_err()) {
@@ -142,4 +141,44 @@ fn parse_chain(pem: &str) -> Result<Chain, String> {
         chain.truncate(1);
     }
     Ok(Chain { certificates: chain, pin, server_name, valid, public_key })
+}
+
+// Finds certificates and keys in PEM text, as tools and people write it. No error quotes the text.
+
+fn blocks(text: &str, what: &str) -> Result<Vec<pem::Pem>, String> {
+    // The parser passes over a block that has no end, which would silently lose an issuer.
+    let blocks =
+        pem::parse_many(text).ok().filter(|blocks| blocks.len() == text.matches("-----BEGIN").count());
+    match blocks.ok_or_else(|| format!("a {what} is cut short or malformed"))? {
+        none if none.is_empty() => Err(format!(
+            "no {what} was found: the file is empty, or is not PEM (openssl converts DER and PKCS #12)"
+        )),
+        blocks => Ok(blocks),
+    }
+}
+
+pub(super) fn certificates(text: &str) -> Result<Vec<CertificateDer<'static>>, String> {
+    let blocks = blocks(text, "certificate")?;
+    let found: Vec<_> = blocks.iter().filter(|block| block.tag() == "CERTIFICATE").collect();
+    let instead = match blocks.first().map_or("", |block| block.tag()) {
+        _ if !found.is_empty() => {
+            return Ok(found.iter().map(|block| block.contents().to_vec().into()).collect());
+        }
+        label if label.ends_with("REQUEST") => "a signing request",
+        label if label.ends_with("KEY") => "a key",
+        _ => "another kind of PEM block",
+    };
+    Err(format!("no certificate was found, only {instead}"))
+}
+
+/// As in Go, the key's form is told from its bytes and not from its label.
+pub(super) fn private_key(text: &str) -> Result<PrivateKeyDer<'static>, String> {
+    const NO_KEY: &str = "no whole private key was found";
+    if text.contains("BEGIN ENCRYPTED") || text.contains("Proc-Type: 4,ENCRYPTED") {
+        return Err("the key has a passphrase, which `openssl pkey -in KEY -out NEW` takes off".into());
+    }
+    let mut blocks = blocks(text, "private key").map_err(|cause| format!("{NO_KEY}: {cause}"))?.into_iter();
+    let block = blocks.find(|block| block.tag().ends_with("PRIVATE KEY")).ok_or(NO_KEY)?;
+    PrivateKeyDer::try_from(block.into_contents())
+        .map_err(|_| "the key is not PKCS #1, PKCS #8 or SEC 1".into())
 }

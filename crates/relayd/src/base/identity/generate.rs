@@ -1,5 +1,6 @@
 //! The certificates and the requests that the relay signs for itself.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use rcgen::{
@@ -7,12 +8,16 @@ use rcgen::{
     KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PKCS_ED25519,
 };
 use relayd_common::limits::admin::SELF_SIGNED_LIFETIME;
+use relayd_wire::key::SecretKey;
 use rustls::crypto::aws_lc_rs::sign::any_ecdsa_type;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
+use serde_json::Value;
 use time::{Duration, OffsetDateTime};
 
 use crate::api::Host;
+use crate::base::state_dir::StateDir;
+use crate::config::StateOptions;
 use crate::{Error, ErrorKind, NodeKey};
 
 /// Clients read the DERP protocol version from the meta certificate's serial number.
@@ -86,4 +91,35 @@ fn params(common_name: &str, names: Vec<String>) -> Result<CertificateParams, Er
 
 fn failed(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::System, format!("cannot make a certificate: {cause}"))
+}
+
+// The DERP server's key: in derper's key file, or in the state directory.
+
+const STATE_FILE: &str = "derp.key";
+const LOSS: &str = "a new server key";
+
+pub(super) fn load_or_make(
+    key_file: Option<&Path>,
+    options: &StateOptions,
+    state: Option<&StateDir>,
+) -> Result<SecretKey, Error> {
+    let fresh = || SecretKey::generate().expose_text();
+    if let Some(path) = key_file {
+        let (directory, name) = StateDir::holding(path)?;
+        let directory = directory.under(options);
+        let text =
+            directory.read_or_create(name, || Ok(format!("{{\n\t\"PrivateKey\": \"{}\"\n}}\n", fresh())))?;
+        let cause = r#"it should hold {"PrivateKey": "privkey:<hex>"}"#;
+        return parse_derper(&text).ok_or_else(|| directory.damaged(name, cause, LOSS));
+    }
+    let Some(state) = state else { return Ok(SecretKey::generate()) };
+    let text = state.read_or_create(STATE_FILE, || Ok(fresh() + "\n"))?;
+    text.parse().map_err(|cause| state.damaged(STATE_FILE, cause, LOSS))
+}
+
+/// Go matches field names in any letter case.
+fn parse_derper(text: &str) -> Option<SecretKey> {
+    let file: Value = serde_json::from_str(text).ok()?;
+    let (_, key) = file.as_object()?.iter().find(|(name, _)| name.eq_ignore_ascii_case("PrivateKey"))?;
+    key.as_str()?.parse().ok()
 }

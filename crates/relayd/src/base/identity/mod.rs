@@ -4,10 +4,8 @@ mod acme;
 mod certificate;
 mod files;
 mod generate;
-mod pem_text;
 pub(crate) mod rotation;
 mod self_signed;
-mod server_key;
 mod tls;
 
 use std::sync::Arc;
@@ -69,7 +67,7 @@ impl Identity {
     pub fn load(options: &IdentityOptions, storage: &StateOptions) -> Result<Self, Error> {
         let host = options.host.clone();
         let state = StateDir::of(storage)?;
-        let key = server_key::load_or_make(options.key_file.as_deref(), storage, state.as_ref())?;
+        let key = generate::load_or_make(options.key_file.as_deref(), storage, state.as_ref())?;
         let server = key.node_key();
         let source = match &options.tls {
             Tls::Off => Source::Off,

@@ -39,7 +39,7 @@ struct Machines {
 }
 
 #[derive(Deserialize)]
-struct Flows {
+struct FlowsFile {
     written: i64,
     flows: Value,
 }
@@ -122,7 +122,7 @@ pub(super) fn take_all_months(db: &Connection, state: &StateDir) -> Result<()> {
 pub(super) fn take_flows(db: &Connection, state: &StateDir, now: Now) -> Result<()> {
     for name in state.names() {
         let Some(port) = port_of(&name) else { continue };
-        once(db, state, &name, |Flows { written, flows }| {
+        once(db, state, &name, |FlowsFile { written, flows }| {
             let ages = -(CLOCK_SLACK.as_millis() as i64)..=FLOWS_AGE.as_millis() as i64;
             let ids = flows["last_vni"].as_u64().zip(flows["last_lamport_id"].as_u64());
             let states = if ages.contains(&now.wall.saturating_sub(written)) {

@@ -61,7 +61,8 @@ impl fmt::Display for KeysFile {
 
 fn parse_line(line: &str) -> Result<Option<(NodeKey, Tenant, Option<Machine>)>, String> {
     // What spreadsheets, JSON output and joined files leave around a field.
-    let separates = |c: char| c.is_whitespace() || ",;\"'“”‘’\u{feff}\u{200b}".contains(c);
+    let separates =
+        |c: char| c.is_whitespace() || relayd_common::text::is_invisible(c) || ",;\"'“”‘’".contains(c);
     let mut fields =
         line.split('#').next().unwrap_or_default().split(separates).filter(|field| !field.is_empty());
     let Some(key) = fields.next() else { return Ok(None) };

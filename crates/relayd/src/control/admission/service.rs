@@ -1,20 +1,20 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
-use relayd_common::{Reason, Tally};
+use relayd_common::limits::problems::{RECENT, REFUSALS, REFUSED_KEYS};
+use relayd_common::{Moment, Reason, Tally};
 use relayd_sessions::{Account, AdmittedBy};
 use tokio::sync::Notify;
 
-use super::outcome::{Kind, Outcome};
-use super::refused::Refused;
-use super::sources::{Method, Sources};
+use super::sources::{Kind, Method, Outcome, Sources};
 use crate::api::invalid;
 use crate::base::core::Core;
 use crate::control::directory::Directory;
 use crate::dataplane::derp::Derp;
 use crate::dataplane::peer_relay::PeerRelay;
-use crate::{Error, Machine, NodeKey};
+use crate::{Applicant, Error, Machine, NodeKey};
 
 pub(crate) struct Admission {
     pub(super) core: Arc<Core>,
@@ -125,5 +125,41 @@ impl Admission {
         let names = names.join(if sources.require_all { " and " } else { " or " });
         let unless = if sources.fail_open { ", or anyone while a verify URL is unreachable," } else { "" };
         format!("only clients admitted by {names}{unless} may use DERP")
+    }
+}
+
+// The keys that no tailnet listed when they last tried to log in.
+
+/// The latest first.
+#[derive(Default)]
+pub(super) struct Refused(VecDeque<Entry>);
+
+struct Entry {
+    key: NodeKey,
+    address: SocketAddr,
+    count: u32,
+    latest: Moment,
+}
+
+impl Refused {
+    pub fn note(&mut self, &Applicant { key, address, .. }: &Applicant, now: Moment) {
+        let before = self.0.iter().find(|entry| entry.key == key).map_or(0, |entry| entry.count);
+        self.forget(&key);
+        self.0.truncate(REFUSED_KEYS - 1);
+        self.0.push_front(Entry { key, address, count: before.saturating_add(1), latest: now });
+    }
+
+    pub fn has(&self, key: &NodeKey) -> bool {
+        self.0.iter().any(|entry| entry.key == *key)
+    }
+
+    pub fn forget(&mut self, key: &NodeKey) {
+        self.0.retain(|entry| entry.key != *key);
+    }
+
+    /// Those that keep trying, as a node does and a scanner or the doctor does not.
+    pub fn persistent(&self, now: Moment) -> Vec<(NodeKey, SocketAddr)> {
+        let keeps_trying = |entry: &&Entry| entry.count >= REFUSALS && now.since(entry.latest) < RECENT;
+        self.0.iter().filter(keeps_trying).map(|entry| (entry.key, entry.address)).collect()
     }
 }

@@ -4,11 +4,10 @@ use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
+use relayd_common::reasons;
+
 use super::keys_file::KeysFile;
-use super::outcome::Kind;
-use super::tailscaled::Tailscaled;
-use super::verifier::{Service, Verifier};
-use super::verify_url::VerifyUrl;
+use super::verifier::{Service, Tailscaled, Verifier, VerifyUrl};
 use crate::Error;
 use crate::api::{Hook, invalid};
 use crate::config::{AdmissionOptions, Tenanted};
@@ -120,5 +119,27 @@ impl Sources {
 
     pub(super) fn is_verifier(&self, id: u64) -> bool {
         self.list.iter().any(|source| source.id == id && matches!(source.method, Method::Verifier(_)))
+    }
+}
+
+reasons! {
+    /// A kind of source.
+    pub(super) enum Kind {
+        Tailnet = "tailnet",
+        KeysFile = "keys_file",
+        VerifyUrl = "verify_url",
+        Tailscaled = "tailscaled",
+        Hook = "hook",
+    }
+}
+
+reasons! {
+    /// What came of asking one source about one key. In the last three the source gave no answer.
+    pub(super) enum Outcome {
+        Allowed = "allowed",
+        Denied = "denied",
+        Remembered = "remembered",
+        FailOpen = "fail_open",
+        Unavailable = "unavailable",
     }
 }

@@ -38,13 +38,13 @@ pub(super) struct Uplink {
 }
 
 /// Holds a server's place among those that are linked, and closes the connection when the uplink goes.
-struct Claim<'a> {
+struct ServerLock<'a> {
     dialler: &'a Dialler,
     uplink: &'a Uplink,
     server: NodeKey,
 }
 
-impl Drop for Claim<'_> {
+impl Drop for ServerLock<'_> {
     fn drop(&mut self) {
         if let Some(connection) = self.uplink.connection.lock().take() {
             self.dialler.derp.close(&connection, Close::Disconnected);
@@ -130,7 +130,7 @@ impl Uplink {
             }
             return Ok(());
         }
-        let _claim = Claim { dialler, uplink: self, server };
+        let _claim = ServerLock { dialler, uplink: self, server };
 
         let mut welcome = Vec::new();
         put_frame(&mut welcome, kind::WATCH_CONNS, []);

@@ -8,9 +8,8 @@ use relayd_common::{Bucket, Reason};
 use relayd_sessions::{Account, EndpointEnd, Who};
 use relayd_tailnet::Denial;
 
-use super::handles::Handles;
 use super::node::Node;
-use super::tailnets::{Ignored, STALE_NETMAP, advice};
+use super::tailnets::{Handles, Ignored, STALE_NETMAP, advice};
 use crate::NodeKey;
 use crate::control::allocator::AllocationRequest;
 use crate::control::directory::Directory;

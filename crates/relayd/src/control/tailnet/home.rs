@@ -9,8 +9,8 @@ use relayd_wire::derp::{MAGIC, split_key};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
-use super::handles::Handles;
 use super::node::Node;
+use super::tailnets::Handles;
 use crate::NodeKey;
 
 #[derive(Clone, PartialEq)]

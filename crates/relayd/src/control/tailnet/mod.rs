@@ -1,11 +1,9 @@
 //! The relay as a node of one or more tailnets.
 
 mod grants;
-mod handles;
 mod home;
 mod node;
 mod presence;
-mod store;
 mod tailnets;
 
 use std::sync::Arc;
@@ -18,10 +16,9 @@ use relayd_runtime::vital;
 use relayd_sessions::{Account, AdmittedBy, EndpointEnd};
 use tokio::time::timeout;
 
-pub(crate) use self::handles::Handles;
 use self::node::Node;
 use self::tailnets::Prepared;
-pub(crate) use self::tailnets::Tailnets;
+pub(crate) use self::tailnets::{Handles, Tailnets};
 
 /// Starts each node's tasks. Call it on the front door's runtime.
 pub(crate) fn spawn(handles: &Arc<Handles>) {

@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
-use relayd_tailnet::{Config, DEFAULT_CONTROL_URL, Netmap};
+use relayd_common::limits::admin::STORED_NETMAP_BYTES;
+use relayd_tailnet::{Config, DEFAULT_CONTROL_URL, Netmap, Store};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::store;
 use crate::api::invalid;
 use crate::base::state_dir::StateDir;
 use crate::{Error, NodeKey, Tailnet};
@@ -51,7 +51,7 @@ impl Node {
 
     pub fn load(tailnet: &Tailnet, state: Option<StateDir>) -> Result<Self, Error> {
         let Tailnet { name, control_url, auth_key, ca_file, node_name, tags } = tailnet.clone();
-        let store = state.map(|state| store::of_tailnet(state, &name));
+        let store = state.map(|state| of_tailnet(state, &name));
         let config = Config {
             name: name.clone(),
             control_url: control_url.unwrap_or_else(|| DEFAULT_CONTROL_URL.into()),
@@ -74,5 +74,26 @@ impl Node {
             is_own_home: AtomicBool::new(false),
             leases: Mutex::default(),
         })
+    }
+}
+
+/// One tailnet's files in the state directory.
+struct Files {
+    state: StateDir,
+    prefix: String,
+}
+
+pub(super) fn of_tailnet(state: StateDir, name: &str) -> Arc<dyn Store> {
+    Arc::new(Files { state, prefix: format!("tailnet.{name}.") })
+}
+
+impl Store for Files {
+    fn read(&self, name: &str) -> Result<Option<String>, String> {
+        let name = format!("{}{name}", self.prefix);
+        self.state.read_up_to(&name, STORED_NETMAP_BYTES).map_err(|error| error.to_string())
+    }
+
+    fn write(&self, name: &str, text: &str) -> Result<(), String> {
+        self.state.replace(&format!("{}{name}", self.prefix), text).map_err(|error| error.to_string())
     }
 }

@@ -17,9 +17,9 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::grants::GrantHandler;
-use super::handles::Handles;
 use super::home::{self, Home};
 use super::node::Node;
+use super::tailnets::Handles;
 use crate::control::allocator::answer_packets;
 
 pub(super) async fn keep(handles: &Handles, node: &Node) {

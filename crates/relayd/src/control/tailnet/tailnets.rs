@@ -14,9 +14,14 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::node::Node;
+use crate::base::core::Core;
+use crate::base::identity::Identity;
 use crate::base::state_dir::StateDir;
 use crate::config::StateOptions;
+use crate::control::admission::Admission;
 use crate::control::directory::{Directory, Lease, MapServer, TailnetView};
+use crate::dataplane::derp::Derp;
+use crate::dataplane::peer_relay::PeerRelay;
 use crate::{Error, Machine, NodeKey, Stats, Tailnet, TailnetSession};
 
 reasons! {
@@ -190,4 +195,16 @@ pub(super) fn advice(denial: Denial) -> &'static str {
         Denial::UnknownNode => STALE_NETMAP,
         Denial::UnsignedPeer => "A node that is only a front for the peer API cannot use a relay.",
     }
+}
+
+/// The parts of the relay that a running node acts on.
+pub(crate) struct Handles {
+    pub core: Arc<Core>,
+    pub tailnets: Arc<Tailnets>,
+    pub identity: Arc<Identity>,
+    pub admission: Arc<Admission>,
+    pub derp: Arc<Derp>,
+    /// `None` if the relay serves no DERP.
+    pub derp_port: Option<u16>,
+    pub peer_relay: Arc<PeerRelay>,
 }

@@ -3,8 +3,6 @@
 mod port;
 mod session;
 mod shard;
-mod shared;
-mod stored;
 mod target;
 
 pub(crate) use self::port::{Forward, NAME};

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::future::BoxFuture;
 use relayd_sessions::Flow;
 
-use super::shared::Shared;
+use super::session::{self, Shared};
+use super::shard;
 use super::target::{Caller, Target};
-use super::{shard, stored};
 use crate::base::ledger::FlowRow;
 use crate::config::ForwardOptions;
 use crate::dataplane::udp::{PortSpec, UdpEnv, UdpPort, UdpService};
@@ -38,7 +38,7 @@ impl Forward {
             claimed: Default::default(),
             has_claimed: Default::default(),
         });
-        stored::restore(&shared);
+        session::restore(&shared);
         Ok(Arc::new(Self { shared, wanted: options.listen }))
     }
 
@@ -76,7 +76,7 @@ impl UdpService for Forward {
     }
 
     fn row(&self, flow: &Flow) -> Option<FlowRow> {
-        stored::row(&self.shared, flow)
+        session::row(&self.shared, flow)
     }
 
     fn add_stats(&self, stats: &mut Stats) {

@@ -1,22 +1,29 @@
-//! One client of a forwarded port.
+//! What the shards of one forwarded port share: the port, each client's session, and how that is stored.
 
 use std::cell::Cell;
+use std::collections::HashMap;
 use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::rc::Rc;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use relayd_common::limits::wireguard::UPSTREAM_SOCKET_BYTES;
+use relayd_common::limits::wireguard::{CLIENT_IDLE, UPSTREAM_SOCKET_BYTES};
 use relayd_common::{Charge, Moment, Share, UdpPath};
 use relayd_runtime::udp::{BatchSocket, SocketOptions, bind_group};
-use relayd_sessions::{Account, Activity, OpenFlow, Protocol};
+use relayd_sessions::{Account, Activity, Flow, Match, OpenFlow, Protocol};
+use relayd_wireguard::ForwardDrop;
+use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
+use super::target::Target;
 use crate::Machine;
-use crate::dataplane::udp::{UdpEnv, datagrams};
+use crate::base::ledger::{FlowRow, Stamp, StoredPath};
+use crate::dataplane::udp::{UdpEnv, UdpPort, datagrams};
 
 /// The sides of a forward's flow.
 pub(super) const CLIENT: usize = 0;
@@ -111,4 +118,112 @@ impl Drop for SessionGuard {
         }
         self.0.ended.notify_one();
     }
+}
+
+// What the shards of one forwarded port share.
+
+pub(super) struct Shared {
+    pub port: UdpPort<ForwardDrop>,
+    pub listen: SocketAddr,
+    pub target: Target,
+    pub any_udp: AtomicBool,
+    /// How many each shard has.
+    pub clients: Box<[AtomicUsize]>,
+    /// Cancelled when a reload removes the port.
+    pub removed: CancellationToken,
+    /// An earlier process's sessions, until the first shard takes them.
+    pub restored: Mutex<Vec<Restored>>,
+    /// Those of them whose client has not sent yet. Only that shows which shard the kernel gives it to.
+    pub unclaimed: Mutex<HashMap<SocketAddr, Weak<Upstream>>>,
+    /// Clients that another shard has claimed, for the first to let go of.
+    pub claimed: Mutex<Vec<SocketAddr>>,
+    pub has_claimed: Notify,
+}
+
+pub(super) struct Restored {
+    pub client: UdpPath,
+    pub target: UdpPath,
+    pub upstream: Arc<Upstream>,
+}
+
+impl Shared {
+    #[inline]
+    pub fn is_any_udp(&self) -> bool {
+        self.any_udp.load(Relaxed)
+    }
+
+    /// Handshakes stay outside a flow, since they show whether the target lives.
+    pub fn matches(&self) -> Match {
+        if self.is_any_udp() { Match::Any } else { Match::WireGuardData }
+    }
+
+    pub fn claim(&self, client: SocketAddr) -> Option<Arc<Upstream>> {
+        let upstream = self.unclaimed.lock().remove(&client)?.upgrade()?;
+        self.claimed.lock().push(client);
+        self.has_claimed.notify_one();
+        Some(upstream)
+    }
+}
+
+// A forwarded port's sessions in the ledger. Each keeps its upstream port, so the target can speak first.
+
+#[derive(Deserialize, Serialize)]
+struct StoredSession {
+    target_name: String,
+    any_udp: bool,
+    client: StoredPath,
+    target: StoredPath,
+    upstream_port: u16,
+    last_seen: Stamp,
+}
+
+pub(super) fn row(shared: &Shared, flow: &Flow) -> Option<FlowRow> {
+    let is_own = flow.listen == Some(shared.listen)
+        && shared.target.destination().address == Some(flow.legs[TARGET].path.remote);
+    let port = shared.port.name.as_ref().filter(|_| is_own)?;
+    let last_seen = flow.activity.last_seen(CLIENT).max(flow.activity.last_seen(TARGET));
+    let session = StoredSession {
+        target_name: shared.target.name(),
+        any_udp: shared.is_any_udp(),
+        client: flow.legs[CLIENT].path.into(),
+        target: flow.legs[TARGET].path.into(),
+        upstream_port: flow.legs[TARGET].socket.port(),
+        last_seen: shared.port.env.core.ledger.epoch.stamp(last_seen),
+    };
+    Some(FlowRow::new(port, &session))
+}
+
+/// Binds each session's port. Call it before the shards serve.
+pub(super) fn restore(shared: &Shared) {
+    let env = &shared.port.env;
+    let (ledger, now) = (&env.core.ledger, env.core.clock.now());
+    let mut sessions: Vec<StoredSession> =
+        shared.port.name.iter().flat_map(|name| ledger.take_flows(name)).collect();
+    sessions.retain(|session| {
+        session.target_name == shared.target.name() && session.any_udp == shared.is_any_udp()
+    });
+    if sessions.is_empty() {
+        return;
+    }
+    let mut restored = shared.restored.lock();
+    for session in &sessions {
+        let last_seen = ledger.epoch.moment(session.last_seen).min(now);
+        let is_alive = now.since(last_seen) < CLIENT_IDLE && session.upstream_port != 0;
+        if let Some(Ok(upstream)) =
+            is_alive.then(|| Upstream::bind(session.upstream_port, shared.listen.port(), env))
+        {
+            upstream.activity.record(CLIENT, 0, 0, last_seen);
+            restored.push(Restored {
+                client: session.client.into(),
+                target: session.target.into(),
+                upstream,
+            });
+        }
+    }
+    if let Some(first) = restored.first().filter(|_| shared.target.destination().address.is_none()) {
+        shared.target.settle_on(first.target.remote, now);
+    }
+    let upstreams = restored.iter().map(|session| (session.client.remote, Arc::downgrade(&session.upstream)));
+    *shared.unclaimed.lock() = upstreams.collect();
+    tracing::info!(port = %shared.listen, restored = restored.len(), stored = sessions.len(), "forwarded sessions carry on");
 }

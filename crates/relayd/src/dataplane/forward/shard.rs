@@ -19,8 +19,7 @@ use relayd_wire::wireguard::Message;
 use relayd_wireguard::{Clients, ForwardDrop};
 use tokio::sync::Notify;
 
-use super::session::{CLIENT, Session, SessionGuard, TARGET, Upstream};
-use super::shared::{Restored, Shared};
+use super::session::{CLIENT, Restored, Session, SessionGuard, Shared, TARGET, Upstream};
 use super::target::Caller;
 use crate::dataplane::udp::{Batch, Counters, Handler, ShardSocket, datagrams};
 

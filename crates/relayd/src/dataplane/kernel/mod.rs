@@ -9,7 +9,7 @@ mod loaded;
 use std::net::SocketAddr;
 use std::sync::OnceLock;
 
-use relayd_wire::status::Condition;
+use relayd_wire::finding::Finding;
 
 #[cfg(not(feature = "kernel-forwarding"))]
 use self::absent::Program;
@@ -68,7 +68,8 @@ impl Kernel {
 
     fn publish(&self, program: Result<Program, String>) {
         self.program.get_or_init(|| program);
-        let Condition { summary, problem, .. } = self.condition();
+        let finding = self.condition();
+        let (summary, problem) = (&finding.seen, finding.advice());
         tracing::info!("{NAME} is {summary}");
         if let Some(problem) = problem {
             tracing::warn!("{problem}");
@@ -86,13 +87,13 @@ impl Kernel {
         }
     }
 
-    pub fn condition(&self) -> Condition {
+    pub fn condition(&self) -> Finding {
         let (summary, problem) = match self.program.get() {
             None => ("still loading".into(), None),
             Some(Ok(program)) => program.describe(),
             Some(Err(cause)) => (format!("not in use, because {cause}"), None),
         };
-        Condition::new(NAME, summary, problem)
+        Finding::new(NAME, summary, problem)
     }
 
     /// Each of the relay's other threads calls it once, before it serves.

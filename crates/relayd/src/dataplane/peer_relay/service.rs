@@ -1,29 +1,38 @@
 //! How endpoints begin and end.
 
+use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use relayd_common::limits::node::ENDPOINT_HISTORY;
+use relayd_common::limits::operator::REFUSAL_LINES;
 use relayd_common::limits::udp::{BIND_LIFETIME, STEADY_STATE_LIFETIME};
-use relayd_common::{Moment, Reason, Tally};
-use relayd_peer::{Binder, Forwarder, PeerDrop};
+use relayd_common::{Bucket, Moment, Reason, Tally, UdpPath};
+use relayd_peer::{Binder, Forwarder, PeerDrop, StunServer, Verdict};
 use relayd_runtime::spawn_vital;
-use relayd_sessions::{Account, AllocateError, Allocation, EndpointEnd};
+use relayd_runtime::udp::{Receiver, Sender, Train};
+use relayd_sessions::metering::Limiter;
+use relayd_sessions::{Account, AllocateError, Allocation, EndpointEnd, Endpoints, Who};
+use relayd_wire::stun::{BindingResponse, PADDED_LEN};
 use tokio::sync::Notify;
 
-use super::advertise::{Advertiser, NO_ADDRESS, ProbeDrop};
-use super::handler::RelayHandler;
-use super::history::History;
+use super::advertise::{Advertiser, NO_ADDRESS, ProbeDrop, Probes};
 use crate::api::Host;
 use crate::base::core::Core;
 use crate::base::ledger::RowId;
 use crate::config::PeerRelayOptions;
 use crate::dataplane::stun::Stun;
-use crate::dataplane::udp::{PortSpec, ShardSocket, UdpEnv, UdpPort, UdpService};
+use crate::dataplane::udp::{Batch, Handler, PortSpec, ShardSocket, UdpEnv, UdpPort, UdpService};
 use crate::{
-    DiscoKey, Endpoint, EndpointSession, EndpointSide, Error, ErrorKind, Event, NodeKey, Stats, Traffic,
+    DiscoKey, Endpoint, EndpointRecord, EndpointSession, EndpointSide, Error, ErrorKind, Event, Machine,
+    NodeKey, Stats, Traffic,
 };
 
 pub(crate) const NAME: &str = "the peer relay";
@@ -228,5 +237,152 @@ fn describe(endpoint: &relayd_sessions::Endpoint, now: Moment) -> EndpointSessio
         requester: endpoint.owner.as_ref().map(|owner| owner.key),
         age: now.since(endpoint.since),
         sides: [side(0), side(1)],
+    }
+}
+
+pub(super) struct RelayHandler<'s> {
+    pub forwarder: Forwarder<'s>,
+    pub limiter: &'s Limiter,
+    pub endpoints: &'s Endpoints,
+    pub last_bind: &'s AtomicU64,
+    pub stun: &'s StunServer,
+    pub probes: &'s Probes,
+    pub probe_drops: &'s Tally<ProbeDrop>,
+}
+
+impl Handler for RelayHandler<'_> {
+    type Drop = PeerDrop;
+
+    #[inline]
+    fn begin_batch(&mut self) {
+        self.forwarder.limiter = self.limiter.if_on();
+    }
+
+    #[inline]
+    fn judge<'a>(&mut self, train: &mut Train<'a>, batch: &mut Batch<'a, PeerDrop>) {
+        let Train { from, segment, .. } = *train;
+        match self.forwarder.judge(&from, &mut train.bytes, segment, batch.now) {
+            (run, Verdict::Forward(to)) => batch.forward(&to, run, segment),
+            // A STUN response reads as data for no endpoint, so it is looked for only here, off the data's path.
+            (run, Verdict::Drop(_)) if BindingResponse::parse(run).is_some() => {
+                self.take_responses(&from, run, segment)
+            }
+            (run, Verdict::Drop(why)) => {
+                // `relayd doctor` tests this port with a request that is longer than any reply.
+                let now = batch.now;
+                let answer = |out: &mut _| self.stun.answer(from.remote, run, now, out);
+                if run.len() < PADDED_LEN || batch.reply(from, answer).is_err() {
+                    batch.discard(why, run, segment);
+                }
+            }
+            (_, Verdict::Reply(challenge)) => {
+                let Ok(()) = batch.reply(from, |out| {
+                    out.extend(challenge);
+                    Ok::<_, Infallible>(())
+                });
+            }
+            (_, Verdict::Bound { vni, side }) => {
+                // The doctor on this host binds too, without crossing the firewall. Its endpoint has no owner.
+                if self.endpoints.get(vni).is_some_and(|endpoint| endpoint.owner.is_some()) {
+                    self.last_bind.store(batch.now.as_micros(), Relaxed);
+                }
+                tracing::debug!(vni, side, address = %from.remote, "endpoint bound")
+            }
+        }
+    }
+
+    #[inline]
+    fn end_batch(&mut self, _: &Receiver, _: &mut Sender, now: Moment) {
+        self.forwarder.settle(now);
+    }
+}
+
+impl RelayHandler<'_> {
+    #[cold]
+    fn take_responses(&self, from: &UdpPath, run: &[u8], segment: usize) {
+        for response in run.chunks(segment).map(BindingResponse::parse) {
+            if let Err(why) = response
+                .ok_or(ProbeDrop::Stray)
+                .and_then(|response| self.probes.accept(from.remote, response))
+            {
+                self.probe_drops.add(why, 1);
+            }
+        }
+    }
+}
+
+// Why recent endpoints ended, and why recent requests got none.
+
+#[derive(Default)]
+pub(crate) struct History {
+    records: Mutex<VecDeque<(Moment, EndpointRecord)>>,
+    denials_logged: Mutex<Bucket>,
+}
+
+impl History {
+    pub fn note_end(
+        &self,
+        endpoint: EndpointSession,
+        machine: Option<Machine>,
+        reason: &'static str,
+        now: Moment,
+    ) {
+        let (tenant, requester) = (endpoint.tenant.clone(), endpoint.requester);
+        let [a, b] = &endpoint.sides;
+        tracing::info!(
+            vni = endpoint.vni,
+            reason,
+            stage = endpoint.stage(),
+            machines = ?[a, b].map(|side| side.machine.as_ref().map_or("", Machine::name)),
+            bound = ?[a.address, b.address],
+            bytes_from = ?[a.received.bytes, b.received.bytes],
+            "endpoint ended"
+        );
+        self.push(
+            EndpointRecord {
+                age: Duration::ZERO,
+                tenant,
+                requester,
+                machine,
+                reason,
+                endpoint: Some(endpoint),
+            },
+            now,
+        );
+    }
+
+    /// Clients ask again and again, so a repeat takes the place of the last and is not logged.
+    pub fn note_denial(&self, who: Who, reason: &'static str, fix: &str, now: Moment) {
+        let Who { key: requester, tenant, machine, .. } = who;
+        let tenant = tenant.as_deref().map(str::to_owned);
+        let is_same =
+            |(_, old): &(Moment, EndpointRecord)| old.requester == requester && old.reason == reason;
+        let mut records = self.records.lock();
+        let earlier = records.iter().position(is_same).and_then(|place| records.remove(place));
+        drop(records);
+        if earlier.is_none() && self.denials_logged.lock().take(REFUSAL_LINES, now) {
+            let requester = requester.map(tracing::field::display);
+            let machine = machine.as_ref().map(tracing::field::display);
+            tracing::warn!(tenant, requester, machine, reason, "endpoint denied. {fix}");
+        }
+        self.push(
+            EndpointRecord { age: Duration::ZERO, tenant, requester, machine, reason, endpoint: None },
+            now,
+        );
+    }
+
+    fn push(&self, record: EndpointRecord, now: Moment) {
+        let mut records = self.records.lock();
+        records.truncate(ENDPOINT_HISTORY - 1);
+        records.push_front((now, record));
+    }
+
+    /// The newest first.
+    pub fn records(&self, now: Moment) -> Vec<EndpointRecord> {
+        self.records
+            .lock()
+            .iter()
+            .map(|(at, record)| EndpointRecord { age: now.since(*at), ..record.clone() })
+            .collect()
     }
 }

@@ -1,21 +1,24 @@
 //! One UDP port: a socket and counters for each shard.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use relayd_common::{Budget, Reason, Share, Volume};
-use relayd_runtime::udp::{SocketOptions, bind_group};
-use relayd_wire::status::Condition;
+use relayd_common::{Budget, Moment, Reason, Share, Tally, Volume};
+use relayd_runtime::udp::{IoDrop, Overflows, SocketOptions, bind_group};
+use relayd_sessions::metering::{Limiter, Refusal};
+use relayd_sessions::{Account, Flow};
+use relayd_wire::finding::Finding;
 use socket2::Socket;
 
-use super::counters::Counters;
 use crate::base::core::Core;
-use crate::base::ledger::port_name;
+use crate::base::ledger::{FlowRow, port_name};
 use crate::base::listen::bind_error;
 use crate::base::metering::Metering;
-use crate::{Error, Stats, Traffic};
+use crate::{Error, NodeKey, Sessions, Stats, Traffic};
 
 /// The handles that every UDP service gets.
 #[derive(Clone)]
@@ -50,7 +53,7 @@ pub(crate) struct UdpPort<R> {
     /// `None` if the service is off.
     pub address: Option<SocketAddr>,
     /// The buffer that the kernel granted, and the fix if that is too little.
-    pub buffers: Option<Condition>,
+    pub buffers: Option<Finding>,
     /// In the ledger. `None` without a state directory, or if the port is chosen anew at each start.
     pub name: Option<String>,
     /// Those that no shard has taken yet. Any shard may take any.
@@ -72,7 +75,7 @@ impl<R: Reason> UdpPort<R> {
         let sockets: Vec<Socket> = sockets.unwrap_or_default();
         let buffers = sockets.first().and_then(|socket| {
             let granted = format!("{} KiB", socket.recv_buffer_size().ok()? >> 11);
-            Some(Condition::new("UDP buffers", granted, shortfall(socket, options.buffer_bytes)))
+            Some(Finding::new("UDP buffers", granted, shortfall(socket, options.buffer_bytes)))
         });
         let counters = (0..env.core.shards).map(|_| CachePadded::new(Counters::new())).collect();
         let place = env.stored_as.as_ref().zip(wanted.filter(|wanted| spec.forwards && wanted.port() != 0));
@@ -117,6 +120,88 @@ fn shortfall(socket: &Socket, asked: usize) -> Option<String> {
             lines.join("; ")
         )
     })
+}
+
+relayd_common::reasons! {
+    pub(super) enum Metered {
+        OverRate = "over_rate",
+        OverQuota = "over_quota",
+    }
+}
+
+/// One service's counts on one shard. `R` is its own reasons for a drop.
+pub(crate) struct Counters<R> {
+    pub forwarded: Volume,
+    /// What the relay itself wrote.
+    pub replies: Volume,
+    pub drops: Tally<R>,
+    pub io_drops: Tally<IoDrop>,
+    pub(super) metered: Tally<Metered>,
+    pub(super) overflows: Overflows,
+}
+
+impl<R: Reason> Counters<R> {
+    pub(super) fn new() -> Self {
+        Self {
+            forwarded: Volume::default(),
+            replies: Volume::default(),
+            drops: Tally::default(),
+            io_drops: Tally::default(),
+            metered: Tally::default(),
+            overflows: Overflows::default(),
+        }
+    }
+
+    /// Charges a run to its payer if a limit is set, and says whether it may pass.
+    #[inline]
+    pub fn charge(
+        &self,
+        limiter: Option<&Limiter>,
+        payer: &Arc<Account>,
+        run: &[u8],
+        segment: usize,
+        now: Moment,
+    ) -> bool {
+        let Some(Err(refusal)) =
+            limiter.map(|limiter| limiter.police(payer, run.len() as u64, now, || false))
+        else {
+            return true;
+        };
+        let reason = if refusal == Refusal::OverQuota { Metered::OverQuota } else { Metered::OverRate };
+        self.metered.add(reason, datagrams(run, segment));
+        false
+    }
+}
+
+#[inline]
+pub(crate) fn datagrams(run: &[u8], segment: usize) -> u64 {
+    run.len().div_ceil(segment).max(1) as u64
+}
+
+/// All that the rest of the relay knows of a UDP service.
+pub(crate) trait UdpService: Send + Sync {
+    /// Starts its tasks on the calling shard. They end when its runtime is dropped.
+    fn serve(self: Arc<Self>, shard: usize) -> io::Result<()>;
+
+    /// Its timers and name lookups, which run on the front door.
+    fn maintain(self: Arc<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(async {})
+    }
+
+    /// What to store of a flow, if that is its own.
+    fn row(&self, _flow: &Flow) -> Option<FlowRow> {
+        None
+    }
+
+    fn add_stats(&self, stats: &mut Stats);
+
+    /// Lists what its options name. What clients make is listed from the session table.
+    fn add_sessions(&self, _sessions: &mut Sessions) {}
+
+    /// Ends a key's flows, and says whether it had any.
+    fn disconnect(&self, _key: &NodeKey) -> bool {
+        false
+    }
 }
 
 #[cfg(test)]

@@ -11,8 +11,7 @@ use relayd_sessions::Account;
 use relayd_sessions::metering::Limiter;
 use socket2::Socket;
 
-use super::counters::{Counters, datagrams};
-use super::port::UdpPort;
+use super::port::{Counters, UdpPort, datagrams};
 
 /// One service's logic on one shard.
 pub(crate) trait Handler {

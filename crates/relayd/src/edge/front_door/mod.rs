@@ -1,14 +1,9 @@
 //! The DERP listener: TLS, HTTP and the login, all away from the shards.
 
-mod advice;
-mod channel;
-mod handles;
 mod login;
-mod outcome;
 mod pending;
 mod proxy;
 mod request;
-mod websocket;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -24,10 +19,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout};
 
-use self::advice::Advice;
-pub(crate) use self::handles::Handles;
-use self::login::Logins;
-use self::outcome::{close_reason, within};
+use self::login::{Advice, Logins, close_reason, within};
+pub(crate) use self::login::{Edge, Handles};
 use self::pending::{Answer, Places};
 pub(crate) use self::proxy::Proxies;
 use self::request::Request;
@@ -100,7 +93,8 @@ impl FrontDoor {
         if !handles.metering.admits_connection(handles.derp.core.clock.now()) {
             return Err(Close::OverConnectionRate);
         }
-        let network = (!self.handles.proxies.trusts(address.ip())).then(|| relayd_common::network(&address));
+        let network =
+            (!self.handles.edge.proxies.trusts(address.ip())).then(|| relayd_common::network(&address));
         loop {
             let (handle, lost) = oneshot::channel();
             let places = handles.shares.pending_places();
@@ -140,8 +134,9 @@ impl FrontDoor {
         let retired = self.handles.pages.options.retired;
         match request {
             Request::Upgrade(upgrade) if !retired => {
-                self.handles.upgrades.all.add(1);
+                self.handles.edge.upgrades.all.add(1);
                 self.handles
+                    .edge
                     .upgrades
                     .websocket
                     .add(matches!(upgrade.switch, request::Switch::WebSocket(_)).into());
@@ -187,8 +182,9 @@ impl FrontDoor {
             if answer_challenge(&mut stream).await {
                 return Err(Close::AcmeChallenge);
             }
-            let find_client =
-                |headers: &[httparse::Header]| *address = self.handles.proxies.client_of(*address, headers);
+            let find_client = |headers: &[httparse::Header]| {
+                *address = self.handles.edge.proxies.client_of(*address, headers)
+            };
             match Request::parse(stream.buffered(), find_client) {
                 Some(request) => return Ok((stream, request)),
                 None => stream.fill().await.map_err(close_reason)?,
@@ -205,7 +201,7 @@ impl FrontDoor {
         let mut bytes = Vec::with_capacity(FIRST_READ_BYTES);
         let (client, length) = loop {
             read_more(socket, &mut bytes).await?;
-            if let Some(found) = self.handles.proxies.read_preamble(*address, &bytes)? {
+            if let Some(found) = self.handles.edge.proxies.read_preamble(*address, &bytes)? {
                 break found;
             }
         };

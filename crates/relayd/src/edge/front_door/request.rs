@@ -2,8 +2,8 @@
 //! upgrades never reach it.
 
 use relayd_common::limits::derp::{REQUEST_HEAD_BYTES, REQUEST_HEADERS};
-
-use super::websocket;
+use tungstenite::handshake::server::{create_response, write_response};
+use tungstenite::{Error, http};
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Request {
@@ -50,8 +50,8 @@ impl Request {
         };
         let says_websocket = has("Upgrade", "websocket");
         // Without the subprotocol, a client says "websocket" to get through a proxy and then speaks raw DERP.
-        let switch = if says_websocket && has("Sec-WebSocket-Protocol", websocket::SUBPROTOCOL) {
-            Switch::WebSocket(websocket::answer(&request))
+        let switch = if says_websocket && has("Sec-WebSocket-Protocol", SUBPROTOCOL) {
+            Switch::WebSocket(answer(&request))
         } else if !says_websocket && !has("Upgrade", "derp") {
             return Some(Self::MissingUpgrade);
         } else if has("Derp-Fast-Start", "1") {
@@ -61,6 +61,31 @@ impl Request {
         };
         Some(Self::Upgrade(Upgrade { head_len, switch }))
     }
+}
+
+// The handshake of DERP inside a WebSocket.
+
+pub(super) const SUBPROTOCOL: &str = "derp";
+
+/// The answer that accepts a handshake, or else the one that says what is wrong with it. Any origin will
+/// do, since a client proves its key and no cookie counts.
+pub(super) fn answer(request: &httparse::Request) -> Result<Vec<u8>, Vec<u8>> {
+    accept(request).map_err(|error| {
+        let head = "HTTP/1.1 400 Bad Request\r\nConnection: close\r\nSec-WebSocket-Version: 13\r\n\
+                    Content-Type: text/plain";
+        format!("{head}\r\n\r\n{error}\n").into_bytes()
+    })
+}
+
+fn accept(request: &httparse::Request) -> Result<Vec<u8>, Error> {
+    let version = if request.version == Some(1) { http::Version::HTTP_11 } else { http::Version::HTTP_10 };
+    let start = http::Request::builder().method(request.method.unwrap_or_default()).version(version);
+    let request = request.headers.iter().fold(start, |request, line| request.header(line.name, line.value));
+    let (mut response, mut bytes) = (create_response(&request.body(())?)?, Vec::new());
+    let subprotocol = http::HeaderValue::from_static(SUBPROTOCOL);
+    response.headers_mut().insert(http::header::SEC_WEBSOCKET_PROTOCOL, subprotocol);
+    write_response(&mut bytes, &response)?;
+    Ok(bytes)
 }
 
 #[cfg(test)]

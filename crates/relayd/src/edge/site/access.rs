@@ -5,13 +5,12 @@ use std::io::Read;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use aws_lc_rs::digest::{SHA256, digest};
-use hyper::Method;
 use hyper::http::request::Parts;
+use hyper::{Method, Uri};
 use ipnet::IpNet;
 use relayd_common::limits::site::VARZ_KEY_BYTES;
 use subtle::ConstantTimeEq;
 
-use super::query::parameter;
 use crate::config::VarzOptions;
 
 const TAILSCALE_V4: IpNet = IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(100, 64, 0, 0)), 10);
@@ -50,6 +49,12 @@ impl Access {
         let [key, given] = [key.trim_ascii(), given.as_bytes()].map(|bytes| digest(&SHA256, bytes));
         request.method == Method::GET && key.as_ref().ct_eq(given.as_ref()).into()
     }
+}
+
+/// The first value of a query parameter, decoded.
+pub(super) fn parameter(uri: &Uri, name: &str) -> Option<String> {
+    let mut pairs = form_urlencoded::parse(uri.query()?.as_bytes());
+    pairs.find(|(key, _)| key == name).map(|(_, value)| value.into_owned()).filter(|value| !value.is_empty())
 }
 
 #[cfg(test)]

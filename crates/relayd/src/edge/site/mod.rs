@@ -3,8 +3,6 @@
 mod access;
 mod bootstrap;
 mod pages;
-mod query;
-mod rollout;
 
 use relayd_common::Counter;
 

@@ -1,4 +1,4 @@
-//! Who may use the admin listener.
+//! What the admin listener takes from a stranger: headers, which say who may use it, and bodies.
 
 use std::net::IpAddr;
 
@@ -87,6 +87,17 @@ pub(super) fn refuse_web_pages(headers: &HeaderMap) -> Result<(), &'static str> 
     }
 }
 
+pub(super) fn requested_pair(body: &[u8]) -> Result<[crate::DiscoKey; 2], String> {
+    #[derive(serde::Deserialize)]
+    struct Request {
+        #[serde(rename = "ClientDisco")]
+        pair: [crate::DiscoKey; 2],
+    }
+    serde_json::from_str(&relayd_common::text::decode_lossy(body))
+        .map(|Request { pair }| pair)
+        .map_err(|cause| format!(r#"{cause}; send {{"ClientDisco":["discokey:<hex>","discokey:<hex>"]}}"#))
+}
+
 fn names_loopback(host: &[u8]) -> bool {
     Authority::try_from(host).is_ok_and(|authority| {
         let name = authority.host();
@@ -109,7 +120,7 @@ mod fuzz {
             &[b"localhost:1", b"[::ffff:127.0.0.1]", b"Bearer sesame", body.as_bytes()],
             |bytes| {
                 let text = String::from_utf8_lossy(bytes).to_lowercase();
-                assert!(crate::report::json::requested_pair(bytes).is_err() || text.contains('['));
+                assert!(requested_pair(bytes).is_err() || text.contains('['));
                 let Ok(value) = hyper::header::HeaderValue::from_bytes(bytes) else { return };
                 let headers = HeaderMap::from_iter([(HOST, value.clone()), (AUTHORIZATION, value)]);
                 assert!(!has_token(&headers, "sesame") || text.contains("sesame"));

@@ -47,7 +47,7 @@ async fn accept(admin: &Arc<Admin>, listener: TcpListener) {
         let (stream, peer) = crate::base::listen::accept(&listener).await;
         while tasks.try_join_next().is_some() {}
         by_age.retain(|task| !task.is_finished());
-        if by_age.len() >= admin.reporter.shares.budget.admin_connections
+        if by_age.len() >= admin.reporter.derp.shares.budget.admin_connections
             && let Some(oldest) = by_age.pop_front()
         {
             admin.reporter.admin_refusals.add(Refusal::Crowded, 1);

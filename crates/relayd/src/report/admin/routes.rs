@@ -19,10 +19,10 @@ use tokio::time::timeout;
 
 use super::{guard, page};
 use crate::control::kick;
+use crate::report::metrics;
 use crate::report::problems::Monitor;
 use crate::report::reporter::{AdminRefusal as Refusal, Detail, Reporter};
 use crate::report::status::Observer;
-use crate::report::{json, metrics};
 use crate::{Error, ErrorKind};
 
 pub(super) struct Admin {
@@ -70,10 +70,7 @@ pub(super) async fn answer(admin: &Admin, request: Request<Incoming>, is_local: 
         },
         ("GET" | "HEAD", SESSIONS) => {
             let _alone = admin.listing.lock().await;
-            respond_json(
-                StatusCode::OK,
-                &json::SessionList::from(&admin.reporter.snapshot(Detail::Sessions).sessions),
-            )
+            respond_json(StatusCode::OK, &admin.reporter.snapshot(Detail::Sessions).sessions)
         }
         ("POST", ENDPOINTS) => with_body(admin, body, allocate).await,
         ("POST", KICK) => with_body(admin, body, kick).await,
@@ -81,12 +78,14 @@ pub(super) async fn answer(admin: &Admin, request: Request<Incoming>, is_local: 
             let _alone = admin.listing.lock().await;
             let mut query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
             let month = query.find(|(name, _)| name == "month").map(|(_, month)| month.into_owned());
-            respond_result(off_thread(admin, move |reporter| reporter.metering.usage(month.as_deref())).await)
+            respond_result(
+                off_thread(admin, move |reporter| reporter.derp.metering.usage(month.as_deref())).await,
+            )
         }
         ("GET" | "HEAD", STATUS) => {
             let _alone = admin.listing.lock().await;
             let machines =
-                off_thread(admin, |reporter| Ok(reporter.metering.heaviest())).await.unwrap_or_default();
+                off_thread(admin, |reporter| Ok(reporter.derp.metering.heaviest())).await.unwrap_or_default();
             respond_json(
                 StatusCode::OK,
                 &admin.observer.status(&admin.reporter, &admin.monitor, machines).await,
@@ -121,7 +120,7 @@ pub(super) fn charged(admin: &Admin, response: Response) -> hyper::Response<Full
     let (head, body) = response.into_parts();
     let mut text = body.into_owned();
     text.shrink_to_fit();
-    let share = &admin.reporter.shares.admin;
+    let share = &admin.reporter.derp.shares.admin;
     let cost = text.len().saturating_sub(SMALL_ANSWER_BYTES);
     let charge = if cost == 0 || share.used() == 0 { Some(share.force(cost)) } else { share.take(cost) };
     let Some(_charge) = charge else {
@@ -155,7 +154,7 @@ async fn health(admin: &Admin) -> Response {
 }
 
 fn add_guests(admin: &Admin) -> Response {
-    let Some(keys) = admin.reporter.admission.add_guests() else {
+    let Some(keys) = admin.reporter.control.admission.add_guests() else {
         let why = format!("there are too many guests; try again in {GUEST_LIFETIME:?}");
         return error(StatusCode::SERVICE_UNAVAILABLE, &why);
     };
@@ -198,14 +197,11 @@ async fn with_body(
 }
 
 async fn allocate(admin: &Admin, body: Bytes) -> Response {
-    let pair = match json::requested_pair(&body) {
+    let pair = match guard::requested_pair(&body) {
         Ok(pair) => pair,
         Err(why) => return refuse(admin, Refusal::Malformed, StatusCode::BAD_REQUEST, &why),
     };
-    match admin.reporter.udp.peer_relay.allocate(pair, None) {
-        Ok(endpoint) => respond_json(StatusCode::OK, &json::ServerEndpoint::from(&endpoint)),
-        Err(cause) => respond_result::<()>(Err(cause)),
-    }
+    respond_result(admin.reporter.udp.peer_relay.allocate(pair, None))
 }
 
 async fn kick(admin: &Admin, body: Bytes) -> Response {

@@ -4,8 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use relayd_common::is_private;
 
-use super::finding::{Finding, Kind, list};
+use super::finding::{Kind, list};
 use crate::api::Host;
+use relayd_wire::finding::Finding;
 
 /// A relay that is named by a private address, and has no client from outside, is meant for its own network.
 pub(super) fn advertised(

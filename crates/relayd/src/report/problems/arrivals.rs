@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use relayd_common::Moment;
 use relayd_common::limits::problems::{ANSWER_TIME, ARRIVAL_TIME, LOOK, STUN_SILENCE};
 
-use super::finding::{Finding, Kind};
+use super::finding::Kind;
 use super::map::{Comparison, Excuse};
 use crate::control::directory::TailnetView;
+use relayd_wire::finding::Finding;
 
 /// The DERP connections of one tailnet's nodes.
 #[derive(Clone, Copy, Default)]
@@ -153,7 +154,7 @@ mod tests {
             let comparison = Comparison { listed: view.servers.first(), differences };
             watch.look(&view, comparison, &Evidence { now, members, last_stun, is_meshed: false })
         });
-        looks.fold(Vec::new(), |_, last| last).iter().map(|finding| finding.kind).collect()
+        looks.fold(Vec::new(), |_, last| last).iter().filter_map(Kind::of).collect()
     }
 
     #[test]

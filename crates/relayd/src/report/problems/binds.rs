@@ -6,7 +6,8 @@ use std::net::SocketAddr;
 use relayd_common::Moment;
 use relayd_common::limits::problems::{ANSWER_TIME, UDP_PROOF};
 
-use super::finding::{Finding, Kind, list};
+use super::finding::{Kind, list};
+use relayd_wire::finding::Finding;
 
 /// An endpoint that is there, or that ended lately without both binds.
 pub(super) struct Attempt {
@@ -98,7 +99,9 @@ mod tests {
         let found = |attempts: &[Attempt], last_bind| {
             let findings = check(attempts, last_bind, 7777, &[], at(100));
             Vec::from_iter(
-                findings.into_iter().map(|finding| format!("{:?} {}", finding.kind, finding.subject)),
+                findings
+                    .into_iter()
+                    .map(|finding| format!("{:?} {}", Kind::of(&finding).unwrap(), finding.subject)),
             )
         };
         assert!(found(&[attempt(95, [false; 2], true), attempt(50, [true; 2], true)], at(50)).is_empty());

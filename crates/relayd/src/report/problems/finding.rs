@@ -1,8 +1,10 @@
-//! What a rule makes of the evidence.
+//! The kinds of problem.
 
 use std::fmt::Display;
 
+use relayd_common::Reason;
 use relayd_common::limits::problems::PROBLEMS_OF_A_KIND;
+use relayd_wire::finding::{Finding, Severity};
 
 relayd_common::reasons! {
     pub(crate) enum Kind {
@@ -35,8 +37,12 @@ relayd_common::reasons! {
 }
 
 impl Kind {
+    pub fn of(finding: &Finding) -> Option<Self> {
+        Self::ALL.iter().copied().find(|kind| kind.label() == finding.kind)
+    }
+
     /// The doctor's name for it.
-    pub(super) fn check(self) -> &'static str {
+    fn check(self) -> &'static str {
         match self {
             Self::MapDisagrees | Self::NotInMap | Self::RegionTaken => "DERP map",
             Self::NoTcp => "TCP arrivals",
@@ -70,9 +76,11 @@ impl Kind {
         fix: &str,
     ) -> Finding {
         Finding {
-            kind: self,
+            kind: self.label().into(),
+            check: self.check().into(),
+            age_seconds: 0,
             subject: subject.to_string(),
-            is_failure: false,
+            severity: Severity::Warn,
             seen: seen.to_string().trim_end_matches('.').to_owned(),
             cause: cause.to_owned(),
             fix: fix.to_owned(),
@@ -86,18 +94,8 @@ impl Kind {
         cause: &str,
         fix: &str,
     ) -> Finding {
-        Finding { is_failure: true, ..self.warning(subject, seen, cause, fix) }
+        Finding { severity: Severity::Fail, ..self.warning(subject, seen, cause, fix) }
     }
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct Finding {
-    pub kind: Kind,
-    pub subject: String,
-    pub is_failure: bool,
-    pub seen: String,
-    pub cause: String,
-    pub fix: String,
 }
 
 /// The first few, with commas between.

@@ -2,10 +2,11 @@
 
 use std::fmt::Display;
 
-use super::finding::{Finding, Kind, list};
+use super::finding::{Kind, list};
 use crate::DerpMap;
 use crate::api::{Host, Pinned};
 use crate::control::directory::{MapServer, TailnetView};
+use relayd_wire::finding::Finding;
 
 const PIN_PREFIX: &str = "sha256-raw:";
 const PUBLISH: &str = "Give the control server what `relayd derp-map` prints.";
@@ -149,7 +150,7 @@ mod tests {
         let pins = [("aa", None), ("cc", Some("next.invalid".into()))]
             .map(|(pin, server_name)| Pinned { pin: format!("sha256-raw:{pin}"), server_name });
         let differences = compare(&own, &pins, &view).differences;
-        differences.into_iter().map(|(finding, _)| (finding.kind, finding.subject)).collect()
+        differences.into_iter().map(|(finding, _)| (Kind::of(&finding).unwrap(), finding.subject)).collect()
     }
 
     #[test]

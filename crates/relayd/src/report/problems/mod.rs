@@ -7,10 +7,12 @@ mod finding;
 mod map;
 mod services;
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use relayd_common::limits::problems::{PROBLEMS_OF_A_KIND, RECENT, UDP_PROOF};
@@ -19,11 +21,11 @@ use relayd_common::{Moment, Reason};
 use relayd_sessions::{AdmittedBy, EndpointEnd, FlowKind};
 
 use self::arrivals::{Evidence, Members, Watch};
-use self::finding::Finding;
 pub(super) use self::finding::{Kind, list};
 use super::reporter::{Detail, Reporter};
 use super::snapshot::Snapshot;
 use crate::{EndpointSession, EndpointSide, Problem};
+use relayd_wire::finding::{Finding, Severity};
 
 pub(crate) struct Monitor {
     reporter: Arc<Reporter>,
@@ -33,7 +35,7 @@ pub(crate) struct Monitor {
 #[derive(Default)]
 struct Memory {
     /// Since when each problem has stood, and its evidence, by kind and subject.
-    raised: BTreeMap<(usize, String), (Moment, String)>,
+    raised: BTreeMap<(String, String), (Moment, String)>,
     tailnets: HashMap<Arc<str>, Watch>,
     turned_away: Rising,
     overflows: Rising,
@@ -68,8 +70,9 @@ impl Monitor {
         let has_flows = FlowKind::ALL.iter().any(|&kind| self.reporter.derp.core.table.flows.count(kind) > 0);
         findings.extend(of_counters(&snapshot, has_flows, &mut memory));
         let problems = memory.raise(findings, snapshot.at);
-        self.reporter.problems.lock().clone_from(&problems);
-        problems
+        let listed = problems.iter().map(problem).collect();
+        self.reporter.notes.lock().problems = problems;
+        listed
     }
 
     pub(super) fn listed_in(&self, tailnet: &str) -> Option<u32> {
@@ -77,7 +80,7 @@ impl Monitor {
     }
 
     fn of_clients(&self, snapshot: &Snapshot, memory: &mut Memory) -> Vec<Finding> {
-        let Reporter { derp, udp, identity, directory, .. } = &*self.reporter;
+        let Reporter { derp, udp, identity, control, .. } = &*self.reporter;
         let mut clients: Vec<IpAddr> = Vec::new();
         let mut members = HashMap::<Arc<str>, Members>::new();
         // Mesh peers, the doctor's guests and the relay's own nodes have no pass.
@@ -110,7 +113,7 @@ impl Monitor {
 
         let mut watches = std::mem::take(&mut memory.tailnets);
         let Some(own) = &snapshot.map else { return findings };
-        for view in directory.views() {
+        for view in control.directory.views() {
             let comparison = map::compare(own, &identity.pins(), &view);
             let evidence = Evidence {
                 now: snapshot.at,
@@ -155,11 +158,11 @@ impl Monitor {
     }
 
     fn of_services(&self, now: Moment) -> Vec<Finding> {
-        let Reporter { udp, identity, refused_reload, .. } = &*self.reporter;
+        let Reporter { udp, identity, notes, .. } = &*self.reporter;
         let mut findings = identity.certificate_health().map(services::certificate).unwrap_or_default();
         let calls = udp.hub.iter().flat_map(|hub| hub.unanswered_calls());
         findings.extend(calls.filter_map(|(name, calls)| services::hub_member(&name, calls, now)));
-        findings.extend(refused_reload.lock().as_ref().map(|why| {
+        findings.extend(notes.lock().refused_reload.as_ref().map(|why| {
             let cause = "The relay runs on with its old options, and no key was revoked.";
             Kind::RefusedReload.warning(
                 "",
@@ -181,7 +184,7 @@ fn of_counters(
     if memory.turned_away.is_recent(*turned_away, *at) {
         findings.push(Kind::Memory.warning(
             "",
-            format!("clients are being turned away, at {}", room.summary),
+            format!("clients are being turned away, at {}", room.seen),
             "The memory budget, or the open-file limit, is spent.",
             "If the clients are yours, give the relay more memory or raise LimitNOFILE.",
         ));
@@ -201,31 +204,43 @@ fn of_counters(
 }
 
 impl Memory {
-    fn raise(&mut self, mut findings: Vec<Finding>, now: Moment) -> Vec<Problem> {
-        findings.sort_by_key(|finding| (!finding.is_failure, finding.kind.index()));
+    fn raise(&mut self, mut findings: Vec<Finding>, now: Moment) -> Vec<Finding> {
+        findings.sort_by_key(|finding| (Reverse(finding.severity), Kind::of(finding).map(Kind::index)));
         let mut before = std::mem::take(&mut self.raised);
         let mut problems = Vec::new();
-        for alike in findings.chunk_by(|a, b| a.kind == b.kind) {
-            for Finding { kind, subject, is_failure, seen, cause, fix } in
-                alike.iter().take(PROBLEMS_OF_A_KIND).cloned()
-            {
-                let earlier = before.remove(&(kind.index(), subject.clone())).map(|(since, _)| since);
-                let since = earlier.unwrap_or(now);
-                self.raised.insert((kind.index(), subject), (since, seen.clone()));
-                let age = now.since(since);
-                let problem =
-                    Problem { kind: kind.label(), check: kind.check(), is_failure, seen, cause, fix, age };
-                match (earlier, is_failure) {
-                    (None, true) => tracing::error!(kind = problem.kind, "problem: {problem}"),
-                    (None, false) => tracing::warn!(kind = problem.kind, "problem: {problem}"),
-                    (Some(_), _) => {}
+        for finding in
+            findings.chunk_by(|a, b| a.kind == b.kind).flat_map(|alike| alike.iter().take(PROBLEMS_OF_A_KIND))
+        {
+            let id = (finding.kind.clone(), finding.subject.clone());
+            let earlier = before.remove(&id).map(|(since, _)| since);
+            match (earlier, finding.severity) {
+                (Some(_), _) => {}
+                (None, Severity::Fail) => {
+                    tracing::error!(kind = finding.kind, "problem: {}", problem(finding))
                 }
-                problems.push(problem);
+                (None, _) => tracing::warn!(kind = finding.kind, "problem: {}", problem(finding)),
             }
+            let since = earlier.unwrap_or(now);
+            self.raised.insert(id, (since, finding.seen.clone()));
+            problems.push(Finding { age_seconds: now.since(since).as_secs(), ..finding.clone() });
         }
         for ((kind, _), (_, seen)) in before {
-            tracing::info!(kind = Kind::ALL[kind].label(), "problem cleared: {}", printable(&seen));
+            tracing::info!(kind, "problem cleared: {}", printable(&seen));
         }
         problems
+    }
+}
+
+/// A finding as the library shows it.
+fn problem(finding: &Finding) -> Problem {
+    let Finding { severity, seen, cause, fix, age_seconds, .. } = finding.clone();
+    let kind = Kind::of(finding).map_or("", Kind::label);
+    Problem {
+        kind,
+        is_failure: severity == Severity::Fail,
+        seen,
+        cause,
+        fix,
+        age: Duration::from_secs(age_seconds),
     }
 }

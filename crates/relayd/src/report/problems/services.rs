@@ -5,11 +5,12 @@ use relayd_common::limits::operator::CERTIFICATE_OVERDUE;
 use relayd_common::limits::problems::{ANSWER_TIME, ARRIVAL_TIME, RECENT};
 use relayd_sessions::ledger::Quota;
 
-use super::finding::{Finding, Kind, list};
+use super::finding::{Kind, list};
 use crate::TailnetSession;
 use crate::base::identity::CertificateHealth;
 use crate::base::ledger::Trouble;
 use crate::report::snapshot::Snapshot;
+use relayd_wire::finding::Finding;
 
 pub(super) fn certificate(
     CertificateHealth { valid, misses, renewal_error }: CertificateHealth,
@@ -150,10 +151,8 @@ fn quota(Quota { whose, used, bytes }: &Quota) -> Finding {
         );
     }
     let seen = format!("{name} has used this month's quota");
-    Finding {
-        is_failure: whose.is_none(),
-        ..Kind::Quota.warning(name, seen, "Only disco passes until the month ends.", fix)
-    }
+    let finding = if whose.is_none() { Kind::failure } else { Kind::warning };
+    finding(Kind::Quota, name, seen, "Only disco passes until the month ends.", fix)
 }
 
 fn store(Trouble { unwritable, damaged }: &Trouble) -> impl Iterator<Item = Finding> {

@@ -1,17 +1,13 @@
 //! What the host does to the relay. Only the relay's own process sees its limits and its network namespace.
 
-use relayd_common::Reason;
 use relayd_common::limits::operator::{FEW_FILES, FILES_NEARLY_USED};
-use relayd_wire::status::Condition;
+use relayd_wire::finding::Finding;
 
 use crate::report::problems::{Kind, list};
 use crate::report::snapshot::Snapshot;
 
-pub(super) fn conditions(snapshot: &Snapshot) -> Vec<Condition> {
-    let raised = |kind: Kind| {
-        let problem = snapshot.problems.iter().find(|problem| problem.kind == kind.label())?;
-        Some(Condition::new(problem.check, &problem.seen, Some(format!("{} {}", problem.cause, problem.fix))))
-    };
+pub(super) fn conditions(snapshot: &Snapshot) -> Vec<Finding> {
+    let raised = |kind| snapshot.problems.iter().find(|problem| Kind::of(problem) == Some(kind)).cloned();
     let overflows = snapshot.stats.drops.iter().filter(|row| row.reason.ends_with("_buffer_full"));
     let overflows =
         format!("{} datagrams found a socket's buffer full", overflows.map(|row| row.packets).sum::<u64>());
@@ -21,44 +17,44 @@ pub(super) fn conditions(snapshot: &Snapshot) -> Vec<Condition> {
     conditions.extend(raised(Kind::Restart));
     conditions.extend([
         snapshot.kernel.clone(),
-        Condition::new("UDP offload", snapshot.offloads.clone(), None),
-        Condition::new("UDP drops", overflows, raised(Kind::UdpDrops).and_then(|raised| raised.problem)),
+        Finding::new("UDP offload", snapshot.offloads.clone(), None),
+        Finding::new("UDP drops", overflows, raised(Kind::UdpDrops).and_then(|raised| raised.advice())),
         open_files(snapshot.process.open_files, snapshot.process.file_limit),
         snapshot.room.clone(),
-        raised(Kind::Gateway).unwrap_or_else(|| Condition::new("client addresses", none_hidden, None)),
+        raised(Kind::Gateway).unwrap_or_else(|| Finding::new("client addresses", none_hidden, None)),
     ]);
     conditions.extend(of_strangers(snapshot));
     conditions
 }
 
 /// What may be a fault or the work of any stranger. It is advice for whoever looks, and raises no problem.
-fn of_strangers(snapshot: &Snapshot) -> Vec<Condition> {
+fn of_strangers(snapshot: &Snapshot) -> Vec<Finding> {
     let mut conditions = Vec::new();
     if let [_, unknown] = &snapshot.unlisted_keys
         && !unknown.is_empty()
     {
         let seen = format!("keys that no netmap lists keep trying to log in: {}", list(unknown));
         let fix = "If they are your nodes, the policy hides them from the relay: give them a grant to it.";
-        conditions.push(Condition::new("policy", seen, Some(fix.into())));
+        conditions.push(Finding::new("policy", seen, Some(fix.into())));
     }
     for port in snapshot.sessions.forwarded_ports.iter().filter(|port| port.ignores_newcomers) {
         let seen =
             format!("someone calls at {}, and its target {} does not answer", port.listen, port.target);
         let fix = "If that is your client, check the target's name, its port and its peers.";
-        conditions.push(Condition::new("forward", seen, Some(fix.into())));
+        conditions.push(Finding::new("forward", seen, Some(fix.into())));
     }
     conditions
 }
 
-fn open_files(open: Option<f64>, limit: Option<f64>) -> Condition {
+fn open_files(open: Option<f64>, limit: Option<f64>) -> Finding {
     let fix = "Each client needs one. Raise LimitNOFILE in the unit, or the container's nofile ulimit.";
     match open.zip(limit) {
         Some((open, limit)) => {
             let is_short = limit < FEW_FILES || open > FILES_NEARLY_USED * limit;
-            Condition::new("open files", format!("{open} of {limit}"), is_short.then(|| fix.into()))
+            Finding::new("open files", format!("{open} of {limit}"), is_short.then(|| fix.into()))
         }
         None => {
-            Condition::new("open files", "unknown", Some(format!("None is left, or /proc is hidden. {fix}")))
+            Finding::new("open files", "unknown", Some(format!("None is left, or /proc is hidden. {fix}")))
         }
     }
 }

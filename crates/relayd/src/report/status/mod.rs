@@ -2,22 +2,19 @@
 
 mod drops;
 mod host;
-mod pairs;
 mod talkers;
-mod timeline;
 
 use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 use relayd_common::Moment;
 use relayd_common::limits::operator::{SAMPLE, STATUS_ROWS};
-use relayd_wire::status::{self, Client, Forward, Listeners, Status, Tailnet, Tenant, Usage, UsageRow};
+use relayd_wire::status::{Client, Forward, Listeners, Status, Tailnet, Tenant, Usage, UsageRow};
 
-use self::talkers::Rates;
-use self::timeline::Timeline;
+use self::talkers::{Rates, Timeline};
 use super::problems::Monitor;
 use super::reporter::{Detail, Reporter};
-use crate::{Addresses, ForwardedPort, MeshLink, MonthlyUsage, Problem, Stats, TailnetSession};
+use crate::{Addresses, ForwardedPort, MeshLink, MonthlyUsage, Stats, TailnetSession};
 
 #[derive(Default)]
 pub(crate) struct Observer {
@@ -77,7 +74,7 @@ impl Observer {
                 .map(|session| tailnet(session, monitor))
                 .collect(),
             drops: drops::describe(stats),
-            problems: snapshot.problems.into_iter().map(problem).collect(),
+            problems: snapshot.problems,
             advertised: snapshot.advertised,
             forwarded_ports: snapshot.sessions.forwarded_ports.into_iter().map(forward).collect(),
             blocks: snapshot.blocks,
@@ -137,17 +134,4 @@ fn tailnet(session: TailnetSession, monitor: &Monitor) -> Tailnet {
 
 fn forward(ForwardedPort { listen, target, clients, .. }: ForwardedPort) -> Forward {
     Forward { listen, target, clients }
-}
-
-fn problem(Problem { kind, check, is_failure, seen, cause, fix, age }: Problem) -> status::Problem {
-    let severity = if is_failure { "fail" } else { "warn" }.into();
-    status::Problem {
-        kind: kind.into(),
-        check: check.into(),
-        severity,
-        seen,
-        cause,
-        fix,
-        age_seconds: age.as_secs(),
-    }
 }

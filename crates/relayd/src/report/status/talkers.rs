@@ -1,23 +1,22 @@
 //! Who sends how fast. The packet path keeps only totals, so a rate is the difference between two requests' looks.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
 use relayd_common::Moment;
-use relayd_common::limits::operator::{PATH_IN_USE, RATE_WINDOW, TOP_TALKERS};
-use relayd_wire::status::{Client, Endpoint, Flow, Pair, Talker};
+use relayd_common::limits::operator::{PATH_IN_USE, RATE_WINDOW, SAMPLES, TOP_TALKERS};
+use relayd_wire::status::{Client, Endpoint, FlowRate, Pair, Sample, Talker};
 use tokio::sync::Mutex;
 
-use super::pairs::Pairs;
 use crate::report::reporter::is_in_use;
 use crate::report::snapshot::Snapshot;
-use crate::{ClientSession, EndpointSide, Machine, Sessions};
+use crate::{ClientSession, EndpointSide, Machine, Sessions, Stats};
 
 /// Each list is whole, the busiest first.
 pub(super) struct Activity {
     pub clients: Vec<Client>,
     pub endpoints: Vec<Endpoint>,
-    pub flows: Vec<Flow>,
+    pub flows: Vec<FlowRate>,
     pub pairs: Vec<Pair>,
     pub top_talkers: Vec<Talker>,
 }
@@ -163,7 +162,11 @@ fn endpoints(
     endpoints
 }
 
-fn flows(sessions: &Sessions, rate_of: &mut impl FnMut(Sender, u64) -> f64, pairs: &mut Pairs) -> Vec<Flow> {
+fn flows(
+    sessions: &Sessions,
+    rate_of: &mut impl FnMut(Sender, u64) -> f64,
+    pairs: &mut Pairs,
+) -> Vec<FlowRate> {
     let mut flows = Vec::new();
     for session in &sessions.flows {
         let bytes = session.received[0].bytes + session.received[1].bytes;
@@ -171,7 +174,7 @@ fn flows(sessions: &Sessions, rate_of: &mut impl FnMut(Sender, u64) -> f64, pair
         if session.idle < PATH_IN_USE {
             pairs.add(session.names.clone(), session.service, bytes_per_second);
         }
-        flows.push(Flow {
+        flows.push(FlowRate {
             path: session.service.into(),
             names: session.names.clone(),
             addresses: session.addresses,
@@ -222,4 +225,82 @@ fn clients(
         b.bytes_per_second.total_cmp(&a.bytes_per_second).then((b.bytes, a.key).cmp(&(a.bytes, b.key)))
     });
     clients
+}
+
+// Who is talking to whom, and on which path.
+
+/// For each two names, the rate on each path.
+#[derive(Default)]
+pub(super) struct Pairs(BTreeMap<[String; 2], BTreeMap<&'static str, f64>>);
+
+impl Pairs {
+    pub fn add(&mut self, mut names: [String; 2], path: &'static str, bytes_per_second: f64) {
+        names.sort();
+        *self.0.entry(names).or_default().entry(path).or_default() += bytes_per_second;
+    }
+
+    /// The busiest first. Clients probe one path while they use another, so each has the path that carries most.
+    pub fn finish(self) -> Vec<Pair> {
+        let pair = |(names, paths): (_, BTreeMap<&str, f64>)| {
+            let (path, _) = paths.iter().max_by(|a, b| a.1.total_cmp(b.1))?;
+            Some(Pair { names, path: (*path).to_owned(), bytes_per_second: paths.values().sum() })
+        };
+        let mut pairs: Vec<_> = self.0.into_iter().filter_map(pair).collect();
+        pairs.sort_by(|a, b| b.bytes_per_second.total_cmp(&a.bytes_per_second));
+        pairs
+    }
+}
+
+// Throughput and drops over the last hour.
+
+/// Totals since the start, each with its time: the bytes of DERP, the peer relay and WireGuard, and drops.
+#[derive(Default)]
+pub(super) struct Timeline(VecDeque<(Moment, [u64; 4])>);
+
+impl Timeline {
+    pub fn note(&mut self, stats: &Stats, now: Moment) {
+        if self.0.len() > SAMPLES {
+            self.0.pop_front();
+        }
+        let wireguard = stats.wireguard_forwarded.bytes + stats.wireguard_hub_forwarded.bytes;
+        let drops = stats.drops.iter().map(|row| row.packets).sum();
+        self.0.push_back((now, [stats.derp_sent.bytes, stats.peer_relay_forwarded.bytes, wireguard, drops]));
+    }
+
+    pub fn samples(&self, now: Moment) -> Vec<Sample> {
+        let steps = self.0.iter().zip(self.0.iter().skip(1));
+        steps
+            .map(|((start, before), (end, after))| {
+                let rate = |at: usize| super::talkers::rate(before[at], after[at], end.since(*start));
+                Sample {
+                    age_seconds: now.since(*end).as_secs(),
+                    derp_bytes_per_second: rate(0),
+                    peer_relay_bytes_per_second: rate(1),
+                    wireguard_bytes_per_second: rate(2),
+                    drops_per_second: rate(3),
+                }
+            })
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use relayd_common::limits::operator::SAMPLE;
+
+    use super::*;
+
+    #[test]
+    fn totals_become_rates_and_only_the_last_hour_is_kept() {
+        let (mut timeline, mut stats, mut now) = (Timeline::default(), Stats::default(), Moment::START);
+        for _ in 0..2 * SAMPLES {
+            now = now + SAMPLE;
+            stats.derp_sent.bytes += 5000;
+            stats.add_drop("derp", "stale", 10);
+            timeline.note(&stats, now);
+        }
+        let samples = timeline.samples(now);
+        let newest = Sample { derp_bytes_per_second: 1000.0, drops_per_second: 2.0, ..Sample::default() };
+        assert_eq!((samples.len(), samples[0].age_seconds, samples[SAMPLES - 1]), (SAMPLES, 3595, newest));
+    }
 }

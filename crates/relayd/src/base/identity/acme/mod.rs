@@ -2,7 +2,6 @@
 
 mod cache;
 mod order;
-mod schedule;
 mod transport;
 
 use std::sync::Arc;
@@ -18,16 +17,14 @@ use tokio::task::block_in_place;
 use tokio::time::timeout;
 
 use self::cache::Cache;
-use self::order::Client;
-use self::schedule::{Backoff, Setback};
+use self::order::{Backoff, Client, Setback};
 use self::transport::Transport;
 use super::certificate::{Certificate, unix_now};
 use super::self_signed;
 use super::tls::Resolver;
-use crate::Acme;
 use crate::api::{ExternalAccount, Host, invalid};
 use crate::base::state_dir::StateDir;
-use crate::{Addresses, Error, NodeKey};
+use crate::{Acme, Addresses, Error, NodeKey};
 
 pub(super) struct Issuer {
     client: Client,
@@ -79,7 +76,7 @@ impl Issuer {
         let challenges = challenges(addresses);
         let mut backoff = Backoff::default();
         loop {
-            let wait = self.client.resolver.valid().map(|valid| schedule::until_renewal(&valid, unix_now()));
+            let wait = self.client.resolver.valid().map(|valid| order::until_renewal(&valid, unix_now()));
             let pause = match wait.filter(|wait| !wait.is_zero()) {
                 Some(wait) => wait.min(RENEWAL_CHECK),
                 None => self.renew(&challenges, &mut backoff).await,
@@ -96,7 +93,7 @@ impl Issuer {
         match ordered.and_then(|(chain, key)| self.install(&chain, &key).map_err(Setback::Refusal)) {
             Ok(()) => {
                 *backoff = Backoff::default();
-                self.client.resolver.valid().map_or(RENEWAL_CHECK, |valid| schedule::third_of(&valid))
+                self.client.resolver.valid().map_or(RENEWAL_CHECK, |valid| order::third_of(&valid))
             }
             Err(setback) => {
                 // Relays that failed together should not return together.

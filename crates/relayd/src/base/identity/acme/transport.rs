@@ -13,7 +13,7 @@ use instant_acme::{BodyWrapper, BytesResponse};
 use parking_lot::Mutex;
 use relayd_common::limits::certificate::{ACME_REPLY_BYTES, ACME_REQUEST, ACME_RETRY_AFTER_MAX};
 use relayd_dial::ServerUrl;
-use relayd_dial::http_client::{HttpClient, HttpError, Options, Proxies, Route};
+use relayd_dial::http_client::{HttpClient, HttpError, Options, Proxies, Via};
 use rustls::ClientConfig;
 use serde_json::Value;
 
@@ -49,7 +49,7 @@ async fn exchange(
     let server = server_of(request.uri()).ok_or("the authority gave a URL that is not https://")?;
     let client = HttpClient::new(Options {
         // derper's autocert uses Go's default client.
-        route: Route::Web { proxies: Proxies::from_environment().into(), https_only: true },
+        via: Via::Web { proxies: Proxies::from_environment().into(), https_only: true },
         tls: Some(ClientConfig::clone(&transport.tls)),
         timeout: ACME_REQUEST,
         reply_bytes: ACME_REPLY_BYTES,

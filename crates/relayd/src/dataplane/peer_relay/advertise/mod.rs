@@ -1,9 +1,6 @@
 //! The addresses at which clients are told to look for the peer relay.
 
-mod addresses;
-mod interfaces;
 mod local;
-mod names;
 mod probe;
 #[cfg(test)]
 mod tests;

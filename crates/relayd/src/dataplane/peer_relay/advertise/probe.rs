@@ -10,8 +10,7 @@ use socket2::Socket;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::addresses::{distinct, serves};
-use super::interfaces::is_reachable;
+use super::local::{distinct, is_reachable, serves};
 
 relayd_common::reasons! {
     /// Why a STUN response on the peer relay's port was dropped.

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use relayd_common::Reason;
 use relayd_wire::stun::BindingRequest;
 
-use super::names::Name;
-use super::{ProbeDrop, interfaces};
+use super::ProbeDrop;
+use super::local::{self, Name};
 use crate::Relay;
 use crate::config::parse_advertised;
 
@@ -118,11 +118,9 @@ fn a_malformed_entry_is_refused() {
 fn chooses_interface_addresses_that_others_can_reach() {
     let ips = |list: &str| list.split(' ').map(|ip| ip.parse().unwrap()).collect::<Vec<IpAddr>>();
     let useless = "127.0.0.1 ::1 169.254.1.1 fe80::1 100.64.0.1 fd7a:115c:a1e0::1 fd00::1";
-    assert_eq!(interfaces::choose(ips(useless)), ips("fd00::1"));
+    assert_eq!(local::choose(ips(useless)), ips("fd00::1"));
     assert_eq!(
-        interfaces::choose(ips(&format!(
-            "{useless} 2001:db8::3 2001:db8::2 2001:db8::1 2001:db8:1::1 10.0.0.1"
-        ))),
+        local::choose(ips(&format!("{useless} 2001:db8::3 2001:db8::2 2001:db8::1 2001:db8:1::1 10.0.0.1"))),
         ips("10.0.0.1 2001:db8::1 2001:db8::2 2001:db8:1::1")
     );
 }
