@@ -1,4 +1,4 @@
-//! The throughput report: a table, JSON and a page of plots. `docs/benchmarks.md` explains it.
+//! The throughput report: a table, JSON and a page of plots. `docs/performance.md` explains it.
 
 mod child;
 mod metric;

@@ -186,7 +186,7 @@ fn start_derper(mut command: Command, binary: &Path, tls: bool, upstream: Upstre
 /// socat forks a process for each client.
 fn start_socat(mut command: Command, binary: &Path, target: SocketAddr) -> Result<Server> {
     let address = UdpSocket::bind(LOOPBACK)?.local_addr()?;
-    let buffer = relayd_common::limits::load::SOCKET_BYTES;
+    let buffer = relayd_load::SOCKET_BYTES;
     let listen =
         format!("UDP4-LISTEN:{},bind={},fork,reuseaddr,rcvbuf={buffer}", address.port(), address.ip());
     let process =

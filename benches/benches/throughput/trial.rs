@@ -12,7 +12,8 @@ use relayd_common::limits::load::MAX_DURATION;
 use relayd_load::{Allocation, Load, Receivers, Report, Storm, Workload};
 
 use crate::child::Query;
-use crate::metric::Metric::{self, *};
+use crate::metric::Metric;
+use crate::metric::Metric::*;
 use crate::plan::{Case, Path, Trial};
 use crate::server::{Contender, Server, Upstream};
 use crate::wire::Wire;

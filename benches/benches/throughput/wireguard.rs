@@ -5,8 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use relayd_benches::Result;
-use relayd_common::limits::load::SOCKET_BYTES;
-use relayd_load::DatagramPair;
+use relayd_load::{DatagramPair, SOCKET_BYTES};
 use relayd_runtime::udp::{SocketOptions, bind_group};
 use relayd_wire::wireguard::DATA_PREFIX_LEN;
 use relayd_wireguard::Mac1;

@@ -2,11 +2,12 @@ use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
 use std::{fmt, io};
 
 use parking_lot::Mutex;
-use relayd_common::limits::client::{CLOSE_WAIT, CONTROL_QUEUE, READ_ERROR_PAUSE, RECEIVE_QUEUE, SEND_QUEUE};
-use relayd_common::limits::udp::TRAIN_BYTES;
+use relayd_common::limits::client::SEND_QUEUE;
+use relayd_common::offload::TRAIN_BYTES;
 use relayd_dial::Dialer;
 use relayd_wire::derp::MAX_PACKET_LEN;
 use tokio::net::UdpSocket;
@@ -19,6 +20,15 @@ use crate::derp::{Connection, FirstLogin};
 use crate::paths::{Path, Paths};
 use crate::shared::{Loss, Shared, Sockets, packet_frame};
 use crate::{Error, NodeKey};
+
+/// The client's own messages that wait for the DERP connection.
+const CONTROL_QUEUE: usize = 1024;
+/// Datagrams that wait for the caller.
+const RECEIVE_QUEUE: usize = 512;
+/// How long `close` waits for queued datagrams to leave and for the server to hang up.
+const CLOSE_WAIT: Duration = Duration::from_secs(5);
+/// The pause after a failed read from a UDP socket.
+const READ_ERROR_PAUSE: Duration = Duration::from_millis(10);
 
 /// A connection to a relay. Share it in an `Arc`. Dropping it stops it, and what is still queued is lost:
 /// [`close`](Self::close) sends that first.
@@ -199,7 +209,9 @@ enum Caller {
 impl Wake for Waiters {
     fn wake(self: Arc<Self>) {
         let wakers = std::mem::take(&mut *self.0.lock());
-        wakers.into_iter().flatten().for_each(Waker::wake);
+        for waker in wakers.into_iter().flatten() {
+            waker.wake();
+        }
     }
 }
 

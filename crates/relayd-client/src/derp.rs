@@ -5,14 +5,11 @@ use std::convert::Infallible;
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
-use relayd_common::limits::client::{
-    BACKLOG_AGE, RECEIVE_WAIT, REDIAL, RESTART, RESTART_REDIAL, SEND_QUEUE, SERVER_PING, SERVER_SILENCE,
-    WRITE_BYTES,
-};
-use relayd_common::limits::derp::HEALTH_TEXT_BYTES;
+use relayd_common::limits::client::SEND_QUEUE;
 use relayd_dial::{Backoff, Dialer, FrameReader, Step, Transport, Welcome};
-use relayd_wire::derp::{PING_LEN, kind, put_frame, split_key};
+use relayd_wire::derp::{HEALTH_TEXT_BYTES, PING_LEN, kind, put_frame, split_key};
 use relayd_wire::key::SecretKey;
 use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::sync::{mpsc, oneshot};
@@ -20,6 +17,23 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
 
 use crate::shared::{Loss, Shared};
 use crate::{Error, NodeKey};
+
+/// How long a datagram from DERP waits for room in the receive queue.
+const RECEIVE_WAIT: Duration = Duration::from_millis(100);
+/// How long a datagram may wait for a login.
+const BACKLOG_AGE: Duration = Duration::from_secs(5);
+/// The size from which a write to the server takes no further datagrams.
+const WRITE_BYTES: usize = 64 << 10;
+/// The first and the longest pause before the server is dialled again.
+const REDIAL: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(15)];
+/// How long after losing the relay a client expects it back, as from a restart.
+const RESTART: Duration = Duration::from_secs(10);
+/// The pause between dials while the relay restarts and its port is closed.
+const RESTART_REDIAL: Duration = Duration::from_millis(100);
+/// Between pings to the server.
+const SERVER_PING: Duration = Duration::from_secs(10);
+/// How long the server may send nothing, or take over one write.
+const SERVER_SILENCE: Duration = Duration::from_secs(25);
 
 pub(crate) type FirstLogin = oneshot::Sender<Result<(), Error>>;
 /// Frames that wait for a login, and since when.

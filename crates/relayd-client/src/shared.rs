@@ -3,9 +3,9 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use relayd_common::limits::client::{SOCKET_BYTES, TICK};
 use relayd_common::{Moment, Reason, Tally, reasons};
 use relayd_wire::derp::{HEADER_LEN, kind, put_frame};
 use relayd_wire::key::{KEY_LEN, NodeKey};
@@ -15,6 +15,11 @@ use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep};
 
 use crate::paths::{Output, Paths};
+
+/// What each UDP socket asks of the kernel, in each direction.
+const SOCKET_BYTES: usize = 2 << 20;
+/// Between looks at the timers, while there is a peer.
+pub(crate) const TICK: Duration = Duration::from_millis(50);
 
 reasons! {
     /// Why the client dropped a datagram.

@@ -1,11 +1,60 @@
 //! Divides what the host allows among the relay's parts.
 
 use crate::limits::derp::{PENDING_CONNECTIONS, QUEUE_BUDGET_BYTES};
-use crate::limits::memory::*;
+use crate::limits::memory::{DESCRIPTOR_RESERVE, MEMORY_PER_SHARD_BYTES};
 use crate::limits::metering::USAGE_ROWS_IN_MEMORY;
-use crate::limits::shard::POOL_BYTES;
-use crate::limits::udp::{RELAY_SOCKET_BYTES, SOCKET_BYTES_RANGE};
+use crate::limits::udp::SOCKET_BYTES_RANGE;
 use crate::limits::{admin, certificate};
+
+/// Set aside for the program, its threads, netmaps and lists of keys.
+const BASE_BYTES: usize = 8 << 20;
+/// Set aside for each shard: its inbox, its scratch and its free buffers.
+const SHARD_BYTES: usize = 4 << 20;
+/// Parts in the whole.
+const PARTS: usize = 32;
+/// Parts for logged-in clients.
+const CLIENT_PARTS: usize = 14;
+/// Parts for packets that are queued, half read or half written.
+const QUEUE_PARTS: usize = 5;
+/// Parts for kernel TCP buffers above their floor.
+const TCP_PARTS: usize = 3;
+/// Parts for connections that have not logged in. A quarter of it is for those with large buffers.
+const PENDING_PARTS: usize = 3;
+/// Parts for the buffers of UDP sockets.
+const UDP_SOCKET_PARTS: usize = 3;
+/// Parts for the tables of endpoints, hub links and forwarded clients.
+const UDP_SESSION_PARTS: usize = 1;
+/// Parts for who has sent to whom.
+const PEER_PARTS: usize = 2;
+/// Parts for the admin listener. Half of it is for large answers.
+const ADMIN_PARTS: usize = 1;
+/// A shard's free buffers of one size take at most the memory divided by this and by the number of shards.
+const POOL_SHARE: usize = 512;
+/// An idle client: its task, its socket in the kernel, and its rows in the ledger and in an admin answer.
+const CLIENT_BYTES: usize = 8 << 10;
+/// What TLS adds to that.
+const CLIENT_TLS_BYTES: usize = 4 << 10;
+/// One tenant, or one address of strangers, leaves one seat or endpoint free for each so many that it holds.
+const LEFT_TO_OTHERS: usize = 16;
+/// A connection that has not logged in, with its handshake, its buffers and the kernel's part.
+const PENDING_CONNECTION_BYTES: usize = 48 << 10;
+/// A pending connection's own buffers. More comes from a share that all of them draw on.
+pub const PENDING_BUFFER_BYTES: usize = 16 << 10;
+/// The share for the buffers of large logins, however much memory there is.
+const LOGIN_BUDGET_BYTES: usize = 32 << 20;
+/// An admin connection, with a small answer and the kernel's part.
+const ADMIN_CONNECTION_BYTES: usize = 160 << 10;
+/// An endpoint, a hub link and a forwarded client together.
+const UDP_SESSION_BYTES: usize = 4 << 10;
+/// relayd sizes TCP buffers itself if it may use less than the machine's memory divided by this. Otherwise
+/// `net.ipv4.tcp_mem`, about a tenth of the machine, fits the budget.
+const CONFINED: usize = 3;
+/// The kernel's buffer that a connection then always has, in each direction.
+pub const TCP_FLOOR_BYTES: usize = 8 << 10;
+/// Free buffers of each size that a busy shard keeps, in bytes. All shards share twice as much again.
+pub(crate) const POOL_BYTES: usize = 1 << 20;
+/// What each peer-relay socket asks of the kernel, in each direction.
+const RELAY_SOCKET_BYTES: usize = 8 << 20;
 
 /// What the host allows. `usize::MAX` stands for no known limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -16,10 +16,10 @@ pub mod text;
 mod tls_mode;
 
 pub use bucket::{Bucket, Rate};
-pub use budget::{Budget, Resources, leaves_room};
+pub use budget::{Budget, PENDING_BUFFER_BYTES, Resources, TCP_FLOOR_BYTES, leaves_room};
 pub use counter::{Counter, Reason, Tally, Volume};
 pub use moment::Moment;
 pub use path::{UdpPath, is_private, network};
-pub use pool::{Pool, Reserve};
+pub use pool::{BUFFER_SIZES, Pool, READ_BYTES, Reserve, WRITE_BUFFERS, WRITE_BYTES};
 pub use share::{Charge, Share};
 pub use tls_mode::TlsMode;

@@ -3,6 +3,13 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 
+/// The largest datagram, or train of them, that the kernel delivers.
+pub const TRAIN_BYTES: usize = 64 << 10;
+/// Messages in one receive call while they are small.
+pub const RECEIVE_MESSAGES: usize = 64;
+/// Bytes in one segmented send: the largest UDP payload over IPv4.
+pub const SEND_BYTES: usize = 65_507;
+
 /// The datagram with which Tailscale ends a train of equal ones, in `coalesceMessages`. It travels with its train.
 /// relayd adds none of its own, because it has crashed a network card's firmware.
 pub const TRAIN_TAIL: &[u8] = &[0x07];

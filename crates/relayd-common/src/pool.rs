@@ -2,7 +2,16 @@ use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
 
-use crate::limits::shard::{BUFFER_SIZES, POOL_BYTES};
+use crate::budget::POOL_BYTES;
+
+/// What one connection may read in a turn.
+pub const READ_BYTES: usize = 64 << 10;
+/// Plaintext in one write.
+pub const WRITE_BYTES: usize = 96 << 10;
+/// Buffers in one write.
+pub const WRITE_BUFFERS: usize = 64;
+/// Buffer sizes: one packet, one TLS record, and one write with its TLS overhead.
+pub const BUFFER_SIZES: [usize; 3] = [(2 << 10), (16 << 10), WRITE_BYTES + (4 << 10)];
 
 /// Free buffers that shards pass to each other. One-way traffic between two shards would otherwise
 /// make one allocate and the other free without end.
@@ -70,7 +79,9 @@ impl Pool {
     /// Frees every buffer, the reserve's too.
     pub fn release(&mut self) {
         self.free = Default::default();
-        self.reserve.free.iter().for_each(|class| while class.pop().is_some() {});
+        for class in self.reserve.free.iter() {
+            while class.pop().is_some() {}
+        }
     }
 
     /// Makes room for `more` bytes in `buffer`, trading it for a larger one if need be.

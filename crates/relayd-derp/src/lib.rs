@@ -16,8 +16,10 @@ mod websocket;
 
 pub use mesh::{Marked, Watcher};
 pub use parcel::{Command, Lane, Outbox, PacketCount, Parcel};
-pub use queue::{Backlog, Burst, Holds, QueueMemory, SendQueue};
+pub use queue::{
+    Backlog, Burst, Holds, LIGHT_FLOW_BYTES, MIN_BURST_BYTES, QueueMemory, SendQueue, UNSENT_BYTES,
+};
 pub use reasons::{Close, Counters, Discard, Discards};
 pub use sender::{Decoder, Sender, Turn};
-pub use wakeups::{Affinity, Moderation, Move, Wakeup};
+pub use wakeups::{Affinity, MOVE_WINDOW, Moderation, Move, Wakeup};
 pub use websocket::WebSocket;

@@ -1,13 +1,15 @@
 //! The three frames of a login, and the one that explains a refusal.
 
-use relayd_common::limits::derp::{CLIENT_INFO_BYTES, HEALTH_TEXT_BYTES};
 use relayd_wire::derp::{
-    ClientInfo, HEADER_LEN, Header, MAGIC, PROTOCOL_VERSION, ServerInfo, kind, open_info, put_frame,
-    seal_info, split_key,
+    ClientInfo, HEADER_LEN, HEALTH_TEXT_BYTES, Header, MAGIC, PROTOCOL_VERSION, ServerInfo, kind, open_info,
+    put_frame, seal_info, split_key,
 };
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey, SharedKey};
 
 use crate::Close;
+
+/// The client-info frame.
+const CLIENT_INFO_BYTES: usize = 256 << 10;
 
 /// The frame with which the server opens: derpserver's `sendServerKey`.
 pub fn put_greeting(out: &mut Vec<u8>, server: &NodeKey) {

@@ -4,10 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 use std::hash::BuildHasher;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
-use relayd_common::limits::mesh::{
-    NOTED_FOR, NOTED_PAIRS, PRESENCE_BATCH, REMOTE_DISCO_BUCKETS, REMOTE_KEYS, WATCHER_BACKLOG,
-};
+use relayd_common::limits::mesh::REMOTE_KEYS;
 use relayd_common::sync::Mutex;
 use relayd_common::{Bucket, Moment};
 use relayd_sessions::{Account, Route, Table};
@@ -15,6 +14,17 @@ use relayd_wire::derp::{Gone, kind, put_frame};
 use relayd_wire::key::NodeKey;
 
 use crate::Outbox;
+
+/// Changes that one watcher may fall behind by before it is closed.
+const WATCHER_BACKLOG: usize = 1 << 20;
+/// Changes in one write to a watcher.
+const PRESENCE_BATCH: usize = 256;
+/// Pairs of keys that a peer's connection remembers having noted for peer-gone frames.
+const NOTED_PAIRS: usize = 1024;
+/// How long it remembers one.
+const NOTED_FOR: Duration = Duration::from_secs(1);
+/// Disco rates that the senders behind one peer are hashed into.
+const REMOTE_DISCO_BUCKETS: usize = 256;
 
 #[derive(Debug, Default)]
 pub(crate) struct MeshState {
@@ -43,7 +53,9 @@ impl MeshState {
     }
 
     pub fn forget_all(&mut self, uplink: Route, table: &Table, outbox: &mut Outbox) {
-        self.remote.drain().for_each(|(_, account)| outbox.announce_gone(&account, uplink, table));
+        for (_, account) in self.remote.drain() {
+            outbox.announce_gone(&account, uplink, table);
+        }
     }
 
     /// A remote sender's pseudo-route in the queues, and its disco rate.

@@ -1,5 +1,4 @@
-use relayd_common::Pool;
-use relayd_common::limits::shard::BUFFER_SIZES;
+use relayd_common::{BUFFER_SIZES, Pool};
 use relayd_sessions::{Account, Route, Table};
 use relayd_wire::derp::{Gone, frame_len, kind, put_frame};
 use relayd_wire::key::NodeKey;

@@ -5,20 +5,27 @@
 
 use std::sync::Arc;
 
-use relayd_common::limits::derp::{
-    DISCO_PACKET_BYTES, DISCO_RATE, NOT_HERE_RATE, PING_BYTES, UNKNOWN_FRAME_BYTES,
-};
-use relayd_common::limits::mesh::PRESENCE_FRAME_BYTES;
-use relayd_common::{Bucket, Moment, Pool};
+use relayd_common::{Bucket, Moment, Pool, Rate};
 use relayd_sessions::{Connection, Destinations, Route, Table};
 use relayd_wire::derp::{
     Gone, HEADER_LEN, Header, MAX_PACKET_LEN, PING_LEN, frame_len, kind, put_frame, split_key,
 };
-use relayd_wire::disco::looks_like_disco;
+use relayd_wire::disco::{DISCO_PACKET_BYTES, looks_like_disco};
 use relayd_wire::key::{KEY_LEN, NodeKey};
 
 use crate::mesh::MeshState;
 use crate::{Close, Command, Counters, Discard, Lane, Outbox, PacketCount};
+
+/// A frame of an unknown kind, which is skipped without being stored.
+const UNKNOWN_FRAME_BYTES: usize = 10 << 20;
+/// The body of a ping.
+const PING_BYTES: usize = 1000;
+/// "Not here" answers to one connection.
+const NOT_HERE_RATE: Rate = Rate::new(1, 3);
+/// Packets from one connection that may use the disco lane. Further ones wait with the data.
+const DISCO_RATE: Rate = Rate::new(50, 100);
+/// The body of a presence frame. Today's have at most 51 bytes.
+const PRESENCE_FRAME_BYTES: usize = 1024;
 
 /// What a shard lends a sender while it handles one read.
 pub struct Turn<'a> {

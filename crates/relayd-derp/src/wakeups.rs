@@ -3,10 +3,29 @@
 use std::time::Duration;
 
 use relayd_common::Moment;
-use relayd_common::limits::wakeups::{
-    BUSY_WAKEUPS, EASY_LOAD, FULL_BATCH, GOOD_BATCH, IDLE_PAUSES, MOVE_HOLD, MOVE_RATE, MOVE_WINDOW,
-    NATURAL_BATCH, PAUSE_BACKOFF, SLEEP_OVERSHOOT,
-};
+
+/// What the kernel may add to a sleep. A pause is shorter by this much, so that it ends within the delay.
+const SLEEP_OVERSHOOT: Duration = Duration::from_micros(100);
+/// Wake-ups in close succession, each for a packet that answered none, before a shard begins to pause.
+const BUSY_WAKEUPS: u32 = 4;
+/// Packets in one wake-up from which a shard that is not pausing has no need to.
+const NATURAL_BATCH: u32 = 8;
+/// Packets that are worth a wake-up. Pauses that gather more shrink towards half of the delay.
+const GOOD_BATCH: u32 = 10;
+/// Packets that one pause should gather at most. More make the next pause shorter.
+const FULL_BATCH: u32 = 64;
+/// Pauses in a row that gathered too little, after which a shard stops pausing.
+const IDLE_PAUSES: u32 = 2;
+/// How long a shard does not pause after pauses that never gathered anything.
+const PAUSE_BACKOFF: Duration = Duration::from_millis(100);
+/// The least time over which a connection's traffic is judged.
+pub const MOVE_WINDOW: Duration = Duration::from_millis(250);
+/// Packets a second that a connection must send to be worth moving.
+const MOVE_RATE: u64 = 100;
+/// How long a connection stays after its first move. Each further move doubles that.
+const MOVE_HOLD: Duration = Duration::from_secs(30);
+/// Packets a second, in and out, that one shard takes with ease. Above it a move must even the load, and above twice that a shard gives connections away.
+const EASY_LOAD: u64 = 100_000;
 
 /// What a shard has read between waking and running out of work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

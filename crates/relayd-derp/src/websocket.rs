@@ -6,11 +6,15 @@
 use std::io::Cursor;
 
 use relayd_common::Pool;
-use relayd_common::limits::front_door::{WEBSOCKET_CHUNK_BYTES, WEBSOCKET_MESSAGE_BYTES};
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{CloseCode, Control, Data, OpCode};
 
 use crate::Close;
+
+/// A WebSocket message from a client. The largest DERP packet fits twice.
+const WEBSOCKET_MESSAGE_BYTES: usize = 128 << 10;
+/// A message to a client. With its header it fills one TLS record, and Tailscale's client takes at most 32 KiB.
+const WEBSOCKET_CHUNK_BYTES: usize = (16 << 10) - 4;
 
 /// The longest frame header and control payload, by RFC 6455.
 const HEADER_BYTES: usize = 14;
@@ -53,7 +57,9 @@ impl WebSocket {
             let payload = &mut space[..piece.len()];
             payload.copy_from_slice(piece);
             for word in payload.chunks_mut(4) {
-                word.iter_mut().zip(frame.mask).for_each(|(byte, mask)| *byte ^= mask);
+                for (byte, mask) in word.iter_mut().zip(frame.mask) {
+                    *byte ^= mask;
+                }
             }
             frame.mask.rotate_left(piece.len() % 4);
             frame.left -= piece.len();

@@ -1,7 +1,6 @@
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use relayd_common::limits::dial::READ_BYTES;
 use relayd_wire::derp::ClientInfo;
 use relayd_wire::key::SecretKey;
 use rustls::pki_types::ServerName;
@@ -12,6 +11,7 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 use x509_parser::parse_x509_certificate;
 
+use crate::frames::READ_BYTES;
 use crate::head::{Fault, exchange};
 use crate::{Error, HttpProxy, Pin, ServerUrl, Step, Trust, Welcome, connect_tcp, explain_tls, login};
 

@@ -1,8 +1,12 @@
 use std::io;
 
-use relayd_common::limits::dial::{FRAME_BYTES, READ_BYTES};
 use relayd_wire::derp::{HEADER_LEN, Header};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+/// The body of a frame from the server. Tailscale's client has the same bound.
+const FRAME_BYTES: usize = 1 << 20;
+/// What one read asks for.
+pub(crate) const READ_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frame<'a> {

@@ -1,9 +1,13 @@
 //! An HTTP/1.1 upgrade or CONNECT, after which the caller keeps the stream.
 
-use relayd_common::limits::dial::{REPLY_HEAD_BYTES, REPLY_HEADERS};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 
 use crate::frames::send;
+
+/// The head of the reply to an upgrade.
+const REPLY_HEAD_BYTES: usize = 16 << 10;
+/// Header lines in that reply.
+const REPLY_HEADERS: usize = 100;
 
 pub(crate) enum Fault {
     Status(u16),

@@ -1,7 +1,8 @@
 use std::fmt::Display;
 
-use relayd_common::limits::derp::HEALTH_TEXT_BYTES;
-use relayd_wire::derp::{ClientInfo, MAGIC, ServerInfo, kind, open_info, put_frame, seal_info, split_key};
+use relayd_wire::derp::{
+    ClientInfo, HEALTH_TEXT_BYTES, MAGIC, ServerInfo, kind, open_info, put_frame, seal_info, split_key,
+};
 use relayd_wire::key::{NodeKey, SecretKey};
 use tokio::io::{AsyncRead, AsyncWrite};
 

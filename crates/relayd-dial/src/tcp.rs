@@ -3,14 +3,18 @@
 use std::fmt::Display;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::time::Duration;
 
-use relayd_common::limits::dial::{ADDRESS_ATTEMPT, STEP};
+use relayd_common::limits::dial::STEP;
 use relayd_common::shortage::{self, is_shortage};
 use tokio::net::TcpStream;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::{Error, Step};
+
+/// How long one of a name's addresses is tried while another is waiting.
+const ADDRESS_ATTEMPT: Duration = Duration::from_secs(2);
 
 pub(crate) async fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>, Error> {
     if let Ok(ip) = host.parse() {

@@ -1,10 +1,10 @@
 //! The two handles: [`Forwarding`], which any thread may use, and the [`Keeper`], which makes every system call.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use aya::maps::{MapData, RingBuf};
 use parking_lot::Mutex;
-use relayd_common::limits::kernel::{NETWORK_CHECK, POLL, POLL_LIMITED};
 use relayd_common::offload::{Gso, LiveOffloads};
 use relayd_common::{Moment, Reason, Volume};
 use relayd_sessions::metering::Limiter;
@@ -17,8 +17,13 @@ use tokio::time::{Instant, sleep, sleep_until};
 use crate::error::Error;
 use crate::interfaces::Interfaces;
 use crate::maps::Maps;
-use crate::mirror::{Edit, Mirror};
+use crate::mirror::{Edit, Mirror, POLL_LIMITED};
 use crate::program::{self, Loaded, is_linux, may_load};
+
+/// How often the counts of the flows that carry something are read.
+const POLL: Duration = Duration::from_secs(1);
+/// The least time between two looks at the host's interfaces.
+const NETWORK_CHECK: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Default)]
 pub struct Status {

@@ -5,8 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use relayd_common::limits::kernel::{ACTIVE, POLL_LIMITED};
 use relayd_common::offload::Gso;
 use relayd_common::{Moment, Reason, Volume};
 use relayd_sessions::metering::Limiter;
@@ -14,6 +14,11 @@ use relayd_sessions::{Flow, FlowKind, Leg};
 use slab::Slab;
 
 use crate::maps::{Key, Keys, Slots};
+
+/// How often the kernel's counts are read while a rate or a quota is set.
+pub(crate) const POLL_LIMITED: Duration = Duration::from_millis(20);
+/// How long after the kernel last forwarded for it a side has a part of its payer's allowance.
+const ACTIVE: Duration = Duration::from_secs(2);
 
 /// What the maps still lack, by slot.
 pub(crate) enum Edit {

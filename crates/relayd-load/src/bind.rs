@@ -2,16 +2,21 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use relayd_common::limits::load::{BIND_ATTEMPTS, BIND_REPLY, SOCKET_BYTES};
-use relayd_common::limits::udp::HANDSHAKE_BYTES;
 use relayd_runtime::udp::{SocketOptions, bind_group};
 use relayd_wire::disco::{CHALLENGE_LEN, Handshake, Step};
 use relayd_wire::geneve::{HEADER_LEN, Header, PROTOCOL_WIREGUARD};
 use relayd_wire::key::{DiscoKey, SecretKey, SharedKey};
 
 use crate::Error;
+
+/// Tries at binding a peer-relay endpoint.
+const BIND_ATTEMPTS: usize = 20;
+/// How long one try waits for each reply.
+const BIND_REPLY: Duration = Duration::from_millis(500);
+/// What each UDP socket asks of the kernel, in each direction.
+pub const SOCKET_BYTES: usize = 4 << 20;
 
 /// An endpoint that a peer relay has allocated.
 #[derive(Clone, Copy, Debug)]
@@ -112,7 +117,7 @@ impl Side {
 
     /// Skips the replies to earlier attempts.
     fn wait_for<T>(&self, accept: impl Fn(&[u8]) -> Option<T>) -> io::Result<T> {
-        let mut buffer = [0; HANDSHAKE_BYTES];
+        let mut buffer = [0; 1024];
         let started = Instant::now();
         while started.elapsed() < BIND_REPLY {
             match self.socket.recv(&mut buffer).map(|length| accept(&buffer[..length])) {

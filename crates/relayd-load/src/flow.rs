@@ -7,13 +7,18 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
-use relayd_common::limits::load::{DRAIN, MAX_DURATION, WINDOW_STALL};
+use relayd_common::limits::load::MAX_DURATION;
 use tokio::sync::Notify;
 use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::Report;
 use crate::payload::{Payloads, STAMP_LEN, Stamp};
+
+/// How long packets may still arrive after the last is sent. Later ones count as lost.
+pub(crate) const DRAIN: Duration = Duration::from_secs(2);
+/// How long a full window waits with nothing arriving, before its packets are taken for lost.
+const WINDOW_STALL: Duration = Duration::from_millis(250);
 
 /// The sending client.
 pub(crate) trait SendHalf {

@@ -15,7 +15,7 @@ mod storm;
 mod udp;
 mod workload;
 
-pub use bind::{Allocation, PeerPair};
+pub use bind::{Allocation, PeerPair, SOCKET_BYTES};
 pub use error::Error;
 pub use load::{Load, Receivers};
 pub use report::{Delays, Report};

@@ -2,8 +2,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use relayd_common::limits::load::{CONNECT, DRAIN, PROBE_INTERVAL};
-use relayd_common::limits::udp::SEND_BYTES;
+use relayd_common::offload::SEND_BYTES;
 use relayd_dial::Dialer;
 use relayd_runtime::host::raise_file_limit;
 use relayd_wire::derp::MAX_PACKET_LEN;
@@ -14,10 +13,15 @@ use tokio::sync::oneshot;
 use tokio::task::{JoinSet, LocalSet};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::derp::Client;
-use crate::flow::{Pairing, ReceiveHalf, Schedule, SendHalf, Totals};
+use crate::derp::{self, Client};
+use crate::flow::{DRAIN, Pairing, ReceiveHalf, Schedule, SendHalf, Totals};
 use crate::payload::STAMP_LEN;
-use crate::{Allocation, Datagrams, Delays, Error, Pace, PeerPair, Report, Workload, derp, udp};
+use crate::{Allocation, Datagrams, Delays, Error, Pace, PeerPair, Report, Workload, udp};
+
+/// How long all the clients of one run may take to connect.
+const CONNECT: Duration = Duration::from_secs(60);
+/// Between the packets of the latency probe.
+const PROBE_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Clients that are connected and ready to send a workload.
 pub struct Load {
@@ -181,7 +185,7 @@ async fn drive(
         tokio::select! {
             () = &mut stop, if !flows.is_empty() => {
                 duration = duration.min(start.elapsed());
-                flows.drain(..).for_each(|flow| flow.stop());
+                for flow in flows.drain(..) { flow.stop(); }
             }
             Some(failure) = endless.join_next() => failure??,
             sender = timeout_at(start + duration + DRAIN, senders.join_next()) => match sender {

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::UdpSocket;
 
-use relayd_common::limits::udp::TRAIN_BYTES;
+use relayd_common::offload::TRAIN_BYTES;
 use relayd_common::{Tally, UdpPath, Volume};
 use relayd_runtime::Driver;
 use relayd_runtime::udp::{BatchSocket, IoDrop, Receiver, Sender};
@@ -87,7 +87,9 @@ impl SendHalf for Sending {
         let mut segment = HEADER_LEN;
         for (head, body) in packets {
             segment = HEADER_LEN + head.len() + body.len();
-            [&self.header[..], &head, body].into_iter().for_each(|part| self.burst.extend_from_slice(part));
+            for part in [&self.header[..], &head, body] {
+                self.burst.extend_from_slice(part);
+            }
         }
         match &mut self.socket {
             SendSocket::Single(socket) => {

@@ -1,9 +1,14 @@
 use std::time::Duration;
 
-use relayd_common::limits::load::{MAX_BURST, MAX_DURATION, MAX_PAIRS};
+use relayd_common::limits::load::MAX_DURATION;
 
 use crate::Error;
 use crate::payload::STAMP_LEN;
+
+/// Pairs of clients in one run.
+const MAX_PAIRS: usize = 10_000;
+/// Packets in one write.
+const MAX_BURST: usize = 64;
 
 /// What to send. In each pair one client sends and the other receives.
 #[derive(Clone, Copy, Debug)]

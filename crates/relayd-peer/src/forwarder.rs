@@ -2,9 +2,10 @@
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
-use relayd_common::limits::udp::{MAX_ENDPOINTS, ROUTE_SWEEP};
+use relayd_common::limits::udp::MAX_ENDPOINTS;
 use relayd_common::offload::TRAIN_TAIL;
 use relayd_common::{Moment, UdpPath};
 use relayd_sessions::metering::{Limiter, Refusal};
@@ -13,6 +14,9 @@ use relayd_wire::disco::looks_like_disco;
 use relayd_wire::geneve::{HEADER_LEN, Header};
 
 use crate::{Binder, PeerDrop, Verdict};
+
+/// How often a busy shard lets go of the endpoints that have ended.
+const ROUTE_SWEEP: Duration = Duration::from_secs(10);
 
 /// Forwards from its own copy of each endpoint's paths, so that data takes no lock.
 pub struct Forwarder<'a> {

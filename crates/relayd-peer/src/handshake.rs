@@ -1,17 +1,22 @@
 //! The server's half of the three-way bind.
 
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use blake2::Blake2sMac256;
 use blake2::digest::{KeyInit, Mac};
 use parking_lot::Mutex;
-use relayd_common::limits::udp::{HANDSHAKE_BYTES, SECRET_ROTATION};
 use relayd_common::{Moment, UdpPath};
 use relayd_sessions::Endpoint;
 use relayd_wire::disco::{self, CHALLENGE_LEN, Handshake, Step};
 use relayd_wire::geneve::{Header, PROTOCOL_DISCO};
 use relayd_wire::key::{DiscoKey, SecretKey};
 use subtle::ConstantTimeEq;
+
+/// How often the secret behind challenges changes. The previous one still verifies.
+const SECRET_ROTATION: Duration = Duration::from_secs(2 * 60);
+/// The largest handshake datagram that is opened. Today's have 160 bytes.
+const HANDSHAKE_BYTES: usize = 1 << 10;
 
 /// The keys that all shards of one peer relay share.
 pub struct Binder {

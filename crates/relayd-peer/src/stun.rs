@@ -4,9 +4,12 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, SocketAddr};
 
 use parking_lot::Mutex;
-use relayd_common::limits::udp::{STUN_BUCKETS, STUN_REPLIES};
+use relayd_common::limits::udp::STUN_REPLIES;
 use relayd_common::{Bucket, Moment};
 use relayd_wire::stun::{BindingRequest, ParseError};
+
+/// Buckets that all STUN clients are hashed into.
+const STUN_BUCKETS: usize = 8192;
 
 relayd_common::reasons! {
     /// Why a datagram on the STUN port got no reply.

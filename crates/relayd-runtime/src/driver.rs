@@ -4,7 +4,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use relayd_common::Moment;
-use relayd_common::limits::shard::TURNS_PER_SUBMISSION;
+
+/// Submissions that a ring holds before it must enter the kernel.
+const RING_SUBMISSIONS: u32 = 256;
+/// Completions that a ring holds. The kernel keeps any more on a slower list.
+const RING_COMPLETIONS: u32 = 8192;
+/// Reads on a shard that never rests, after which its tasks stop so that the ring is submitted.
+const TURNS_PER_SUBMISSION: u32 = 128;
 
 thread_local! {
     /// Turns on this shard since its ring was last seen to be submitted.
@@ -119,8 +125,6 @@ impl Runtime {
 /// The `tuned` flags need Linux 6.0. They spare the thread an interrupt for each completion.
 #[cfg(uring)]
 fn uring_runtime(tuned: bool) -> io::Result<tokio_uring::Runtime> {
-    use relayd_common::limits::shard::{RING_COMPLETIONS, RING_SUBMISSIONS};
-
     let mut ring = tokio_uring::uring_builder();
     ring.setup_cqsize(RING_COMPLETIONS);
     if tuned {

@@ -5,9 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use relayd_common::limits::front_door::HANDSHAKE_READ_BYTES;
-use relayd_common::limits::memory::PENDING_BUFFER_BYTES;
-use relayd_common::{Charge, Share, TlsMode};
+use relayd_common::{Charge, PENDING_BUFFER_BYTES, Share, TlsMode};
 use rustls::{ClientConfig, ServerConfig};
 use socket2::{SockRef, Socket};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
@@ -16,6 +14,9 @@ use tokio::net::{TcpStream, UnixStream};
 use crate::ktls::{KernelTls, Keys};
 use crate::ktls_sys;
 use crate::tls::Tls;
+
+/// One read before a login.
+const HANDSHAKE_READ_BYTES: usize = 4096;
 
 /// A connection at the front door, with or without TLS, in a form that a shard can take over.
 /// Reading drives the TLS handshake.

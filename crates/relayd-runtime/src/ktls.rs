@@ -3,9 +3,9 @@
 use std::io;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use ktls::{CompatibleCiphers, CryptoInfo};
-use relayd_common::limits::ktls::PROBE;
 use rustls::crypto::aws_lc_rs::cipher_suite::TLS13_AES_256_GCM_SHA384;
 use rustls::kernel::KernelConnection;
 use rustls::server::ServerConnectionData;
@@ -13,6 +13,9 @@ use rustls::{ConnectionTrafficSecrets, SupportedCipherSuite};
 
 use crate::ktls_sys::{self, Direction};
 use crate::tls::{Tls, invalid};
+
+/// Asking the kernel, at start, which ciphers it has.
+const PROBE: Duration = Duration::from_secs(10);
 
 /// The kernel's TLS, as a probe found it.
 pub struct KernelTls {

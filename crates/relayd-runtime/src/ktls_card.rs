@@ -33,7 +33,9 @@ fn active_features(interface: &str) -> io::Result<Vec<String>> {
         // SAFETY: zeros are an empty name and a null pointer.
         let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
         let name = request.ifr_name.iter_mut().take(libc::IFNAMSIZ - 1);
-        name.zip(interface.bytes()).for_each(|(slot, byte)| *slot = byte as _);
+        for (slot, byte) in name.zip(interface.bytes()) {
+            *slot = byte as _;
+        }
         request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
         // SAFETY: each caller below leaves room for the whole answer. A kernel's number of features is fixed.
         checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) } as isize)?;

@@ -8,14 +8,18 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::task::{Context, Poll, ready};
 
-use relayd_common::limits::ktls::{CONTROL_RECORDS, WRITES_PER_COUNT};
-use relayd_common::limits::shard::READ_BYTES;
+use relayd_common::READ_BYTES;
 use tokio::io::unix::AsyncFd;
 
 use crate::ktls::Keys;
 use crate::ktls_sys::{Direction, receive, send_control};
 use crate::nonblocking::{Filled, poll_send, send_now, would_block};
 use crate::tls::invalid;
+
+/// Writes between two looks at the kernel's count of records.
+pub const WRITES_PER_COUNT: u16 = 1024;
+/// Records without data, such as key updates, in one turn of reading.
+const CONTROL_RECORDS: usize = 32;
 
 const ALERT: u8 = 21;
 const HANDSHAKE: u8 = 22;

@@ -23,5 +23,7 @@ pub use handshake::{Handover, HandshakeStream};
 pub use host::bind_socket;
 pub use ktls::KernelTls;
 pub use ktls_card::card_offloads_tls;
+pub use ktls_socket::WRITES_PER_COUNT;
+pub use socket::RING_WRITERS;
 pub use stream::{Buffers, Moving, ReadError, Reader, Received, Stream};
 pub use tcp_buffers::{hold_at_floor, start_at_floor};

@@ -5,7 +5,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::task::{Context, Poll, ready};
 
-use relayd_common::limits::shard::{READ_BYTES, WRITE_BUFFERS};
+use relayd_common::{READ_BYTES, WRITE_BUFFERS};
 use tokio::io::unix::AsyncFd;
 
 /// Bytes that were read into the shard's scratch, and how many: none at the end of the stream.

@@ -7,7 +7,6 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::task::{Context, Poll};
 
-use relayd_common::limits::shard::{RING_WRITE_BYTES, RING_WRITERS};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio_uring::buf::BoundedBuf;
@@ -15,6 +14,11 @@ use tokio_uring::buf::BoundedBuf;
 use crate::Driver;
 use crate::ktls_socket::KernelSocket;
 use crate::nonblocking::{Filled, poll_read, poll_send, send_now, would_block};
+
+/// The largest write that goes by the ring while its socket has room: one full-size packet.
+const RING_WRITE_BYTES: usize = 1600;
+/// Other connections that must be about to write, for a write to go by the ring.
+pub const RING_WRITERS: usize = 32;
 
 pub(crate) enum Socket {
     #[cfg(uring)]

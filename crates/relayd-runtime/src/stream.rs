@@ -5,14 +5,12 @@ use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use relayd_common::limits::derp::TLS_PARTIAL_BYTES;
-use relayd_common::limits::shard::READ_BYTES;
-use relayd_common::{Pool, Reserve, Share};
+use relayd_common::{Pool, READ_BYTES, Reserve, Share};
 
 use crate::ktls_socket::KernelSocket;
 use crate::socket::Socket;
 use crate::tcp_buffers::TcpBuffers;
-use crate::tls::Tls;
+use crate::tls::{TLS_PARTIAL_BYTES, Tls};
 use crate::{Driver, Handover};
 
 /// What the streams of one shard share. Every read lands in the same scratch, which stays in the CPU's cache.
@@ -78,7 +76,9 @@ pub struct Moving {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        self.tcp_buffers.iter().for_each(|buffers| buffers.borrow().release(self.socket.as_fd()));
+        if let Some(buffers) = &self.tcp_buffers {
+            buffers.borrow().release(self.socket.as_fd());
+        }
         if !self.has_moved {
             // The ring does not cancel a dropped operation, which would keep the socket open.
             self.socket.shutdown(Shutdown::Both);
@@ -151,7 +151,9 @@ impl Stream {
         let room = batch.iter().map(|plaintext| Tls::encrypted_len(plaintext.len())).sum();
         let mut records = buffers.ciphertext.borrow_mut().take_dirty(room);
         tls.borrow_mut().encrypt(batch.iter().map(Vec::as_slice), &mut records, 0)?;
-        batch.drain(..).for_each(|plaintext| pool.give(plaintext));
+        for plaintext in batch.drain(..) {
+            pool.give(plaintext);
+        }
         batch.push(records);
         Ok(())
     }
@@ -175,7 +177,9 @@ impl Stream {
             .iter()
             .take_while(|buffer| written.checked_sub(buffer.len()).map(|rest| written = rest).is_some())
             .count();
-        batch.drain(..whole).for_each(|buffer| pool.give(buffer));
+        for buffer in batch.drain(..whole) {
+            pool.give(buffer);
+        }
         if let Some(first) = batch.first_mut() {
             first.drain(..written);
         }

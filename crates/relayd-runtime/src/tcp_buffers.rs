@@ -9,13 +9,21 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use libc::{SO_BUF_LOCK, SO_RCVBUF, SO_RCVBUFFORCE, SO_SNDBUF, SO_SNDBUFFORCE, SOL_SOCKET, c_int};
-use relayd_common::limits::memory::{
-    TCP_AUTOTUNE_BYTES, TCP_FLOOR_BYTES, TCP_FRACTION, TCP_INITIAL_BYTES, TCP_KEPT_BYTES, TCP_STALL,
-};
-use relayd_common::{Charge, Share};
+use relayd_common::{Charge, Share, TCP_FLOOR_BYTES};
 use socket2::SockRef;
 
 use crate::host::check;
+
+/// One connection's buffers may take what is free of their share divided by this.
+const TCP_FRACTION: usize = 8;
+/// What a busy connection keeps in each direction, once it has it, however many newcomers want the share.
+const TCP_KEPT_BYTES: usize = 128 << 10;
+/// A connection that may take this much is left to the kernel's autotuning.
+const TCP_AUTOTUNE_BYTES: usize = 4 << 20;
+/// The buffers with which autotuning starts, as Linux's own.
+const TCP_INITIAL_BYTES: usize = 128 << 10;
+/// How long a client may accept no bytes while it holds part of a share that is nearly spent.
+const TCP_STALL: Duration = Duration::from_secs(2);
 
 /// `SOCK_SNDBUF_LOCK | SOCK_RCVBUF_LOCK`.
 const BOTH_LOCKED: usize = 3;

@@ -3,13 +3,17 @@
 use std::io;
 use std::sync::Arc;
 
-use relayd_common::limits::derp::{TLS_PARTIAL_BYTES, TLS_REPLY_BYTES};
 use rustls::client::UnbufferedClientConnection;
 use rustls::kernel::KernelConnection;
 use rustls::pki_types::ServerName;
 use rustls::server::{ServerConnectionData, UnbufferedServerConnection};
 use rustls::unbuffered::{ConnectionState, EncodeError, EncodeTlsData, EncryptError};
 use rustls::{ClientConfig, ExtractedSecrets, ServerConfig, SupportedCipherSuite};
+
+/// TLS bytes that wait for the rest of their record or handshake message.
+pub(crate) const TLS_PARTIAL_BYTES: usize = 80 << 10;
+/// TLS replies, such as key updates, that wait to be written.
+const TLS_REPLY_BYTES: usize = 64 << 10;
 
 /// The most that a record adds to its plaintext, and the most plaintext that it holds.
 const RECORD_OVERHEAD: usize = 29;

@@ -4,9 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use relayd_common::limits::admission::RECHECKED_ADDRESSES;
 use relayd_common::limits::derp::CONNECTIONS_PER_KEY;
-use relayd_common::limits::memory::ACCOUNT_BYTES;
 use relayd_common::sync::{AtomicU64, Mutex, RwLock};
 use relayd_common::{Charge, Reason, Volume};
 use relayd_wire::key::{KEY_LEN, NodeKey};
@@ -17,6 +15,11 @@ use crate::logins::Logins;
 use crate::metering::Meter;
 use crate::recipients::Recipients;
 use crate::{ConnectionOf, Journal, Pass, Protocol, Route, Who};
+
+/// Addresses of one key that one recheck asks about: those of all its connections, and as many that join meanwhile.
+const RECHECKED_ADDRESSES: usize = 128;
+/// A key's entry in the session table, which its peers may keep after it has left.
+const ACCOUNT_BYTES: usize = 512;
 
 /// One DERP connection of a key.
 pub type Connection = ConnectionOf<Account>;
@@ -64,7 +67,9 @@ struct State {
 impl State {
     fn close(&mut self, reason: impl Reason) -> Vec<Arc<Connection>> {
         self.logins.end_all(reason);
-        self.connections.iter().for_each(|connection| connection.request_close(reason));
+        for connection in &self.connections {
+            connection.request_close(reason);
+        }
         self.connections.clone()
     }
 }
@@ -310,7 +315,9 @@ impl Account {
         let connected = state.connections.last().map(|connection| connection.route);
         let route = state.internal.or(connected).or(state.uplinks.last().copied());
         self.route.store(Route::pack(route), Ordering::Release);
-        state.departed.iter_mut().for_each(|charge| charge.resize(route.map_or(ACCOUNT_BYTES, |_| 0)));
+        if let Some(charge) = &mut state.departed {
+            charge.resize(route.map_or(ACCOUNT_BYTES, |_| 0));
+        }
     }
 }
 

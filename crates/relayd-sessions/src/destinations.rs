@@ -1,11 +1,13 @@
 use std::sync::Arc;
 
 use relayd_common::Charge;
-use relayd_common::limits::derp::CACHED_DESTINATIONS;
-use relayd_common::limits::memory::FREE_PEER_BYTES;
 use relayd_wire::key::NodeKey;
 
+use crate::recipients::FREE_PEER_BYTES;
 use crate::{Account, Route, Table};
+
+/// Destinations that a connection remembers.
+const CACHED_DESTINATIONS: usize = 512;
 
 /// One set of a two-way set-associative cache, the newer entry first.
 type Set = [Option<Arc<Account>>; 2];
@@ -94,7 +96,9 @@ impl Destinations {
             return false;
         }
         let old = std::mem::replace(&mut self.sets, vec![Set::default(); sets]);
-        old.into_iter().flatten().flatten().for_each(|account| self.insert(account));
+        for account in old.into_iter().flatten().flatten() {
+            self.insert(account);
+        }
         true
     }
 
@@ -104,7 +108,9 @@ impl Destinations {
         let place = self.place(newcomer);
         let sets = if self.can_grow() { 0..self.sets.len() } else { place..place + 1 };
         for set in &mut self.sets[sets] {
-            set.iter_mut().for_each(|entry| drop(entry.take_if(|account| account.route().is_none())));
+            for entry in set.iter_mut() {
+                drop(entry.take_if(|account| account.route().is_none()));
+            }
             set.sort_by_key(Option::is_none);
         }
     }
@@ -117,7 +123,7 @@ impl Destinations {
 
 #[cfg(test)]
 mod tests {
-    use relayd_common::limits::derp::PEERS_TOLD_OF_LEAVING;
+    use crate::recipients::PEERS_TOLD_OF_LEAVING;
 
     use super::*;
 

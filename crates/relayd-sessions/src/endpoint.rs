@@ -166,7 +166,9 @@ impl Endpoint {
     #[cold]
     pub fn set_local(&self, side: usize, local: Option<IpAddr>) {
         let mut state = self.state.lock();
-        state.sides[side].path.iter_mut().for_each(|path| path.local = local);
+        if let Some(path) = &mut state.sides[side].path {
+            path.local = local;
+        }
         self.generation.fetch_add(1, Release);
         self.publish(&mut state);
     }

@@ -192,7 +192,9 @@ impl Flows {
     pub fn subscribe(&self, listener: Weak<dyn FlowListener>) {
         let Some(subscriber) = listener.upgrade() else { return };
         let mut registry = self.0.lock();
-        registry.by_id.values().for_each(|flow| subscriber.on_flow(FlowEvent::Opened(flow)));
+        for flow in registry.by_id.values() {
+            subscriber.on_flow(FlowEvent::Opened(flow));
+        }
         registry.listeners.push(listener);
     }
 }

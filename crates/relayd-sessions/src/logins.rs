@@ -167,11 +167,15 @@ impl<A> Logins<A> {
     }
 
     pub fn end_all(&mut self, reason: impl Reason) {
-        self.list.iter_mut().for_each(|login| drop(login.end(reason)));
+        for login in &mut self.list {
+            drop(login.end(reason));
+        }
     }
 
     pub fn drop_passes(&mut self) {
-        self.list.iter_mut().for_each(|login| login.pass = None);
+        for login in &mut self.list {
+            login.pass = None;
+        }
         self.settle();
     }
 

@@ -1,7 +1,10 @@
-use relayd_common::limits::derp::PEERS_TOLD_OF_LEAVING;
-use relayd_common::limits::memory::FREE_PEER_BYTES;
 use relayd_common::{Charge, Share};
 use relayd_wire::key::NodeKey;
+
+/// Peers that are told when a key leaves.
+pub(crate) const PEERS_TOLD_OF_LEAVING: usize = 4096;
+/// What a client may remember of its peers without a charge, in each of its two lists.
+pub(crate) const FREE_PEER_BYTES: usize = 256;
 
 /// The keys that have received from one key, and are told when it leaves. Without room in the budget a key is
 /// left out, and finds out by its own timers.
@@ -36,7 +39,9 @@ impl Recipients {
         self.keys.retain(is_known);
         if self.keys.len() * 2 < self.keys.capacity() {
             self.keys.shrink_to_fit();
-            self.charge.iter_mut().for_each(|charge| charge.resize(cost(self.keys.capacity())));
+            if let Some(charge) = &mut self.charge {
+                charge.resize(cost(self.keys.capacity()));
+            }
         }
     }
 

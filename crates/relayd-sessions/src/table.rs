@@ -100,7 +100,9 @@ impl Table {
     /// Marks every admission answer in flight as stale. Call it after the sources have changed, and then review
     /// every key that has a pass.
     pub fn void_answers(&self) {
-        self.accounts().iter().for_each(|account| account.with_logins(Logins::void_answers));
+        for account in self.accounts().iter() {
+            account.with_logins(Logins::void_answers);
+        }
     }
 
     /// Every DERP connection, and whether it is the one that receives for its key.

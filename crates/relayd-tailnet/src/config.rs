@@ -2,10 +2,15 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use relayd_common::limits::tailnet::{REPLY_BYTES, REQUEST};
 use relayd_dial::Trust;
 use relayd_dial::http_client::{HttpClient, Options, Via};
+
+use crate::noise::REPLY_BYTES;
+
+/// Connecting, and each request that does not wait for a person.
+pub(crate) const REQUEST: Duration = Duration::from_secs(30);
 
 pub const DEFAULT_CONTROL_URL: &str = "https://controlplane.tailscale.com";
 

@@ -10,17 +10,24 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use relayd_common::limits::tailnet::{
-    PIPE_BYTES, REPLY_BYTES, REQUEST, RETRY_AFTER_DEFAULT, RETRY_AFTER_MAX, WATCHDOG,
-};
 use relayd_dial::ServerUrl;
 use relayd_dial::http_client::HttpClient;
 use relayd_wire::key::{NodeKey, SecretKey};
 use serde_json::Value;
 use tokio::task::JoinSet;
 
+use crate::config::REQUEST;
 use crate::fault::Fault;
-use crate::noise::{self, CAPABILITY_VERSION, Handshake};
+use crate::noise::{self, CAPABILITY_VERSION, Handshake, REPLY_BYTES};
+
+/// Bytes that wait between Noise and HTTP/2, each way.
+const PIPE_BYTES: usize = 64 << 10;
+/// The wait for a whole frame. Control servers send a keep-alive about once a minute.
+pub(crate) const WATCHDOG: Duration = Duration::from_secs(120);
+/// The longest `Retry-After` that is obeyed. A longer one is cut to this.
+const RETRY_AFTER_MAX: Duration = Duration::from_secs(60 * 60);
+/// The longest wait after a 429 that names no time.
+const RETRY_AFTER_DEFAULT: Duration = Duration::from_secs(10);
 
 pub struct Server {
     pub url: ServerUrl,

@@ -3,8 +3,10 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use relayd_common::limits::tailnet::CAUSE_CHARS;
 use relayd_dial::http_client::HttpError;
+
+/// Characters of a fault's cause that reach the log.
+const CAUSE_CHARS: usize = 400;
 
 const REDACTED: &str = "[auth key]";
 const REJOIN: &str = "relayd has dropped its netmap and does not join again by itself. To join again, restart \

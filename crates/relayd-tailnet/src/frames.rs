@@ -5,12 +5,15 @@ use std::io::{self, BufReader, Read};
 use bytes::{Buf, Bytes};
 use http_body_util::BodyExt;
 use hyper::body::Body;
-use relayd_common::limits::tailnet::{FRAME_BYTES, FRAME_PIECES};
+use relayd_common::limits::tailnet::FRAME_BYTES;
 use tokio::sync::mpsc;
 
 use crate::fault::Fault;
 use crate::message::MapResponse;
 use crate::netmap::{Contents, Netmap};
+
+/// Pieces of a frame that wait for the parser.
+const FRAME_PIECES: usize = 8;
 
 pub struct Frames<B> {
     body: B,

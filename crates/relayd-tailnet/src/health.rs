@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use blake2::{Blake2s256, Digest};
-use relayd_common::limits::tailnet::HEALTH_MESSAGES;
 
 use crate::fault::one_line;
 use crate::message::{DisplayMessage, MapResponse};
+
+/// Health messages that are shown, in each of their two forms.
+const HEALTH_MESSAGES: usize = 16;
 
 /// The current messages of one netmap stream, escaped and cut to length.
 #[derive(Default)]

@@ -5,8 +5,10 @@ use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use blake2::{Blake2s256, Digest};
 use ciborium::Value;
-use relayd_common::limits::tailnet::SIGNATURE_DEPTH;
 use relayd_wire::key::{NodeKey, SecretKey};
+
+/// Tailnet lock signatures within one another. Clients read no more.
+const SIGNATURE_DEPTH: usize = 16;
 
 const ROTATION: u8 = 2;
 const CREDENTIAL: u8 = 3;

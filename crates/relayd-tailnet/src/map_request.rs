@@ -2,11 +2,11 @@
 
 use http::StatusCode;
 use hyper::body::Incoming;
-use relayd_common::limits::tailnet::{REQUEST, WATCHDOG};
 use relayd_wire::key::NodeKey;
 use serde_json::{Value, json};
 
-use crate::control::{Control, refusal, success};
+use crate::config::REQUEST;
+use crate::control::{Control, WATCHDOG, refusal, success};
 use crate::fault::{Fault, within};
 use crate::noise::CAPABILITY_VERSION;
 use crate::tailnet::Tailnet;

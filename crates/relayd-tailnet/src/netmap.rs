@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use relayd_common::limits::admission::MACHINE_TAGS;
-use relayd_common::limits::tailnet::{FILTERS, PEERS};
+use relayd_common::limits::tailnet::PEERS;
 use relayd_common::offload::{Gso, Offloads};
 use relayd_wire::key::{DiscoKey, NodeKey};
 use relayd_wire::machine::{Machine, cut};
@@ -15,6 +15,9 @@ use crate::go_json::List;
 use crate::grant::{DISABLED_ADVICE, FilterRule, GRANT_ADVICE, Grant};
 use crate::message::{Attribute, Expiry, MapResponse, Node, Patch};
 use crate::region::{DerpMap, Region};
+
+/// Named packet filters that hold a relay grant.
+const FILTERS: usize = 10_000;
 
 relayd_common::reasons! {
     /// Why a node may not allocate an endpoint.
@@ -130,7 +133,9 @@ impl Contents {
             self.peers.extend(response.peers_changed.items().map(entry));
             for patch in response.peers_changed_patch.items() {
                 let own = self.own.as_mut().filter(|own| own.id == patch.id);
-                own.into_iter().chain(self.peers.get_mut(&patch.id)).for_each(|member| member.patch(&patch));
+                for member in own.into_iter().chain(self.peers.get_mut(&patch.id)) {
+                    member.patch(&patch);
+                }
             }
         } else {
             self.peers = all;
@@ -142,7 +147,9 @@ impl Contents {
         if named.remove("*").is_some_and(|rules| rules.is_null()) {
             self.filters.clear();
         }
-        named.into_iter().for_each(|(name, rules)| self.set_filter(name, rules));
+        for (name, rules) in named {
+            self.set_filter(name, rules);
+        }
         if self.peers.len() > PEERS || self.filters.len() > FILTERS {
             return Err(format!("its netmap has over {PEERS} peers or over {FILTERS} packet filters"));
         }

@@ -7,10 +7,12 @@ use aws_lc_rs::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 use blake2::{Blake2s256, Digest};
 use noise_protocol::patterns::noise_ik;
 use noise_protocol::{Cipher, CipherState, DH, HandshakeState, Hash};
-use relayd_common::limits::tailnet::REPLY_BYTES;
 use relayd_wire::key::SecretKey;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, DuplexStream, split};
 use x25519_dalek::{PublicKey, StaticSecret};
+
+/// Any other reply, and the payload that may come before HTTP/2.
+pub(crate) const REPLY_BYTES: usize = 1 << 20;
 
 const INITIATION: u8 = 1;
 const RESPONSE: u8 = 2;

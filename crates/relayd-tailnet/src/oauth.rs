@@ -1,9 +1,9 @@
 //! Exchanges an OAuth client secret for an auth key, as `oauthkey.resolveAuthKey` does.
 
 use std::fmt::Display;
+use std::time::Duration;
 
 use http::StatusCode;
-use relayd_common::limits::tailnet::OAUTH_KEY_LIFETIME;
 use relayd_dial::ServerUrl;
 use relayd_dial::http_client::{HttpClient, Method, RequestBuilder, Url};
 use serde_json::{Value, json};
@@ -11,6 +11,9 @@ use serde_json::{Value, json};
 use crate::config::{self, Config};
 use crate::control::{self, status_text};
 use crate::fault::{Fault, Kind};
+
+/// How long an auth key lasts that was made with an OAuth client secret.
+const OAUTH_KEY_LIFETIME: Duration = Duration::from_secs(60 * 60);
 
 pub const PREFIX: &str = "tskey-client-";
 const TAILSCALE_API: &str = "https://api.tailscale.com";

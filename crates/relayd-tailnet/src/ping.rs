@@ -7,15 +7,19 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use relayd_common::limits::tailnet::{PING_BYTES, PINGS, REQUEST};
 use relayd_dial::http_client::Url;
 use tokio::task::JoinSet;
 use tracing::{Instrument, debug};
 
-use crate::config::{self, Config};
+use crate::config::{self, Config, REQUEST};
 use crate::control::{Control, Requests};
 use crate::fault::{Fault, within};
 use crate::message::PingRequest;
+
+/// Pings of the control server that are being answered at once.
+const PINGS: usize = 8;
+/// The URL and the payload of one of them.
+const PING_BYTES: usize = 64 << 10;
 
 /// Each answer has its own task, so that a slow one does not block the netmap stream.
 #[derive(Default)]

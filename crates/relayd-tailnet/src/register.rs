@@ -1,22 +1,27 @@
 //! Registering the node key, with an auth key or through a login link.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::StatusCode;
-use relayd_common::limits::tailnet::{BACKOFF_MIN, LOGIN, REQUEST};
 use relayd_wire::key::{NodeKey, SecretKey};
 use serde::Deserialize;
 use serde_json::json;
 use tracing::{debug, warn};
 
 use crate::auth_key::fingerprint;
+use crate::config::REQUEST;
 use crate::control::{Control, read_body, refusal, success};
 use crate::fault::{Fault, within};
 use crate::lock::Signature;
 use crate::noise::CAPABILITY_VERSION;
 use crate::report;
 use crate::tailnet::Tailnet;
+
+/// How long one login link is waited on before a new one is asked for.
+const LOGIN: Duration = Duration::from_secs(30 * 60);
+/// The first wait before a new attempt.
+pub(crate) const BACKOFF_MIN: Duration = Duration::from_millis(250);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]

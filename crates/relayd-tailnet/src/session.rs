@@ -6,22 +6,28 @@ use std::time::{Duration, SystemTime};
 
 use hyper::body::Incoming;
 use parking_lot::Mutex;
-use relayd_common::limits::tailnet::{BACKOFF_MAX, BACKOFF_MIN, EXPIRY_WARNING, REQUEST, WATCHDOG};
 use relayd_dial::Backoff;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{Instrument, warn};
 
 use crate::auth_key::fingerprint;
-use crate::control::Control;
+use crate::config::REQUEST;
+use crate::control::{Control, WATCHDOG};
 use crate::fault::{Fault, within};
 use crate::frames::Frames;
 use crate::grant::{DISABLED_ADVICE, GRANT_ADVICE};
 use crate::health::Health;
 use crate::netmap::{Contents, Member};
 use crate::ping::Pings;
+use crate::register::BACKOFF_MIN;
 use crate::report::Reporter;
 use crate::tailnet::{Tailnet, span};
+
+/// The longest wait before a new attempt. A connection that lasted this long starts the back-off afresh.
+const BACKOFF_MAX: Duration = Duration::from_secs(30);
+/// How long before the node key expires the log says so.
+const EXPIRY_WARNING: Duration = Duration::from_secs(14 * 24 * 60 * 60);
 
 const APPROVAL: &str = "this node awaits approval. Approve it on the Machines page of the admin console.";
 const EXPIRY: &str = "this node's key expires within two weeks, and clients then stop using the relay. Disable \

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use relayd_common::limits::tailnet::{PEERS, SAVE_INTERVAL};
+use relayd_common::limits::tailnet::PEERS;
 use relayd_dial::ServerUrl;
 use relayd_wire::key::SecretKey;
 use tokio::sync::{OwnedMutexGuard, watch};
@@ -19,6 +20,9 @@ use crate::lock::LockKey;
 use crate::message::MapResponse;
 use crate::netmap::{Contents, Netmap};
 use crate::store::{self, Keys, Store};
+
+/// The least time between two writes of the netmap.
+const SAVE_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Status {
@@ -243,19 +247,21 @@ impl Census {
         if !listed.is_empty() {
             self.peers.retain(|id, _| listed.contains(id));
         }
-        response.peers_removed.iter().for_each(|id| _ = self.peers.remove(id));
+        for id in response.peers_removed.iter() {
+            _ = self.peers.remove(id);
+        }
         for node in response.peers.iter().chain(response.peers_changed.iter()) {
             if self.peers.len() < PEERS {
                 self.peers.entry(node.id).or_default();
             }
             self.update(node.id, node.online, node.home);
         }
-        response.peers_changed_patch.iter().for_each(|patch| self.update(patch.id, patch.online, patch.home));
-        response
-            .online_change
-            .iter()
-            .flatten()
-            .for_each(|(&id, &online)| self.update(id, Some(online), None));
+        for patch in response.peers_changed_patch.iter() {
+            self.update(patch.id, patch.online, patch.home);
+        }
+        for (&id, &online) in response.online_change.iter().flatten() {
+            self.update(id, Some(online), None);
+        }
         self.is_begun |= response.node.is_some();
     }
 

@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::key::{DiscoKey, KEY_LEN, NodeKey, SharedKey};
 
+/// The explanation in a Health frame.
+pub const HEALTH_TEXT_BYTES: usize = 512;
+
 pub const MAGIC: &[u8; 8] = b"DERP\xf0\x9f\x94\x91";
 pub const PROTOCOL_VERSION: u32 = 2;
 pub const HEADER_LEN: usize = 5;

@@ -3,6 +3,9 @@
 use crate::geneve;
 use crate::key::{DiscoKey, KEY_LEN, NONCE_LEN, SharedKey};
 
+/// The largest packet that may use the disco lane.
+pub const DISCO_PACKET_BYTES: usize = 1 << 10;
+
 pub const MAGIC: [u8; 6] = *b"TS\xf0\x9f\x92\xac";
 pub const CHALLENGE_LEN: usize = 32;
 

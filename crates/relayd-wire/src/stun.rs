@@ -2,7 +2,10 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use relayd_common::limits::udp::STUN_UNKNOWN_ATTRIBUTES;
+/// The largest STUN request.
+pub const STUN_REQUEST_BYTES: usize = 2 << 10;
+/// Unknown attributes that a STUN error lists.
+const STUN_UNKNOWN_ATTRIBUTES: usize = 8;
 
 const HEADER_LEN: usize = 20;
 const COOKIE: [u8; 4] = [0x21, 0x12, 0xa4, 0x42];

@@ -2,13 +2,20 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use foldhash::HashMap;
-use relayd_common::limits::wireguard::{
-    CLIENT_IDLE, CLIENTS, CLIENTS_PER_IP, HANDSHAKE_PATIENCE, UNANSWERED, UNANSWERED_GRACE, UNANSWERED_IDLE,
-    UNANSWERED_PER_IP,
-};
+use relayd_common::limits::wireguard::{CLIENT_IDLE, CLIENTS, CLIENTS_PER_IP, UNANSWERED_IDLE};
 use relayd_common::{Moment, network};
+
+/// Clients that the target has never answered.
+const UNANSWERED: usize = 256;
+/// Those of them from one IP address.
+const UNANSWERED_PER_IP: usize = 32;
+/// How long such a client keeps its place when a newcomer wants it: enough for an answer to arrive.
+const UNANSWERED_GRACE: Duration = Duration::from_millis(500);
+/// How long a handshake waits before it counts as unanswered. WireGuard retries after 5 s.
+pub const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(4);
 
 relayd_common::reasons! {
     /// Why a forwarded port dropped a datagram.

@@ -4,6 +4,6 @@ mod clients;
 mod hub;
 mod mac;
 
-pub use clients::{Clients, ForwardDrop};
-pub use hub::{Delivery, Hub, HubDrop, Member, Router};
+pub use clients::{Clients, ForwardDrop, HANDSHAKE_PATIENCE};
+pub use hub::{Delivery, Hub, HubDrop, Member, Router, SWEEP};
 pub use mac::Mac1;

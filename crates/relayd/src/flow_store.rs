@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use relayd_common::limits::restart::{SAVE_DELAY, SAVE_REFRESH};
 use relayd_sessions::FlowKind;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -12,6 +12,11 @@ use crate::base::core::Core;
 use crate::base::ledger::RowId;
 use crate::control::stored_endpoints::StoredEndpoints;
 use crate::dataplane::UdpServices;
+
+/// The pause between a change of the flows and storing them.
+const SAVE_DELAY: Duration = Duration::from_millis(500);
+/// How often flows that have only carried traffic are stored, so that a crash loses little of when each was last heard.
+const SAVE_REFRESH: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Save {

@@ -122,7 +122,9 @@ impl Relay {
     pub fn disconnect(&self, key: NodeKey) -> bool {
         let account = self.services.core.table.find(&key);
         let connections = account.map(|account| account.expel(Close::Disconnected)).unwrap_or_default();
-        connections.iter().for_each(|connection| self.services.derp.close(connection, Close::Disconnected));
+        for connection in connections.iter() {
+            self.services.derp.close(connection, Close::Disconnected);
+        }
         self.services.udp.all().fold(!connections.is_empty(), |any, service| service.disconnect(&key) | any)
     }
 
@@ -218,12 +220,16 @@ impl Relay {
         services.control.mesh.set_peers(config.mesh.peers);
         services.reporter.edge.proxies.replace(config.proxies);
         services.admin_token.replace(config.admin.as_ref());
-        services.udp.hub.iter().zip(&config.hub).for_each(|(hub, options)| hub.set_members(options));
+        for (hub, options) in services.udp.hub.iter().zip(&config.hub) {
+            hub.set_members(options);
+        }
         if let Some(options) = config.peer_relay.filter(|_| settings.advertise != applied.advertise) {
             services.udp.peer_relay.advertise(&options, config.identity.host.as_ref());
         }
         for service in services.udp.forwards.replace(forwards) {
-            services.added_services.iter().for_each(|shard| drop(shard.try_send(service.clone())));
+            for shard in &services.added_services {
+                drop(shard.try_send(service.clone()));
+            }
             tokio::spawn(vital(service.maintain()));
         }
         services.reporter.notes.lock().map = derp_map(&settings, services.addresses).ok();

@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::sync::OnceLock;
 
 use relayd_common::limits::admin::REQUEST_TIME;
-use relayd_common::limits::operator::ADMIN_REPLY_BYTES;
 use relayd_common::text::printable;
 use relayd_dial::http_client::{self, HttpClient, HttpError, Method, StatusCode, Via};
 use serde::de::DeserializeOwned;
@@ -13,6 +12,9 @@ use serde_json::Value;
 use crate::options::Options;
 use crate::values::address::from_this_host;
 use crate::values::text::ADMIN_TOKEN_VARIABLE;
+
+/// The admin listener's answer to `relayd status` or `relayd doctor`.
+const ADMIN_REPLY_BYTES: usize = 256 << 20;
 
 pub struct Admin {
     pub address: SocketAddr,

@@ -4,13 +4,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use relayd_common::limits::load::BENCH_BURST;
-use relayd_common::limits::load::BENCH_WINDOW;
 use relayd_dial::{Dialer, ServerUrl, Trust};
 use relayd_load::{Error, Load, Pace, Report, Workload};
 use serde_json::json;
 
 use crate::process::{Failure, output};
+
+/// Packets in flight for each pair of `relayd bench --rate max`.
+const BENCH_WINDOW: u64 = 256;
+/// Packets in one write of `relayd bench`.
+pub(super) const BENCH_BURST: usize = 16;
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Bench options")]

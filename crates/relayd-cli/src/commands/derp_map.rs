@@ -26,7 +26,9 @@ impl From<Format> for relayd::DerpMapFormat {
 
 pub fn run(options: &Options, format: Format) -> Result<(), Failure> {
     let map = options.builder().map_err(Failure::Usage)?.derp_map()?;
-    caveats(options).for_each(|caveat| tracing::warn!("{caveat}"));
+    for caveat in caveats(options) {
+        tracing::warn!("{caveat}");
+    }
     output(&map.render(format.into()))
 }
 

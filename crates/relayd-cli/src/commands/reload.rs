@@ -7,9 +7,9 @@ use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{self, SocketAddr};
+use std::time::Duration;
 
 use clap::Args;
-use relayd_common::limits::restart::{RELOAD_REPLY_BYTES, RELOAD_WAIT};
 use relayd_common::text::printable;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -17,6 +17,13 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 
 use crate::process::{Failure, output};
+
+/// The pause before a reload is tried again, after this host was short of descriptors or memory for it.
+pub(super) const RELOAD_RETRY: Duration = Duration::from_secs(1);
+/// How long `relayd reload` waits for the outcome.
+const RELOAD_WAIT: Duration = Duration::from_secs(60);
+/// The outcome of a reload.
+const RELOAD_REPLY_BYTES: usize = 64 << 10;
 
 const PREFIX: &str = "relayd/reload/";
 
@@ -113,7 +120,7 @@ impl Requests {
         let Some(listener) = &self.0 else { return std::future::pending().await };
         loop {
             let Ok((stream, _)) = listener.accept().await else {
-                sleep(relayd_common::limits::admission::RELOAD_RETRY).await;
+                sleep(RELOAD_RETRY).await;
                 continue;
             };
             let own = std::fs::metadata("/proc/self").map_or(0, |process| process.uid());

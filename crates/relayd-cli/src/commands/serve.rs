@@ -2,12 +2,11 @@ use std::net::TcpListener;
 use std::{io, thread};
 
 use relayd::{Builder, Relay};
-use relayd_common::limits::admission::RELOAD_RETRY;
 use relayd_common::shortage;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::reload::{Changes, Outcome, Requests, reply};
+use super::reload::{Changes, Outcome, RELOAD_RETRY, Requests, reply};
 use crate::process::logging::{self, LogLevel};
 use crate::process::{self, Failure, drop_loading_capabilities, print};
 
@@ -40,7 +39,9 @@ pub fn run(
                 let attempt =
                     || read_again().and_then(|(builder, level)| reload(&relay, builder, level, cause));
                 let outcome = retry_while_short(attempt).await;
-                outcome.as_ref().err().into_iter().for_each(|why| relay.note_refused_reload(why));
+                if let Some(why) = outcome.as_ref().err() {
+                    relay.note_refused_reload(why);
+                }
                 if let Some(caller) = caller {
                     reply(caller, &outcome).await;
                 }

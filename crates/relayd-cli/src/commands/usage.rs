@@ -73,7 +73,9 @@ fn to_text(UsageReport { month, machines, .. }: &UsageReport) -> String {
     let mut tenants = BTreeMap::<_, [u64; 4]>::new();
     for row in machines {
         let sums = tenants.entry(&row.tenant).or_default();
-        sums.iter_mut().zip(columns(row)).for_each(|(sum, bytes)| *sum = sum.saturating_add(bytes));
+        for (sum, bytes) in sums.iter_mut().zip(columns(row)) {
+            *sum = sum.saturating_add(bytes);
+        }
     }
     let tenants = tenants.into_iter().map(|(tenant, sums)| {
         let [derp, peer_relay, wireguard, all] = sums.map(size);

@@ -7,11 +7,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use parking_lot::Mutex;
-use relayd_common::limits::operator::{LOG_BACKLOG, LOG_FLUSH, LOG_LINES, LOG_REPORT};
+use relayd_common::limits::operator::{LOG_BACKLOG, LOG_LINES};
 use relayd_common::{Bucket, Moment};
 use tracing::callsite::Identifier;
 use tracing::level_filters::LevelFilter;
@@ -23,6 +23,11 @@ use tracing_subscriber::{Registry, fmt, reload};
 
 use super::drop_loading_capabilities;
 use crate::values::text::variable;
+
+/// Between two reports of lines that were left out.
+const LOG_REPORT: Duration = Duration::from_secs(1);
+/// How long the last log lines may hold up the exit.
+const LOG_FLUSH: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum LogLevel {

@@ -55,7 +55,7 @@ fn is_wrapping(c: char) -> bool {
 pub fn read(path: &Path) -> Result<Option<String>, String> {
     let (key, lack) = match fs::exists(path) {
         Ok(false) if path.file_name().is_some_and(|name| looks_like_key(&name.to_string_lossy())) => {
-            return Err(format!("auth-key-file takes a path; put the key in a file or in TS_AUTHKEY"));
+            return Err("auth-key-file takes a path; put the key in a file or in TS_AUTHKEY".to_string());
         }
         Ok(false) => (None, "does not exist"),
         _ => (clean(&text::read(path)?, &path.display().to_string())?, "is empty"),

@@ -6,7 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::str::FromStr;
 
-use relayd_common::limits::tunnel::KEY_FILE_BYTES;
+/// A key file.
+const KEY_FILE_BYTES: usize = 4 << 10;
 
 pub fn read<Key: FromStr<Err: Display>>(path: &Path) -> Result<Key, String> {
     let name = path.display();

@@ -3,16 +3,29 @@
 //! The bind follows magicsock's `relayManager.handshakeServerEndpoint`.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use relayd_common::Moment;
-use relayd_common::limits::client::{
-    EARLY_BIND, ENDPOINT_KEPT, PATH_TRUSTED, PROBE, PROBE_AGAIN, SAFE_PAYLOAD, SEARCH,
-};
 use relayd_common::limits::udp::MAX_ADVERTISED;
 use relayd_wire::allocation::Response;
 use relayd_wire::disco::{CHALLENGE_LEN, Handshake, Step};
 use relayd_wire::geneve::{Header, PROTOCOL_DISCO, PROTOCOL_WIREGUARD};
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey, SharedKey};
+
+/// How long an endpoint is kept that neither works nor is offered again.
+const ENDPOINT_KEPT: Duration = Duration::from_secs(60);
+/// Between probes of a path that works.
+const PROBE: Duration = Duration::from_secs(1);
+/// Between probes once one is unanswered.
+const PROBE_AGAIN: Duration = Duration::from_millis(250);
+/// How long after a probe was sent its answer keeps a path in use.
+const PATH_TRUSTED: Duration = Duration::from_millis(2500);
+/// How long before a path's trust ends the client binds again, in case its address has changed.
+const EARLY_BIND: Duration = Duration::from_millis(500);
+/// The first and the longest pause between binds and probes on a path that does not work.
+const SEARCH: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];
+/// The payload that any UDP path is taken to carry: it fits IPv6's minimum MTU.
+pub(super) const SAFE_PAYLOAD: usize = 1200;
 
 pub(super) struct Endpoint {
     server: DiscoKey,

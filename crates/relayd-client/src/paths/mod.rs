@@ -6,9 +6,10 @@ mod peer;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::time::Duration;
 
-use relayd_common::limits::client::{NEW_PEERS, PEER_IDLE, PEERS};
-use relayd_common::{Bucket, Moment};
+use relayd_common::limits::client::PEERS;
+use relayd_common::{Bucket, Moment, Rate};
 use relayd_wire::allocation::Response;
 use relayd_wire::disco;
 use relayd_wire::geneve::{Header, PROTOCOL_DISCO, PROTOCOL_WIREGUARD};
@@ -18,6 +19,11 @@ pub(crate) use self::endpoint::Output;
 use self::endpoint::{Allocator, EndpointAddr, Local};
 use self::message::{Message, Opened, claimed_author};
 use self::peer::Peer;
+
+/// How long a peer is remembered after the last datagram to or from it.
+const PEER_IDLE: Duration = Duration::from_secs(120);
+/// New peers, each of which costs a key agreement. The caller and strangers each have this rate.
+const NEW_PEERS: Rate = Rate::new(200, PEERS as u64);
 
 /// The way that datagrams for a peer take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,7 +87,9 @@ impl Paths {
             key,
             shared: self.local.disco.shared_with(key.as_bytes()),
         });
-        self.peers.values_mut().for_each(|peer| peer.reset_backoff(&self.local, now));
+        for peer in self.peers.values_mut() {
+            peer.reset_backoff(&self.local, now);
+        }
     }
 
     /// Endpoints stay, because they do not need DERP.
@@ -92,7 +100,9 @@ impl Paths {
 
     pub fn tick(&mut self, now: Moment) {
         self.peers.retain(|_, peer| now.since(peer.active) < PEER_IDLE);
-        self.peers.values_mut().for_each(|peer| peer.poll(&mut self.local, now));
+        for peer in self.peers.values_mut() {
+            peer.poll(&mut self.local, now);
+        }
         self.senders.retain(|&addr, key| self.peers.get(key).is_some_and(|peer| peer.is_bound_to(addr)));
     }
 
@@ -130,7 +140,9 @@ impl Paths {
             return false;
         }
         if let Some(response) = allocator.shared.open(sealed).as_deref().and_then(Response::parse) {
-            self.peers.values_mut().for_each(|peer| peer.on_response(&response, &mut self.local, now));
+            for peer in self.peers.values_mut() {
+                peer.on_response(&response, &mut self.local, now);
+            }
         }
         true
     }
@@ -191,9 +203,9 @@ impl Paths {
                 }
             }
             (true, PROTOCOL_DISCO) => {
-                self.peers
-                    .values_mut()
-                    .for_each(|peer| peer.on_challenge(addr, datagram, &mut self.local, now));
+                for peer in self.peers.values_mut() {
+                    peer.on_challenge(addr, datagram, &mut self.local, now);
+                }
             }
             _ => {}
         }

@@ -2,17 +2,27 @@
 
 use std::time::Duration;
 
-use relayd_common::limits::client::{
-    ASK, ASK_AGAIN, ASK_TIE_BREAK, ASKS_UNTIL_LOGGED, LARGEST_UDP_PAYLOAD, PEER_MESSAGES, SAFE_PAYLOAD,
-    SIZE_PROBED,
-};
-use relayd_common::{Bucket, Moment};
+use relayd_common::limits::client::LARGEST_UDP_PAYLOAD;
+use relayd_common::{Bucket, Moment, Rate};
 use relayd_wire::allocation::{Request, Response, UNASKED};
 use relayd_wire::disco;
 use relayd_wire::key::{DiscoKey, NodeKey, SharedKey};
 
-use super::endpoint::{Endpoint, EndpointAddr, Local, Output};
+use super::endpoint::{Endpoint, EndpointAddr, Local, Output, SAFE_PAYLOAD};
 use super::message::Message;
+
+/// Hellos and offers from one peer that are acted on.
+const PEER_MESSAGES: Rate = Rate::new(10, 20);
+/// The first and the longest pause between attempts to get an endpoint.
+const ASK: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(60)];
+/// The longest pause between requests while the server answers. It keeps an endpoint that nobody can bind from expiring.
+const ASK_AGAIN: Duration = Duration::from_secs(10);
+/// How long the side with the greater key waits before it asks, so that only one side does.
+const ASK_TIE_BREAK: Duration = Duration::from_millis(500);
+/// Unanswered requests in a row after which the log says so.
+const ASKS_UNTIL_LOGGED: u32 = 3;
+/// How long after the last payload above the safe size that size is still probed.
+const SIZE_PROBED: Duration = Duration::from_secs(30);
 
 /// Who told of an endpoint. In a mesh each side's server may give one, so each has a slot.
 #[derive(Clone, Copy)]

@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use relayd_common::Moment;
-use relayd_common::limits::client::TICK;
 use relayd_common::limits::udp::{BIND_LIFETIME, STEADY_STATE_LIFETIME};
 use relayd_peer::{Binder, Forwarder, Verdict};
 use relayd_sessions::Endpoints;
@@ -15,6 +14,7 @@ use relayd_wire::key::{NodeKey, SecretKey};
 
 use super::{Output, Paths};
 use crate::Path;
+use crate::shared::TICK;
 
 pub struct Server {
     key: SecretKey,
@@ -76,7 +76,9 @@ impl World {
         });
         let (servers, flights) = ([1, 2].map(Server::new), VecDeque::new());
         let mut world = Self { now: Moment::START, delay: Duration::ZERO, hosts, servers, flights };
-        (0..2).for_each(|side| world.log_in(side));
+        for side in 0..2 {
+            world.log_in(side);
+        }
         world
     }
 
@@ -116,8 +118,12 @@ impl World {
         let end = self.now + length;
         while self.now < end {
             self.now = self.now + TICK;
-            talkers.iter().for_each(|&side| self.send(side, b"talk"));
-            self.hosts.iter_mut().for_each(|host| host.paths.tick(self.now));
+            for &side in talkers.iter() {
+                self.send(side, b"talk");
+            }
+            for host in &mut self.hosts {
+                host.paths.tick(self.now);
+            }
             for server in &self.servers {
                 while server.endpoints.expire_one(self.now).is_some() {}
             }
@@ -128,7 +134,9 @@ impl World {
     fn settle(&mut self) {
         loop {
             for side in 0..2 {
-                self.hosts[side].paths.take_output().into_iter().for_each(|output| self.emit(side, output));
+                for output in self.hosts[side].paths.take_output() {
+                    self.emit(side, output);
+                }
             }
             let now = self.now;
             let Some((_, flight)) = self.flights.pop_front_if(|(due, _)| *due <= now) else { return };

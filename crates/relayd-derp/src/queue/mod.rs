@@ -10,17 +10,48 @@ use std::collections::VecDeque;
 use std::ops::DerefMut;
 use std::time::Duration;
 
-use relayd_common::limits::derp::{
-    BURST_TIME, COMPACT_FROM_BYTES, CONTROL_LANE_BYTES, DISCO_LANE_BYTES, DRAIN_WINDOW, HOLD,
-    HOLD_DRAIN_RATE, HOLD_FROM_BYTES, HOLD_SENDER_BYTES, LIGHT_FLOW_BYTES, MIN_BURST_BYTES, QUEUE_AGE,
-    QUEUE_BEHIND, QUEUE_BYTES, QUEUE_CREDIT_BYTES, QUEUE_FILL, QUEUE_FLOWS, UNSENT_BYTES,
-};
-use relayd_common::limits::shard::{SPARE_FLOWS, WRITE_BUFFERS, WRITE_BYTES};
-use relayd_common::{Moment, Pool};
+use relayd_common::limits::derp::{QUEUE_AGE, QUEUE_BYTES};
+use relayd_common::{Moment, Pool, WRITE_BUFFERS, WRITE_BYTES};
 use relayd_sessions::Route;
 
 use crate::parcel::{ALLOCATION_OVERHEAD, PARCEL_BYTES};
 use crate::{Discard, Discards, Lane, PacketCount, Parcel};
+
+/// What the kernel holds for one receiver and has not yet sent. The rest waits in the relay's queue, which
+/// is fair. Bytes in flight do not count, so this does not limit a long path.
+pub const UNSENT_BYTES: u32 = 128 << 10;
+/// For a slow receiver, that and each write are cut to what it drains in this time.
+const BURST_TIME: Duration = Duration::from_millis(10);
+/// The least to which a write is cut.
+pub const MIN_BURST_BYTES: usize = 8 << 10;
+/// How long writes must have waited for a receiver before its rate is worked out anew.
+const DRAIN_WINDOW: Duration = Duration::from_millis(100);
+/// How long a queue must go without emptying for its receiver to be behind.
+const QUEUE_BEHIND: Duration = Duration::from_millis(10);
+/// Senders that one queue tells apart. Further ones share one place.
+const QUEUE_FLOWS: usize = 512;
+/// What a new or light sender may send ahead of the bulk senders.
+const QUEUE_CREDIT_BYTES: usize = 64 << 10;
+/// A sender with no more than this in a queue is light, and is the last to lose packets when memory is short.
+pub const LIGHT_FLOW_BYTES: usize = 4 << 10;
+/// Once a shard's queues hold this much, a small packet waits in a buffer of its own size.
+const COMPACT_FROM_BYTES: usize = 1 << 20;
+/// How long a queued buffer takes further packets. Its packets go stale together.
+const QUEUE_FILL: Duration = Duration::from_millis(50);
+/// Control frames queued for one receiver.
+const CONTROL_LANE_BYTES: usize = 64 << 10;
+/// Disco packets queued for one receiver. Further ones wait with the data.
+const DISCO_LANE_BYTES: usize = 16 << 10;
+/// Queue length from which a fast receiver holds its bulk senders back.
+const HOLD_FROM_BYTES: usize = 256 << 10;
+/// One sender's part of that queue that makes it a bulk sender.
+const HOLD_SENDER_BYTES: usize = 32 << 10;
+/// Bytes a second that make a receiver fast: 100 Mbit/s.
+const HOLD_DRAIN_RATE: u64 = 12_500_000;
+/// The longest that a fast receiver holds a sender after it stops draining.
+const HOLD: Duration = Duration::from_millis(50);
+/// Emptied flow lists that a shard keeps for reuse.
+const SPARE_FLOWS: usize = 256;
 
 /// How a queue stands for the sender that has just added to it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -247,7 +278,7 @@ struct SubQueue {
 #[derive(Debug, Default)]
 pub(super) struct FairQueue {
     subqueues: Vec<SubQueue>,
-    /// FairQueue that have chunks.
+    /// Subqueues that have chunks.
     backlogged: usize,
     clock: u64,
     bytes: usize,

@@ -2,11 +2,10 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use relayd_common::limits::derp::QUEUE_FLOWS;
 use relayd_common::{Pool, Reason};
 use relayd_sessions::Route;
 
-use super::*;
+use super::{QUEUE_FLOWS, *};
 
 struct Rig {
     queue: SendQueue,

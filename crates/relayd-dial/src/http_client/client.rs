@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
-use relayd_common::limits::dial::{REDIRECT_CHAIN, STEP};
+use relayd_common::limits::dial::STEP;
 use relayd_common::shortage;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::redirect::Policy;
@@ -17,6 +17,9 @@ use super::proxies::{Proxies, host_and_port};
 use crate::tcp::{connect_tcp, resolve};
 use crate::trust::{Rule, tls_config};
 use crate::{Error, Trust};
+
+/// Requests in one chain of redirects, the first included. Go has the same bound.
+const REDIRECT_CHAIN: usize = 10;
 
 tokio::task_local! {
     /// Where redirects have led the current request. reqwest's errors name only its first URL.

@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use libc::{iovec, mmsghdr};
-use relayd_common::limits::udp::{MIN_RECEIVE_MESSAGES, RECEIVE_BYTES, RECEIVE_MESSAGES, RECEIVES_PER_TURN};
+use relayd_common::offload::RECEIVE_MESSAGES;
 use relayd_common::{Tally, UdpPath};
 use socket2::Socket;
 
@@ -12,6 +12,13 @@ use super::header::{Envelope, empty_header};
 use super::{BatchSocket, IoDrop};
 use crate::Driver;
 use crate::host::check;
+
+/// Messages in one receive call however large they are.
+const MIN_RECEIVE_MESSAGES: usize = 4;
+/// What one receive call aims for, so that the bytes are still in the CPU's cache when they are sent.
+const RECEIVE_BYTES: usize = 256 << 10;
+/// Full receive calls in a row, after which the rest of the shard gets a turn.
+const RECEIVES_PER_TURN: usize = 4;
 
 /// Datagrams from one sender, back to back. Each has `segment` bytes, but the last may have fewer.
 #[derive(Clone, Copy, Debug)]

@@ -2,12 +2,16 @@ use std::io;
 use std::marker::PhantomData;
 
 use libc::{iovec, mmsghdr};
-use relayd_common::limits::udp::{SEND_BYTES, SEND_RUNS, SEND_SEGMENTS};
-use relayd_common::offload::Gso;
+use relayd_common::offload::{Gso, SEND_BYTES};
 use relayd_common::{Tally, UdpPath, Volume};
 
 use super::header::{Envelope, empty_header};
 use super::{BatchSocket, IoDrop};
+
+/// Runs of datagrams that are gathered before they are sent.
+const SEND_RUNS: usize = 128;
+/// Datagrams in one segmented send: the limit of kernels before 6.9.
+const SEND_SEGMENTS: usize = 64;
 
 /// The working memory of [`Sending`], kept from batch to batch so that none allocates.
 pub struct Sender {

@@ -2,8 +2,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
-use relayd_common::limits::udp::TRAIN_BYTES;
-use relayd_common::offload::{Gso, LiveOffloads, Offloads};
+use relayd_common::offload::{Gso, LiveOffloads, Offloads, TRAIN_BYTES};
 use relayd_common::{Reason, Tally, UdpPath, Volume};
 
 use super::socket::set_option;

@@ -6,10 +6,12 @@ use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
 use relayd_common::Reason;
-use relayd_common::limits::metering::HELD_NAMES;
 use relayd_wire::key::NodeKey;
 
 use crate::Who;
+
+/// Keys that stay under the rules for a name that they have had.
+const HELD_NAMES: usize = 16_384;
 
 relayd_common::reasons! {
     pub enum Protocol {
@@ -66,7 +68,9 @@ impl Journal {
         state.active.push(account);
         let collector = state.collector.take();
         drop(state);
-        collector.into_iter().for_each(Waker::wake);
+        if let Some(collector) = collector {
+            collector.wake();
+        }
     }
 
     pub(crate) fn enter(&self, who: Arc<Who>, bytes: Bytes) {

@@ -7,15 +7,16 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 use relayd_common::Moment;
-use relayd_common::limits::derp::DISCO_PACKET_BYTES;
-use relayd_common::limits::metering::MESH_TRICKLES;
-use relayd_wire::disco::looks_like_disco;
+use relayd_wire::disco::{DISCO_PACKET_BYTES, looks_like_disco};
 
 use super::meter::{Buckets, trickle_of};
 use super::terms::Divider;
 use super::{Terms, Tokens};
 use crate::Account;
 use crate::ledger::Usage;
+
+/// How many keys' trickle the mesh peers have together.
+const MESH_TRICKLES: usize = 32;
 
 /// Why datagrams may not pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,7 +123,9 @@ impl Limiter {
         let who = payer.who();
         let mut intake = self.intake.lock();
         intake.arrivals.push(payer);
-        intake.ticker.take().into_iter().for_each(Waker::wake);
+        if let Some(ticker) = intake.ticker.take() {
+            ticker.wake();
+        }
         let mut grant = intake.terms.grant_of(&who);
         // The last tick computed the share without the new payers, so they split one share until the next.
         grant.share /= intake.arrivals.len() as f64;

@@ -2,10 +2,15 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use relayd_common::Moment;
-use relayd_common::limits::metering::{PAUSE_RECHECK, TRICKLE_BURST_BYTES, TRICKLE_RATE};
+use relayd_common::limits::metering::TRICKLE_RATE;
 
 use super::tokens::UNLIMITED;
 use super::{ByteRate, Tokens};
+
+/// How long a paused sender waits before it looks whether its rate has changed.
+const PAUSE_RECHECK: Duration = Duration::from_millis(250);
+/// Bytes of disco that one key may send at once when nothing else passes.
+pub(super) const TRICKLE_BURST_BYTES: usize = 32 << 10;
 
 /// What one key may do until the next tick.
 #[derive(Clone, Copy, Debug)]

@@ -15,5 +15,5 @@ mod tokens;
 pub use self::limiter::{Limiter, Refusal};
 pub(crate) use self::meter::Meter;
 pub use self::rules::{Rules, TenantRules};
-pub use self::terms::Terms;
+pub use self::terms::{TICK, Terms};
 pub use self::tokens::{ByteRate, Tokens};

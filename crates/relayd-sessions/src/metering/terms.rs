@@ -2,15 +2,18 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use relayd_common::Moment;
-use relayd_common::limits::metering::TICK;
 
 use super::Rules;
 use super::meter::{Grant, Reading};
 use super::tokens::{ByteRate, SharedRate, UNLIMITED, fair_level};
 use crate::ledger::{OTHERS, Usage};
 use crate::{Account, Who};
+
+/// How often shared rates are divided anew and usage is added up.
+pub const TICK: Duration = Duration::from_millis(50);
 
 /// Every key's grant until the next tick.
 #[derive(Debug, Default)]

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use Kind::{Datagrams, Stream};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use relayd_common::Moment;
-use relayd_common::limits::metering::{TICK, TRICKLE_BURST_BYTES, TRICKLE_RATE};
-use relayd_common::limits::shard::READ_BYTES;
+use relayd_common::limits::metering::TRICKLE_RATE;
+use relayd_common::{Moment, READ_BYTES};
 use relayd_wire::key::NodeKey;
 
+use super::meter::TRICKLE_BURST_BYTES;
+use super::terms::TICK;
 use super::*;
 use crate::ledger::{Month, Usage};
 use crate::{Account, Protocol, Table};
@@ -23,7 +25,6 @@ enum Kind {
     /// Runs of this many bytes.
     Datagrams(u64),
 }
-use Kind::{Datagrams, Stream};
 
 struct Source {
     account: Arc<Account>,

@@ -1,7 +1,17 @@
+use std::time::Duration;
+
 use relayd_common::Moment;
-use relayd_common::limits::metering::{
-    MIN_BURST_BYTES, SHARE_BURST, SHARED_BURST, SHARED_DEBT, SHARED_FLOOR,
-};
+
+/// How much of its share a key may save up.
+const SHARE_BURST: Duration = Duration::from_millis(100);
+/// The least to which a write is cut.
+const MIN_BURST_BYTES: usize = 16 << 10;
+/// How much of a shared rate may be saved up, and how soon an overdraft is made good.
+const SHARED_BURST: Duration = Duration::from_millis(250);
+/// How much overdraft a shared rate remembers.
+const SHARED_DEBT: Duration = Duration::from_secs(10);
+/// The part of a shared rate that is handed out even during an overdraft, so that light keys go on.
+const SHARED_FLOOR: f64 = 0.25;
 
 /// A rate that nothing reaches. Unlike infinity, it is safe to calculate with.
 pub(super) const UNLIMITED: f64 = 1e15;

@@ -14,3 +14,4 @@ mod tests;
 pub use self::router::{Delivery, Router};
 pub use self::sessions::HubDrop;
 pub use self::shared::{Hub, Member};
+pub use self::state::SWEEP;

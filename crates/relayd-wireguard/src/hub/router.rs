@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use foldhash::HashMap;
-use relayd_common::limits::wireguard::{LINKS, SWEEP};
+use relayd_common::limits::wireguard::LINKS;
 use relayd_common::offload::TRAIN_TAIL;
 use relayd_common::{Moment, UdpPath};
 use relayd_sessions::{Account, Protocol};
@@ -11,6 +11,7 @@ use relayd_wire::wireguard::{DATA_PREFIX_LEN, Message};
 
 use super::sessions::{DataRoute, RouteKey};
 use super::{Hub, HubDrop};
+use crate::SWEEP;
 
 /// Where a run of datagrams goes, unchanged.
 #[derive(Clone, Copy, Debug)]

@@ -4,10 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use relayd_common::limits::wireguard::{COLLISIONS, LINK_LIFETIME, LINKS};
+use relayd_common::limits::wireguard::{LINK_LIFETIME, LINKS};
 use relayd_common::{Moment, UdpPath};
 use relayd_sessions::{Account, Activity, Flow, FlowKind, Flows, Leg, Match, OpenFlow};
 use relayd_wire::key::NodeKey;
+
+/// Sessions that may share an index at one address. Each gets a copy of the other's packets and ignores it.
+pub(super) const COLLISIONS: usize = 4;
 
 /// What data is routed by: its source address and its receiver index.
 pub(super) type RouteKey = (SocketAddr, u32);
@@ -144,7 +147,9 @@ impl Sessions {
             if flow.flow().legs[side].path != from {
                 flow.change(|flow| flow.legs[side].path = from);
                 let ways_back = self.halves.get_mut(&keys[1 - side]).into_iter().flatten();
-                ways_back.filter(|half| half.session() == Some(session)).for_each(|half| half.to = from);
+                for half in ways_back.filter(|half| half.session() == Some(session)) {
+                    half.to = from;
+                }
                 self.collided = true;
             }
         }
@@ -196,7 +201,9 @@ impl Sessions {
             self.last_session += 1;
             let session = self.last_session;
             let activity = Arc::new(Activity::default());
-            (0..2).for_each(|side| activity.record(side, 0, 0, now));
+            for side in 0..2 {
+                activity.record(side, 0, 0, now);
+            }
             half.expires = now + LINK_LIFETIME;
             half.stage = Stage::Confirmed { session, side: 0, activity: activity.clone() };
             on_confirm(half, initiator_index);
@@ -292,7 +299,9 @@ impl Sessions {
                 changed.push(*key);
             }
         }
-        changed.iter().for_each(|key| self.update_ambiguity(*key));
+        for key in changed.iter() {
+            self.update_ambiguity(*key);
+        }
         !changed.is_empty()
     }
 }

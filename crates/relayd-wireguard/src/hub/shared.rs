@@ -3,7 +3,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use relayd_common::limits::wireguard::{LINK_LIFETIME, STRANGER_INITIATIONS, STRANGER_MACS};
+use relayd_common::limits::wireguard::LINK_LIFETIME;
 use relayd_common::sync::{AtomicU64, Mutex, RwLock};
 use relayd_common::{Moment, Rate, UdpPath};
 use relayd_sessions::{Account, Flows};
@@ -12,6 +12,11 @@ use relayd_wire::key::{KEY_LEN, NodeKey};
 use super::HubDrop;
 use super::state::State;
 use crate::Mac1;
+
+/// Initiations a second from addresses that no member is known at.
+const STRANGER_INITIATIONS: u64 = 1000;
+/// The MACs that they may cost together in a second.
+const STRANGER_MACS: u64 = 300_000;
 
 /// A public key, the number of its group, and who pays for what it sends.
 #[derive(Clone)]
@@ -66,8 +71,12 @@ impl Hub {
         }
         let staying: BTreeMap<_, _> =
             members.iter().flatten().map(|listed| (listed.key, listed.group)).collect();
-        staying.values().for_each(|group| _ = left_groups.remove(group));
-        left_groups.into_iter().for_each(|group| state.clear_group(group));
+        for group in staying.values() {
+            _ = left_groups.remove(group);
+        }
+        for group in left_groups {
+            state.clear_group(group);
+        }
 
         let mut number = 0;
         for Member { key, group, payer } in
@@ -103,7 +112,9 @@ impl Hub {
             return false;
         }
         self.change(|state| {
-            sides.into_iter().for_each(|(member, path, _)| state.homes[member] = Some(path));
+            for (member, path, _) in sides {
+                state.homes[member] = Some(path);
+            }
             state.sessions.restore(sides, expires.min(now + LINK_LIFETIME), now)
         })
     }

@@ -4,17 +4,39 @@ use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use relayd_common::limits::problems::RECENT;
-use relayd_common::limits::wireguard::{
-    BAD_MAC_COST, CALLER_LIFETIME, CALLERS, CALLERS_PER_IP, COLLISIONS, EAGER_RETRIES, FAN_OUT,
-    FAN_OUT_PAUSE, HANDSHAKES_PER_SOURCE, OFFER_LIFETIME, OFFERS, RETRY_WINDOW, ROAM_CANDIDATES,
-    SOURCE_BUCKETS, SWEEP,
-};
+use relayd_common::limits::wireguard::{HANDSHAKES_PER_SOURCE, OFFER_LIFETIME};
 use relayd_common::{Bucket, Moment, Rate, UdpPath};
 
 use super::HubDrop;
-use super::sessions::{DataRoute, HalfSession, Sessions, Stage};
+use super::sessions::{COLLISIONS, DataRoute, HalfSession, Sessions, Stage};
+
+/// Between a forwarded port's checks for idle clients, and the hub's for old handshakes and links.
+pub const SWEEP: Duration = Duration::from_secs(5);
+/// Buckets that the sources of handshakes are hashed into.
+const SOURCE_BUCKETS: usize = 4096;
+/// How many messages an initiation that is for no member counts as.
+const BAD_MAC_COST: u64 = 100;
+/// Addresses of one group that recently sent a valid initiation.
+pub(super) const CALLERS: usize = 128;
+/// Those of them from one IP address.
+const CALLERS_PER_IP: usize = 64;
+/// What counts as recent.
+const CALLER_LIFETIME: Duration = Duration::from_secs(30);
+/// Copies of initiations to one group's callers.
+const FAN_OUT: Rate = Rate::new(2000, 20_000);
+/// An initiation from the same address for the same member within this time is a retry.
+const RETRY_WINDOW: Duration = Duration::from_secs(20);
+/// Retries that are all copied to the group.
+const EAGER_RETRIES: u32 = 6;
+/// The first and the longest pause between copies after those.
+const FAN_OUT_PAUSE: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(60)];
+/// Addresses that a member may have moved to, because its data came from there.
+const ROAM_CANDIDATES: usize = 4;
+/// Initiations that wait for a response.
+const OFFERS: usize = 32_768;
 
 /// An initiation that was passed on.
 struct Offer {
@@ -237,7 +259,9 @@ impl State {
         match &route {
             Some(route) => {
                 let home = self.homes[route.sender].as_mut().filter(|home| home.remote == from.remote);
-                home.into_iter().for_each(|home| *home = from);
+                if let Some(home) = home {
+                    *home = from;
+                }
             }
             None => self.note_candidate(from, index, now),
         }
@@ -260,7 +284,9 @@ impl State {
         self.homes[member] = None;
         self.calls[member] = None;
         self.candidates[member].clear();
-        self.offers.values_mut().for_each(|offers| offers.retain(|offer| offer.responder != member));
+        for offers in self.offers.values_mut() {
+            offers.retain(|offer| offer.responder != member);
+        }
         self.sessions.disconnect(member)
     }
 

@@ -4,8 +4,9 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use relayd_common::Moment;
-use relayd_common::limits::wireguard::{CALLERS, LINK_LIFETIME};
+use relayd_common::limits::wireguard::LINK_LIFETIME;
 
+use super::state::CALLERS;
 use super::*;
 use crate::Mac1;
 

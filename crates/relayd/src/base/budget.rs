@@ -2,14 +2,23 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use relayd_common::limits::memory::{DESCRIPTOR_HEADROOM, MEMBER_HEADROOM, TRIM, TRIM_BYTES};
 use relayd_common::{Budget, Charge, Counter, Share, leaves_room};
 use relayd_derp::Close;
 use relayd_wire::finding::Finding;
 
 use super::process;
+
+/// On a relay that has members, strangers leave the clients' share divided by this to them.
+const MEMBER_HEADROOM: usize = 4;
+/// Between two checks whether the allocator holds memory that it could give back.
+const TRIM: Duration = Duration::from_secs(2);
+/// How much it must have come to hold.
+const TRIM_BYTES: usize = 4 << 20;
+/// Descriptors that logged-in clients leave to newcomers, so that a refusal can be explained. At most an eighth.
+const DESCRIPTOR_HEADROOM: usize = 64;
 
 pub(crate) struct Shares {
     pub budget: Budget,

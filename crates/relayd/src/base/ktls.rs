@@ -3,12 +3,15 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use relayd_common::limits::ktls::RECORDS_PER_KEY;
-use relayd_runtime::{HandshakeStream, KernelTls, card_offloads_tls};
+use relayd_runtime::{HandshakeStream, KernelTls, WRITES_PER_COUNT, card_offloads_tls};
 use relayd_wire::finding::Finding;
 use rustls::ServerConfig;
 
 use crate::{Error, ErrorKind, Ktls};
+
+/// Records written under one AES-GCM key. It leaves 256 records for each uncounted write below 2^23, the
+/// lowest limit that rustls applies.
+const RECORDS_PER_KEY: u64 = (1 << 23) - 256 * WRITES_PER_COUNT as u64;
 
 const FIX: &str = if cfg!(target_env = "musl") {
     "Install a build for glibc, such as the Debian package"

@@ -2,17 +2,24 @@
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fs, io};
 
 use relayd_common::Budget;
-use relayd_common::limits::admin::SOCKET_BYTES;
-use relayd_common::limits::derp::{ACCEPT_PAUSE, LISTEN_BACKLOG, UNSENT_BYTES};
+use relayd_derp::UNSENT_BYTES;
 use relayd_runtime::bind_socket;
 use relayd_wire::finding::Finding;
 use socket2::{SockRef, Socket, Type};
 
 use crate::config::Config;
 use crate::{Error, ErrorKind};
+
+/// The kernel's buffer in each direction, for the admin and plain-HTTP listeners.
+const SOCKET_BYTES: usize = 32 << 10;
+/// The kernel's accept queue, which `net.core.somaxconn` may shorten.
+const LISTEN_BACKLOG: i32 = 16384;
+/// The pause after a failed accept, which usually means that descriptors ran out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Unlike CUBIC, it does not take every lost packet for congestion.
 const PREFERRED_CONGESTION: &str = "bbr";
@@ -54,7 +61,9 @@ pub(crate) fn listen_all(config: &Config, mut inherited: Vec<Arc<TcpListener>>) 
         *listener = Some(opened.map_err(|error| bind_error(service, address, error))?);
     }
     let [derp, admin, http] = listeners;
-    admin.iter().chain(&http).for_each(keep_buffers_small);
+    for listener in admin.iter().chain(&http) {
+        keep_buffers_small(listener);
+    }
     Ok(Listeners { derp, admin, http })
 }
 

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use relayd_common::limits::metering::{SAVE_USAGE, TICK};
+use relayd_common::limits::metering::SAVE_USAGE;
 use relayd_common::limits::operator::STATUS_ROWS;
 use relayd_common::{Counter, Moment};
 use relayd_runtime::vital;
 use relayd_sessions::ledger::Month;
-use relayd_sessions::metering::{Limiter, Terms, Tokens};
+use relayd_sessions::metering::{Limiter, TICK, Terms, Tokens};
 use relayd_wire::status::{UsageReport, UsageRow};
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;

@@ -1,4 +1,5 @@
-//! What every service stands on.
+//! What every service stands on, in the order of a start: the [`state_dir`] and the [`identity`] in it, the [`budget`], the
+//! [`ledger`] and its [`metering`], and the sockets in [`listen`]. [`core`] is the part that every service holds.
 
 pub(crate) mod budget;
 pub(crate) mod core;

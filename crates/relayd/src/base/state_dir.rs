@@ -5,11 +5,14 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use relayd_common::limits::admin::{STATE_LOCK_TIME, STORED_FILE_BYTES};
+use relayd_common::limits::admin::STORED_FILE_BYTES;
 
 use crate::api::storage;
 use crate::config::StateOptions;
 use crate::{Error, ErrorKind};
+
+/// The wait for another process that is writing to the state directory.
+const STATE_LOCK_TIME: Duration = Duration::from_secs(10);
 
 const FORMAT_FILE: &str = "format";
 const FORMAT: u32 = 2;

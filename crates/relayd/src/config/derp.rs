@@ -6,13 +6,16 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use relayd_common::limits::derp::{TCP_KEEPALIVE_INTERVAL, WRITE_STALL};
+use relayd_common::limits::derp::WRITE_STALL;
 use relayd_common::limits::wakeups::BATCH_DELAY;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use super::settings::Settings;
 use crate::api::{Host, MapOptions, invalid};
 use crate::{Addresses, DerpMap, Error, ErrorKind, Ktls, ProxyHeader, Tls};
+
+/// Between TCP's keep-alive probes, where they are switched on.
+const TCP_KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
 
 pub(crate) struct DerpOptions {
     pub listen: Option<SocketAddr>,

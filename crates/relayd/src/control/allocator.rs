@@ -7,15 +7,13 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use relayd_common::limits::allocator::{KEY_BUCKETS, REATTACH, REQUESTS, REQUESTS_PER_KEY};
-use relayd_common::limits::derp::DISCO_PACKET_BYTES;
-use relayd_common::limits::node::{DENIALS_OPENED, HOME_WRITE};
-use relayd_common::{Bucket, Reason, Tally, reasons};
+use relayd_common::limits::allocator::{REQUESTS, REQUESTS_PER_KEY};
+use relayd_common::{Bucket, Rate, Reason, Tally, reasons};
 use relayd_dial::FrameReader;
 use relayd_sessions::{Account, AdmittedBy, ConnectionFlags, EndpointEnd, Who};
 use relayd_wire::allocation::{Request, Response, UNASKED};
 use relayd_wire::derp::{kind, put_frame, split_key};
-use relayd_wire::disco;
+use relayd_wire::disco::{self, DISCO_PACKET_BYTES};
 use relayd_wire::key::{SecretKey, SharedKey};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
@@ -25,6 +23,15 @@ use crate::base::core::Core;
 use crate::dataplane::derp::Derp;
 use crate::dataplane::peer_relay::PeerRelay;
 use crate::{DiscoKey, Endpoint, NodeKey, Stats};
+
+/// Buckets that the keys of requests are hashed into.
+const KEY_BUCKETS: usize = 4096;
+/// The pause before the allocator attaches to DERP again.
+const REATTACH: Duration = Duration::from_millis(250);
+/// Boxes from nodes without a grant that are opened, only to report the denial.
+pub(super) const DENIALS_OPENED: Rate = Rate::new(50, 200);
+/// How long a write to the home region may take.
+const HOME_WRITE: Duration = Duration::from_secs(10);
 
 /// Answers requests that are sent to `server`, until the relay stops.
 pub(crate) async fn serve(allocator: Arc<Allocator>, derp: Arc<Derp>, server: NodeKey) {

@@ -46,7 +46,9 @@ pub(crate) fn follow(derp: &Derp, udp: &UdpServices) {
 pub(crate) fn enforce(derp: &Derp, udp: &UdpServices) {
     let core = &derp.core;
     let now = core.clock.now();
-    udp.hub.iter().for_each(|hub| hub.apply_blocks());
+    if let Some(hub) = &udp.hub {
+        hub.apply_blocks();
+    }
     if core.ledger.blocks.is_empty() {
         return;
     }
@@ -56,7 +58,9 @@ pub(crate) fn enforce(derp: &Derp, udp: &UdpServices) {
         account.connections().iter().any(|connection| connection.is_mesh() || connection.flags.own)
     };
     for account in core.table.accounts().iter().filter(|account| is_blocked(account) && !is_exempt(account)) {
-        account.expel(Close::Blocked).iter().for_each(|connection| derp.close(connection, Close::Blocked));
+        for connection in account.expel(Close::Blocked).iter() {
+            derp.close(connection, Close::Blocked);
+        }
         udp.peer_relay.disconnect(&account.key);
     }
     for endpoint in core.table.endpoints.all() {

@@ -6,9 +6,7 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
-use relayd_common::limits::admission::RUNNING_RECHECKS;
 use relayd_common::limits::derp::LOGIN;
-use relayd_common::limits::restart::SKIPPED_IDS;
 use relayd_sessions::{Account, EndpointEnd, EndpointImage, SideImage};
 use relayd_wire::geneve::MAX_VNI;
 use relayd_wire::key::SecretKey;
@@ -20,6 +18,11 @@ use crate::base::core::Core;
 use crate::base::ledger::{FlowRow, Stamp, StoredPath};
 use crate::dataplane::peer_relay::PeerRelay;
 use crate::{Applicant, DiscoKey, Machine, NodeKey};
+
+/// Rechecks at once. They leave most of `RUNNING_CHECKS` to logins.
+pub(super) const RUNNING_RECHECKS: usize = 8;
+/// VNIs and Lamport IDs that a new process skips, since a crash may have lost the last that were given out.
+const SKIPPED_IDS: u32 = 65_536;
 
 #[derive(Clone, Deserialize, Serialize)]
 struct StoredEndpoint {
@@ -161,7 +164,9 @@ impl StoredEndpoints {
         }
         if let Some(endpoint) = table.endpoints.get(stored.vni) {
             for (side, account) in accounts.iter().enumerate() {
-                account.iter().for_each(|account| endpoint.set_account(side, account.clone()));
+                if let Some(account) = &account {
+                    endpoint.set_account(side, account.clone());
+                }
             }
         }
         let is_blocked =

@@ -72,6 +72,8 @@ impl Forwards {
         let removed = self.removed.lock();
         stats.wireguard_forwarded.packets += removed.wireguard_forwarded.packets;
         stats.wireguard_forwarded.bytes += removed.wireguard_forwarded.bytes;
-        removed.drops.iter().for_each(|row| stats.add_drop(row.service, row.reason, row.packets));
+        for row in &removed.drops {
+            stats.add_drop(row.service, row.reason, row.packets);
+        }
     }
 }

@@ -8,13 +8,12 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use relayd_common::Moment;
-use relayd_common::limits::wireguard::SWEEP;
 use relayd_runtime::spawn_vital;
 use relayd_runtime::udp::Train;
 use relayd_sessions::{Account, Flow, Match, Who};
 use relayd_wire::key::KEY_LEN;
 use relayd_wire::wireguard::key_text;
-use relayd_wireguard::{Hub, HubDrop, Member, Router};
+use relayd_wireguard::{Hub, HubDrop, Member, Router, SWEEP};
 use serde::{Deserialize, Serialize};
 
 use super::udp::{Batch, Handler, PortSpec, ShardSocket, UdpEnv, UdpPort, UdpService, datagrams};
@@ -209,7 +208,9 @@ impl Handler for HubHandler<'_> {
                 // A handshake's sender is not known, so nobody pays for it.
                 if delivery.payer().is_none_or(|payer| batch.charge(payer, run, segment)) {
                     delivery.record(datagrams(run, segment), run.len() as u64, batch.now);
-                    delivery.to.iter().for_each(|path| batch.forward(path, run, segment));
+                    for path in delivery.to {
+                        batch.forward(path, run, segment);
+                    }
                 }
             }
         }

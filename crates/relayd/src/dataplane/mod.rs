@@ -1,4 +1,7 @@
 //! What moves packets, on the shards.
+//!
+//! [`derp`] serves TCP. STUN, the peer relay, the hub and the forwards each give their verdicts to the one loop in [`udp`].
+//! Once a UDP flow is proven, [`kernel`] forwards it without the shard.
 
 pub(crate) mod derp;
 mod forward;
@@ -66,7 +69,9 @@ impl UdpServices {
     }
 
     pub fn add_stats(&self, stats: &mut Stats) {
-        self.all().for_each(|service| service.add_stats(stats));
+        for service in self.all() {
+            service.add_stats(stats);
+        }
         self.forwards.add_removed(stats);
         self.kernel.add_stats(stats);
     }

@@ -4,11 +4,11 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
-use relayd_common::limits::problems::STUN_SOURCES;
 use relayd_common::{Counter, Moment, UdpPath};
 use relayd_peer::{StunDrop, StunServer};
 use relayd_runtime::spawn_vital;
@@ -16,6 +16,9 @@ use relayd_runtime::udp::Train;
 
 use super::udp::{Batch, Handler, PortSpec, ShardSocket, UdpEnv, UdpPort, UdpService};
 use crate::{Error, Stats};
+
+/// Slots in which the time of each address's last STUN request is kept.
+const STUN_SOURCES: usize = 4096;
 
 pub(super) const NAME: &str = "STUN";
 

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::Full;
@@ -12,7 +13,6 @@ use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, LOCATION};
 use hyper::http::uri::Authority;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use relayd_common::limits::certificate::HTTP_TIME;
 use relayd_common::limits::derp::REQUEST_HEAD_BYTES;
 use relayd_derp::Close;
 use relayd_runtime::HandshakeStream;
@@ -25,6 +25,9 @@ use crate::api::Host;
 use crate::base::identity::Identity;
 use crate::base::listen::accept;
 use crate::dataplane::derp::Derp;
+
+/// The life of a plain-HTTP connection, which carries one request.
+const HTTP_TIME: Duration = Duration::from_secs(10);
 
 const CHALLENGES: &str = "/.well-known/acme-challenge/";
 /// Pages that are the same as on the DERP listener, as they are in derper.

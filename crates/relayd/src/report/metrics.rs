@@ -81,7 +81,9 @@ pub(super) fn render(snapshot: &Snapshot) -> Result<String, fmt::Error> {
         ("open_files_limit", "Descriptors that it may have open", process.file_limit),
         ("resident_memory_bytes", "Its resident memory", process.resident_bytes),
     ] {
-        value.into_iter().for_each(|value| registry.register(name, help, ConstGauge::new(value as i64)));
+        if let Some(value) = value {
+            registry.register(name, help, ConstGauge::new(value as i64));
+        }
     }
     for (name, help, read) in [
         (

@@ -1,4 +1,7 @@
-//! One snapshot of the relay, its renderings, and the admin listener that serves them.
+//! What the relay says of itself.
+//!
+//! The [`reporter`] takes one [`snapshot`] of every service, and [`problems`] adds its findings. [`metrics`], [`varz`] and
+//! [`status`] render it, and [`admin`] serves them.
 
 pub(crate) mod admin;
 mod metrics;

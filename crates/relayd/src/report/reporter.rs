@@ -2,22 +2,26 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use relayd_common::limits::operator::PATH_IN_USE;
 use relayd_common::{Moment, Reason, Tally};
 use relayd_sessions::{Connection, Flow, FlowKind};
 use relayd_wire::finding::Finding;
 
 use super::snapshot::{Facts, KeyCounts, MemoryPart, Process, Snapshot};
-use crate::DerpMap;
 use crate::base::identity::Identity;
 use crate::base::process;
 use crate::control::Control;
 use crate::dataplane::derp::Derp;
 use crate::dataplane::{UdpServices, member_name};
 use crate::edge::front_door::Edge;
-use crate::{ClientSession, EndpointSession, FlowSession, NodeKey, ProxyHeader, Sessions, Stats, Traffic};
+use crate::{
+    ClientSession, DerpMap, EndpointSession, FlowSession, NodeKey, ProxyHeader, Sessions, Stats, Traffic,
+};
+
+/// How long a flow may be silent and still count as the path in use.
+pub(super) const PATH_IN_USE: Duration = Duration::from_secs(10);
 
 relayd_common::reasons! {
     /// Why the admin listener refused a request or closed a connection.
@@ -133,12 +137,16 @@ impl Reporter {
         if detail >= Detail::Process {
             sessions.mesh = self.control.mesh.links();
             sessions.tailnets = self.control.directory.sessions();
-            self.udp.forwards.all().for_each(|port| port.add_sessions(&mut sessions));
+            for port in self.udp.forwards.all() {
+                port.add_sessions(&mut sessions);
+            }
         }
         if detail == Detail::Sessions {
             let table = &self.derp.core.table;
             sessions.forwarded_ports.clear();
-            self.udp.all().for_each(|service| service.add_sessions(&mut sessions));
+            for service in self.udp.all() {
+                service.add_sessions(&mut sessions);
+            }
             let flows = table.flows.all().into_iter().filter(|flow| flow.kind != FlowKind::PeerRelay);
             sessions.flows = flows.map(|flow| describe_flow(&flow, now)).collect();
             sessions.endpoints = self.udp.peer_relay.endpoints(now);

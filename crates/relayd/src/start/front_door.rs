@@ -2,9 +2,9 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use relayd_common::limits::problems::LOOK;
-use relayd_common::limits::restart::RESTORE_WAIT;
 use relayd_common::limits::shard::DRAIN;
 use relayd_runtime::vital;
 use tokio::net::TcpListener;
@@ -23,6 +23,9 @@ use crate::edge::site::Pages;
 use crate::edge::{front_door, plain_http};
 use crate::report::admin;
 use crate::services::Services;
+
+/// How long the start waits for restored endpoints' keys to be admitted again. The rest follow as they are.
+const RESTORE_WAIT: Duration = Duration::from_millis(500);
 
 pub(super) struct FrontDoor {
     pub services: Arc<Services>,

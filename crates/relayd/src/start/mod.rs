@@ -1,4 +1,7 @@
-//! Starts a relay whole or not at all: builds each layer on those before it, and then gives the threads their work.
+//! Starts a relay whole or not at all.
+//!
+//! [`plan`] finds what is wrong with the settings before a port opens. This file builds each layer on those before it. Then
+//! [`threads`] starts the shards, and [`front_door`] gives the slow work to its runtime.
 
 mod front_door;
 mod plan;
@@ -9,9 +12,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
-use relayd_common::limits::memory::STARTUP_DESCRIPTORS;
 use relayd_common::limits::metering::{USAGE_ROWS, USAGE_ROWS_IN_MEMORY};
-use relayd_common::limits::shard::{EVENT_BACKLOG, MAX_FRONT_DOOR_THREADS};
+use relayd_common::limits::shard::EVENT_BACKLOG;
 use relayd_common::limits::wireguard::FORWARDS;
 use relayd_common::offload::LiveOffloads;
 use relayd_common::{Budget, Resources, Share, Tally};
@@ -47,6 +49,11 @@ use crate::report::admin::Token;
 use crate::report::{Detail, Facts, Monitor, Notes, Reporter, varz};
 use crate::services::Services;
 use crate::{Addresses, Error};
+
+/// Descriptors that the relay opens after it has counted those that are open.
+const STARTUP_DESCRIPTORS: usize = 12;
+/// Threads that run handshakes, HTTP and the admin listener.
+const MAX_FRONT_DOOR_THREADS: usize = 16;
 
 pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), Error> {
     let Plan { config, sources, mut identity, tailnets } = Plan::new(&settings)?;
@@ -250,6 +257,8 @@ fn varz_of(reporter: Arc<Reporter>) -> Box<dyn Fn() -> String + Send + Sync> {
 fn udp_buffers(udp: &UdpServices) -> Option<Finding> {
     let both = [&udp.peer_relay.port.buffers, &udp.stun.port.buffers].map(Option::as_ref);
     let problem = both.iter().flatten().find_map(|buffers| buffers.advice());
-    problem.iter().for_each(|advice| tracing::warn!("{advice}"));
+    if let Some(advice) = &problem {
+        tracing::warn!("{advice}");
+    }
     both.into_iter().flatten().next().map(|buffers| Finding::new(&buffers.check, &buffers.seen, problem))
 }

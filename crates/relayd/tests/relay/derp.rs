@@ -1,11 +1,12 @@
 //! Packets through DERP, on both drivers, with and without TLS, across two shards.
 
 use std::io::Write;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use relayd::{Io, Relay, Stats};
-use relayd_common::limits::shard::RING_WRITERS;
+use relayd_runtime::RING_WRITERS;
 use relayd_wire::derp::{MAX_PACKET_LEN, kind};
 use relayd_wire::key::SecretKey;
 

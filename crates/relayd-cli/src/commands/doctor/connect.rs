@@ -1,15 +1,21 @@
 //! DNS, TCP, the certificate and the upgrade.
 
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use relayd_common::limits::dial::STEP;
-use relayd_common::limits::operator::{CERTIFICATE_OVERDUE, DOCTOR_ADDRESSES, DOCTOR_WAIT};
+use relayd_common::limits::operator::CERTIFICATE_OVERDUE;
 use relayd_dial::{Dialer, Error, Leaf, ServerUrl, Transport, Trust, connect_tcp, upgrade};
+use relayd_wire::finding::Severity;
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::{Instant, timeout};
 
 use super::report::Report;
-use relayd_wire::finding::Severity;
+
+/// How long the doctor waits for a packet over DERP.
+pub(super) const DOCTOR_WAIT: Duration = Duration::from_secs(3);
+/// Advertised addresses that the doctor tries.
+pub(super) const DOCTOR_ADDRESSES: usize = 8;
 
 pub struct Target {
     pub url: ServerUrl,

@@ -2,7 +2,6 @@
 
 use std::io;
 
-use relayd_common::limits::operator::DOCTOR_WAIT;
 use relayd_dial::{Error, FrameReader, Transport, login};
 use relayd_wire::derp::{ClientInfo, MAGIC, kind, put_frame, split_key};
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey};
@@ -10,7 +9,7 @@ use relayd_wire::status::{CHECK_FAILED, Guests, Status, VERIFIER_DOWN};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
 
-use super::connect::Approach;
+use super::connect::{Approach, DOCTOR_WAIT};
 use super::report::Report;
 use crate::commands::admin::Admin;
 use crate::options::Options;

@@ -34,7 +34,9 @@ pub fn check(report: &mut Report, status: &Status) {
         report.skip("tailnet", "none is configured, so stock clients use DERP and never the peer relay");
         report.skip("DERP map", "without a tailnet the relay cannot see what its control server publishes");
     }
-    status.tailnets.iter().for_each(|tailnet| check_tailnet(report, status, tailnet));
+    for tailnet in &status.tailnets {
+        check_tailnet(report, status, tailnet);
+    }
     for finding in status.host.iter().filter(|finding| finding.severity == Severity::Ok).chain(advice(status))
     {
         report.add(finding.clone());

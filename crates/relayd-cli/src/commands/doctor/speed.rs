@@ -2,14 +2,18 @@
 
 use std::time::Duration;
 
-use relayd_common::limits::load::BENCH_BURST;
-use relayd_common::limits::operator::{SPEED_TIME, SPEED_WINDOW};
 use relayd_load::{Datagrams, Load, Pace, PeerPair, Workload};
 use tokio::time::Instant;
 
 use super::derp::Client;
 use super::report::Report;
+use crate::commands::bench::BENCH_BURST;
 use crate::commands::format::rate;
+
+/// How long `doctor --speed` sends on each path.
+const SPEED_TIME: Duration = Duration::from_secs(3);
+/// The packets that it keeps in flight.
+const SPEED_WINDOW: u64 = 512;
 
 /// It fits any path that WireGuard works on.
 const PACKET_BYTES: usize = 1200;

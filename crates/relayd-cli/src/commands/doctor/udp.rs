@@ -4,20 +4,23 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use relayd_common::is_private;
-use relayd_common::limits::operator::{DOCTOR_ADDRESSES, DOCTOR_ATTEMPTS};
-use relayd_common::limits::udp::{STUN_REQUEST_BYTES, STUN_WAIT};
+use relayd_common::limits::udp::STUN_WAIT;
 use relayd_load::{Allocation, PeerPair};
 use relayd_wire::allocation::{Request, Response};
 use relayd_wire::disco;
 use relayd_wire::finding::Severity;
 use relayd_wire::key::{DiscoKey, SecretKey};
-use relayd_wire::stun::{BindingResponse, TransactionId, binding_request};
+use relayd_wire::stun::{BindingResponse, STUN_REQUEST_BYTES, TransactionId, binding_request};
 use serde::Deserialize;
 use serde_json::json;
 
+use super::connect::DOCTOR_ADDRESSES;
 use super::derp::{Client, Local};
 use super::report::Report;
 use crate::values::address::from_this_host;
+
+/// The doctor's tries at one UDP address.
+const DOCTOR_ATTEMPTS: usize = 3;
 
 const USUAL_STUN_PORT: u16 = 3478;
 const FIREWALL: &str = "Check that the firewall and any port forward let UDP in.";

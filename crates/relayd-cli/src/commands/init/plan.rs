@@ -156,7 +156,9 @@ fn choose_service(draft: &mut Draft<'_>, terminal: Option<Terminal>, has_key: bo
         draft.set_default("control-url", TAILSCALE);
     } else if draft.get("control-url").is_none() {
         // With no source of admission these would serve anyone.
-        ["listen", "stun", "peer-relay"].into_iter().for_each(|service| draft.set_default(service, "off"));
+        for service in ["listen", "stun", "peer-relay"] {
+            draft.set_default(service, "off");
+        }
     }
     Ok(())
 }

@@ -8,11 +8,15 @@ use std::{fmt, io};
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use relayd_client::{Client, Error, NodeKey};
-use relayd_common::limits::tunnel::{DATAGRAM_BYTES, SOCKET_BYTES};
 use relayd_common::{Reason, Tally, reasons};
 use tokio::net::UdpSocket;
 
 use super::peers::Peer;
+
+/// More than any UDP datagram holds.
+const DATAGRAM_BYTES: usize = 64 << 10;
+/// What each local socket asks of the kernel, since WireGuard sends in bursts.
+const SOCKET_BYTES: usize = 4 << 20;
 
 reasons! {
     enum Dropped {

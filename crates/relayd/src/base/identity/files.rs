@@ -3,17 +3,19 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use relayd_common::limits::certificate::FILE_POLL;
 use tokio::task::block_in_place;
 
 use super::certificate::Certificate;
 use super::tls::Resolver;
-use crate::api::Host;
-use crate::api::storage;
+use crate::api::{Host, storage};
 use crate::base::state_dir::read_text;
 use crate::{Error, NodeKey};
+
+/// Between two looks at the certificate files. A change counts once two looks agree.
+const FILE_POLL: Duration = Duration::from_secs(1);
 
 /// The chain and the key, or why they cannot be read.
 type Texts = Result<[String; 2], String>;

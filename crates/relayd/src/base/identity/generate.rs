@@ -7,7 +7,6 @@ use rcgen::{
     CertificateParams, CustomExtension, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
     KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PKCS_ED25519,
 };
-use relayd_common::limits::admin::SELF_SIGNED_LIFETIME;
 use relayd_wire::key::SecretKey;
 use rustls::crypto::aws_lc_rs::sign::any_ecdsa_type;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -19,6 +18,9 @@ use crate::api::Host;
 use crate::base::state_dir::StateDir;
 use crate::config::StateOptions;
 use crate::{Error, ErrorKind, NodeKey};
+
+/// How long a self-signed certificate lasts. A new one means a new pin for every client.
+const SELF_SIGNED_LIFETIME: Duration = Duration::days(50 * 365);
 
 /// Clients read the DERP protocol version from the meta certificate's serial number.
 const META_SERIAL: u64 = 2;

@@ -4,8 +4,7 @@
 //! the new map entry makes clients ask for, and both are served until the old entry is gone.
 
 use std::sync::Arc;
-
-use relayd_common::limits::certificate::ROTATION_POLL;
+use std::time::Duration;
 
 use super::certificate::Certificate;
 use super::tls::Resolver;
@@ -13,6 +12,9 @@ use super::{generate, self_signed};
 use crate::Error;
 use crate::api::{Host, invalid};
 use crate::base::state_dir::StateDir;
+
+/// Between two looks for a self-signed certificate's rotation.
+const ROTATION_POLL: Duration = Duration::from_secs(2);
 
 fn next_file(host: Option<&Host>) -> String {
     format!("next.{}", self_signed::file_name(host))

@@ -5,8 +5,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use relayd_common::limits::restart::{CLOCK_SLACK, FLOWS_AGE};
+use relayd_common::limits::restart::FLOWS_AGE;
 use relayd_sessions::Who;
 use relayd_sessions::ledger::{Month, Usage};
 use relayd_wire::status::UsageRow;
@@ -20,6 +21,9 @@ use super::rows;
 use super::time::{Now, Stamp};
 use crate::Machine;
 use crate::base::state_dir::StateDir;
+
+/// How far the clock may have been set back since the flows were stored.
+pub(super) const CLOCK_SLACK: Duration = Duration::from_secs(2);
 
 /// The relay's and each tenant's sum for one month, which was written only while a quota was set.
 const TOTALS: &str = "usage.json";

@@ -19,8 +19,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use relayd_common::limits::metering::NAMELESS_PART;
-use relayd_common::limits::restart::{CLOCK_SLACK, FLOWS_AGE};
+use relayd_common::limits::restart::FLOWS_AGE;
 use relayd_common::{Counter, Reason};
 use relayd_sessions::ledger::{Bytes, Month, OTHERS, Usage};
 use relayd_sessions::metering::Rules;
@@ -31,11 +30,15 @@ use serde::de::DeserializeOwned;
 use self::blocks::{Blocks, Kick};
 use self::database::Database;
 pub(crate) use self::flows::{FlowChanges, FlowRow, RowId, StoredPath, port_name};
+use self::format_1::CLOCK_SLACK;
 pub(crate) use self::rows::Listing;
 use self::time::StoredClock;
 pub(crate) use self::time::{Epoch, Now, Stamp};
 use super::state_dir::StateDir;
 use crate::Error;
+
+/// Keys without a name get no further row once the rows divided by this are taken, so that they leave room for machines.
+const NAMELESS_PART: usize = 4;
 
 /// How many rows are kept apart. Beyond either, a payer is [folded](Usage::fold).
 #[derive(Clone, Copy)]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use relayd_common::Reason;
-use relayd_common::limits::admission::{RECHECK_ROUND, RUNNING_RECHECKS};
+use relayd_common::limits::admission::RECHECK_ROUND;
 use relayd_common::limits::derp::LOGIN;
 use relayd_common::limits::operator::{GUEST_LIFETIME, GUESTS};
 use relayd_derp::Close;
@@ -21,6 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::answers::{Answer, Occasion};
 use super::service::Admission;
 use super::sources::{Kind, Method, Outcome, Source, Sources};
+use crate::control::stored_endpoints::RUNNING_RECHECKS;
 use crate::dataplane::udp::UdpService;
 use crate::{Applicant, NodeKey, Verdict};
 
@@ -392,7 +393,9 @@ fn revokes(opinions: &[Opinion], pass: &Pass, require_all: bool) -> bool {
 }
 
 fn carry_out(admission: &Admission, key: &NodeKey, revocation: &Revocation) {
-    revocation.connections.iter().for_each(|connection| admission.derp.close(connection, Close::Revoked));
+    for connection in &revocation.connections {
+        admission.derp.close(connection, Close::Revoked);
+    }
     if revocation.is_total {
         admission.peer_relay.disconnect(key);
     }

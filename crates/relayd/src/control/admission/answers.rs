@@ -10,11 +10,17 @@ use std::time::Duration;
 use hashlink::LruCache;
 use relayd_common::Moment;
 use relayd_common::limits::admission::{
-    ALLOWED_FOR, ALLOWED_KEYS, DENIED_FOR, DENIED_KEYS, MERGED_CHECKS, QUEUE_WAIT, QUEUED_CHECKS,
-    REMEMBERED_FOR, RUNNING_CHECKS,
+    ALLOWED_FOR, ALLOWED_KEYS, DENIED_FOR, QUEUED_CHECKS, REMEMBERED_FOR, RUNNING_CHECKS,
 };
 
 use crate::NodeKey;
+
+/// How long one may wait and still be asked. With `CHECK` it must fit into a login.
+const QUEUE_WAIT: Duration = Duration::from_secs(2);
+/// Logins that share the answer to one question.
+const MERGED_CHECKS: usize = 64;
+/// Denied keys that are kept for each verifier, apart so that strangers cannot push members out.
+const DENIED_KEYS: usize = 4096;
 
 /// A verifier may go by the address too, so an answer is reused only for the same one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -160,7 +166,9 @@ impl<W> Answers<W> {
         };
         let mut due = (question, answer);
         loop {
-            self.open.remove(&due.0).into_iter().flatten().for_each(|waiter| tell(waiter, due.1));
+            for waiter in self.open.remove(&due.0).into_iter().flatten() {
+                tell(waiter, due.1);
+            }
             let (next, since) = self.queue.pop_front()?;
             if now.since(since) <= QUEUE_WAIT {
                 return Some(next);

@@ -1,4 +1,7 @@
-//! Who may use DERP: the sources that are asked, and how their answers add up.
+//! Who may use DERP.
+//!
+//! [`admit`] asks the [`sources`]: a [`keys_file`], a tailnet's netmap, or a [`verifier`], whose [`answers`] are kept. It
+//! adds their opinions up, and asks again for as long as the key is connected. [`service`] holds the state, and reloads.
 
 mod admit;
 mod answers;

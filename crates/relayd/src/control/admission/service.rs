@@ -3,7 +3,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
-use relayd_common::limits::problems::{RECENT, REFUSALS, REFUSED_KEYS};
+use relayd_common::limits::problems::RECENT;
 use relayd_common::{Moment, Reason, Tally};
 use relayd_sessions::{Account, AdmittedBy};
 use tokio::sync::Notify;
@@ -15,6 +15,11 @@ use crate::control::directory::Directory;
 use crate::dataplane::derp::Derp;
 use crate::dataplane::peer_relay::PeerRelay;
 use crate::{Applicant, Error, Machine, NodeKey};
+
+/// Refused keys that are remembered.
+const REFUSED_KEYS: usize = 64;
+/// Refusals of one key that make it a problem.
+const REFUSALS: u32 = 2;
 
 pub(crate) struct Admission {
     pub(super) core: Arc<Core>,

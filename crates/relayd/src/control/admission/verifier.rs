@@ -5,13 +5,14 @@ use std::net::IpAddr;
 use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use hashlink::LruCache;
 use hyper::http::uri::PathAndQuery;
 use hyper::{Response, StatusCode, Uri};
 use parking_lot::Mutex;
-use relayd_common::limits::admission::{CHECK, IDLE_CONNECTION, NAMED_KEYS, REPLY_BYTES, RUNNING_CHECKS};
+use relayd_common::limits::admission::{CHECK, RUNNING_CHECKS};
 use relayd_dial::http_client::header::AUTHORIZATION;
 use relayd_dial::http_client::{HttpClient, HttpError, Method, Options, Proxies, Via, trust_for};
 use relayd_dial::{ServerUrl, basic_authorization};
@@ -23,6 +24,13 @@ use tokio::time::timeout;
 
 use super::answers::{Answer, Answers, Fault, Occasion, Question, Step};
 use crate::{Machine, NodeKey};
+
+/// A verifier's reply. tailscaled describes a whole node.
+const REPLY_BYTES: usize = 1 << 20;
+/// How long an unused connection to a verify URL may still be used. Later a NAT may have forgotten it.
+const IDLE_CONNECTION: Duration = Duration::from_secs(30);
+/// Keys whose names are kept for each tailscaled.
+const NAMED_KEYS: usize = 16_384;
 
 type Names = Mutex<LruCache<NodeKey, Machine>>;
 

@@ -6,9 +6,10 @@ mod uplink;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use relayd_common::limits::mesh::{ADDRESSES_PER_PEER, RESOLVE};
+use relayd_common::limits::mesh::ADDRESSES_PER_PEER;
 use relayd_runtime::vital;
 use relayd_wire::derp::MeshKey;
 use tokio::sync::watch;
@@ -20,6 +21,9 @@ use crate::MeshLink;
 use crate::base::identity::Identity;
 use crate::config::{MeshOptions, MeshPeer};
 use crate::dataplane::derp::Derp;
+
+/// Between look-ups of a peer's name.
+const RESOLVE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Mesh {
     dialler: Arc<Dialler>,

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use relayd_common::Reason;
 use relayd_common::limits::derp::LOGIN;
-use relayd_common::limits::mesh::{PROBE, RETRY, SELF_CHECK, SILENCE};
+use relayd_common::limits::mesh::SILENCE;
 use relayd_derp::Close;
 use relayd_dial::{Backoff, connect_tcp, explain_tls, login, upgrade};
 use relayd_runtime::{Handover, HandshakeStream};
@@ -21,6 +22,13 @@ use crate::base::identity::Identity;
 use crate::config::MeshPeer;
 use crate::dataplane::derp::{Arrival, Derp, UplinkOwner};
 use crate::{MeshLink, NodeKey, Traffic};
+
+/// The first and the longest pause before a link is dialled again.
+const RETRY: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(5)];
+/// Between checks that an address still leads to this relay itself.
+const SELF_CHECK: Duration = Duration::from_secs(60);
+/// How long a link may be idle before TCP probes it, and between probes.
+const PROBE: Duration = Duration::from_secs(3);
 
 /// What all uplinks share.
 pub(super) struct Dialler {

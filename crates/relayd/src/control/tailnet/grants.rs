@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use relayd_common::limits::node::DENIALS_OPENED;
 use relayd_common::{Bucket, Reason};
 use relayd_sessions::{Account, EndpointEnd, Who};
 use relayd_tailnet::Denial;
@@ -11,7 +10,7 @@ use relayd_tailnet::Denial;
 use super::node::Node;
 use super::tailnets::{Handles, Ignored, STALE_NETMAP, advice};
 use crate::NodeKey;
-use crate::control::allocator::AllocationRequest;
+use crate::control::allocator::{AllocationRequest, DENIALS_OPENED};
 use crate::control::directory::Directory;
 
 const BLOCKED: &str = "The node or its peer is blocked or kicked.";

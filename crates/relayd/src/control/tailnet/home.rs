@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use relayd_common::limits::node::{HOME_PROBE, HOME_PROBES};
 use relayd_dial::{Dialer, Error, FrameReader, ServerUrl, Transport, Trust, connect_tcp, upgrade};
 use relayd_tailnet::{DerpNode, Region};
 use relayd_wire::derp::{MAGIC, split_key};
@@ -12,6 +11,11 @@ use tokio::time::{Instant, timeout};
 use super::node::Node;
 use super::tailnets::Handles;
 use crate::NodeKey;
+
+/// DERP servers that are tried in the search for a home region.
+const HOME_PROBES: usize = 128;
+/// How long one of them may take to answer.
+const HOME_PROBE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Home {

@@ -1,4 +1,7 @@
-//! The relay as a node of one or more tailnets.
+//! The relay as a node of one or more [`tailnets`].
+//!
+//! Each [`node`] logs in and follows its netmap. It stays reachable in its [`home`] region, where peers ask it for
+//! endpoints, and allocates for those that have [`grants`].
 
 mod grants;
 mod home;
@@ -7,9 +10,8 @@ mod presence;
 mod tailnets;
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use relayd_common::limits::node::EXPIRY_CHECK;
 use relayd_common::offload::Offloads;
 use relayd_derp::Close;
 use relayd_runtime::vital;
@@ -20,9 +22,14 @@ use self::node::Node;
 use self::tailnets::Prepared;
 pub(crate) use self::tailnets::{Handles, Tailnets};
 
+/// Between checks for nodes whose keys have expired.
+const EXPIRY_CHECK: Duration = Duration::from_secs(10);
+
 /// Starts each node's tasks. Call it on the front door's runtime.
 pub(crate) fn spawn(handles: &Arc<Handles>) {
-    handles.tailnets.nodes.read().iter().for_each(|node| spawn_node(handles.clone(), node.clone()));
+    for node in handles.tailnets.nodes.read().iter() {
+        spawn_node(handles.clone(), node.clone());
+    }
 }
 
 fn spawn_node(handles: Arc<Handles>, node: Arc<Node>) {
@@ -48,23 +55,23 @@ pub(crate) fn replace(handles: &Arc<Handles>, Prepared(nodes): Prepared) {
         }
         gone.control.finish();
         handles.peer_relay.advertiser.set_stun_servers(&gone.name, Vec::new());
-        leases.into_keys().for_each(|vni| handles.peer_relay.end_endpoint(vni, EndpointEnd::Revoked));
+        for vni in leases.into_keys() {
+            handles.peer_relay.end_endpoint(vni, EndpointEnd::Revoked);
+        }
         let is_member = |account: &Arc<Account>| {
             account.pass().is_some_and(|pass| {
                 pass.admitted_by == AdmittedBy::Netmap && pass.tenant.as_ref() == Some(&gone.name)
             })
         };
         for account in handles.core.table.accounts().into_iter().filter(is_member) {
-            account
-                .expel(Close::Revoked)
-                .iter()
-                .for_each(|connection| handles.derp.close(connection, Close::Revoked));
+            for connection in account.expel(Close::Revoked).iter() {
+                handles.derp.close(connection, Close::Revoked);
+            }
         }
     }
-    nodes
-        .iter()
-        .filter(|node| !is_in(&before, node))
-        .for_each(|node| spawn_node(handles.clone(), node.clone()));
+    for node in nodes.iter().filter(|node| !is_in(&before, node)) {
+        spawn_node(handles.clone(), node.clone());
+    }
     follow_offloads(handles);
 }
 

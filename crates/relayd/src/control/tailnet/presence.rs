@@ -5,9 +5,9 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
+use std::time::Duration;
 
 use futures_util::future::{BoxFuture, FutureExt};
-use relayd_common::limits::node::{FORMER_HOME, FORMER_HOMES, HOME_RETRY, HOME_SILENCE};
 use relayd_dial::{Backoff, login};
 use relayd_sessions::ConnectionFlags;
 use relayd_tailnet::Netmap;
@@ -21,6 +21,15 @@ use super::home::{self, Home};
 use super::node::Node;
 use super::tailnets::Handles;
 use crate::control::allocator::answer_packets;
+
+/// The first and the longest pause before the home region is dialled again.
+const HOME_RETRY: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(15)];
+/// How long the home region may send nothing, not even a keep-alive.
+const HOME_SILENCE: Duration = Duration::from_secs(130);
+/// How long the node stays reachable in a region that is no longer its home.
+const FORMER_HOME: Duration = Duration::from_secs(10 * 60);
+/// Such regions at once.
+const FORMER_HOMES: usize = 2;
 
 pub(super) async fn keep(handles: &Handles, node: &Node) {
     let mut updates = node.netmap.clone();

@@ -3,11 +3,10 @@
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use futures_util::future::BoxFuture;
 use parking_lot::RwLock;
-use relayd_common::limits::node::NEWCOMER_GRACE;
 use relayd_common::{Tally, reasons};
 use relayd_tailnet::{DISABLED_ADVICE, Denial, GRANT_ADVICE};
 use tokio::sync::Notify;
@@ -23,6 +22,9 @@ use crate::control::directory::{Directory, Lease, MapServer, TailnetView};
 use crate::dataplane::derp::Derp;
 use crate::dataplane::peer_relay::PeerRelay;
 use crate::{Error, Machine, NodeKey, Stats, Tailnet, TailnetSession};
+
+/// How long an unknown key waits for a netmap that lists it. A new node can outrun the news of itself.
+const NEWCOMER_GRACE: Duration = Duration::from_secs(3);
 
 reasons! {
     /// Why a packet for the node got no answer, other than the policy.
@@ -66,7 +68,9 @@ impl Tailnets {
 
     /// Waits for the disk.
     pub fn finish(&self) {
-        self.nodes.read().iter().for_each(|node| node.control.finish());
+        for node in self.nodes.read().iter() {
+            node.control.finish();
+        }
     }
 
     /// The first tailnet whose netmap lists `key`.

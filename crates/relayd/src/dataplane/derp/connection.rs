@@ -14,15 +14,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use relayd_common::limits::derp::{
-    IDLE_SWEEPS, LIGHT_FLOW_BYTES, LIGHT_READ_PARCELS, MIN_BURST_BYTES, OVERFLOW_PAUSE,
-};
-use relayd_common::limits::front_door::WEBSOCKET_CLOSE;
-use relayd_common::limits::wakeups::MOVE_WINDOW;
 use relayd_common::{Moment, Pool};
 use relayd_derp::{
-    Affinity, Backlog, Close, Command, Discard, Holds, Lane, Move, PacketCount, Parcel, SendQueue, Sender,
-    Turn, Watcher, WebSocket,
+    Affinity, Backlog, Close, Command, Discard, Holds, LIGHT_FLOW_BYTES, Lane, MIN_BURST_BYTES, MOVE_WINDOW,
+    Move, PacketCount, Parcel, SendQueue, Sender, Turn, Watcher, WebSocket,
 };
 use relayd_runtime::{ReadError, Received, Stream};
 use relayd_sessions::metering::Limiter;
@@ -32,6 +27,16 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::local::{Local, Parking, Transit};
 use super::mailbox::{Migrant, Placement, Signal};
 use crate::base::budget::{Priority, Seat};
+
+/// Sweeps without a packet, after which a client gives back what it kept to be quicker.
+const IDLE_SWEEPS: u8 = 2;
+/// A client whose last read made no more parcels than this is light, and is the last that its shard stops reading.
+const LIGHT_READ_PARCELS: usize = 8;
+/// The pause after each full read from a sender whose packets are overflowing a queue. It leaves that sender
+/// about 250 Mbit/s, and the shard's time to those whose packets arrive.
+const OVERFLOW_PAUSE: Duration = Duration::from_millis(1);
+/// A WebSocket's closing handshake.
+const WEBSOCKET_CLOSE: Duration = Duration::from_secs(1);
 
 /// What a connection asks of its shard: the way to the shard's other connections.
 pub(super) trait Neighbours: Deref<Target = Local> {
@@ -584,10 +589,9 @@ impl Conn {
         drop(memory);
         if shard.pressure.is_filling() {
             // The write may wait long, and should not pin a whole pooled buffer meanwhile.
-            batch
-                .iter_mut()
-                .filter(|buffer| buffer.len() < buffer.capacity() / 2)
-                .for_each(Vec::shrink_to_fit);
+            for buffer in batch.iter_mut().filter(|buffer| buffer.len() < buffer.capacity() / 2) {
+                buffer.shrink_to_fit();
+            }
         }
         let write = Write { load, bytes: batch.iter().map(Vec::capacity).sum(), since: now, progressed: now };
         self.writing.set(Some(write));

@@ -5,13 +5,17 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use relayd_common::limits::shard::{BUFFER_SIZES, TRANSIT_BYTES, UNWRITTEN_BYTES};
-use relayd_common::{Charge, Pool};
+use relayd_common::{BUFFER_SIZES, Charge, Pool};
 use relayd_derp::{Counters, Outbox, Parcel, QueueMemory, Wakeup};
 use relayd_runtime::Buffers;
 
 use super::mailbox::{Places, ShardHandle};
 use super::server::Derp;
+
+/// Parcels that wait on one shard for room in another's inbox. Beyond it the shard reads only from light clients, and beyond twice that from nobody.
+const TRANSIT_BYTES: usize = 256 << 10;
+/// Packets for connections that are about to write. Beyond it the shard pauses its reading in the same way.
+const UNWRITTEN_BYTES: usize = 4 << 20;
 
 pub(super) struct Local {
     pub derp: Arc<Derp>,
@@ -120,7 +124,9 @@ impl Parked {
     fn wake_if(&self, may_go: impl FnOnce() -> bool) {
         if !self.wakers.borrow().is_empty() && may_go() {
             self.round.update(|round| round.wrapping_add(1));
-            self.wakers.take().into_iter().for_each(Waker::wake);
+            for waker in self.wakers.take() {
+                waker.wake();
+            }
         }
     }
 }

@@ -7,14 +7,21 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crossbeam_utils::CachePadded;
 use relayd_common::Moment;
-use relayd_common::limits::shard::{INBOX_LARGE_PARCELS, INBOX_MESSAGES, SIGNALS};
-use relayd_common::limits::wakeups::MOVED_CONNECTIONS;
 use relayd_derp::{Affinity, Close, Counters, Parcel, SendQueue, Sender, WebSocket};
 use relayd_runtime::{Handover, Moving};
 use relayd_sessions::{Account, Connection, ConnectionFlags, Route, Ticket};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use crate::base::budget::Seat;
+
+/// Messages waiting for one shard. A sender that finds it full stops reading its client.
+pub(super) const INBOX_MESSAGES: usize = 128;
+/// Of those, parcels that are larger than a TLS record.
+const INBOX_LARGE_PARCELS: usize = 8;
+/// Holds, releases and closes waiting for one shard. Each also takes effect by a timer if it is lost.
+const SIGNALS: usize = 16_384;
+/// Connections that may be away from the shard where they logged in.
+const MOVED_CONNECTIONS: usize = 4096;
 
 /// A client that has logged in, on its way to a shard.
 pub(crate) struct Arrival {

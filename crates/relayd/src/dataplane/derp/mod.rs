@@ -1,4 +1,9 @@
-//! Logged-in DERP connections: what every thread shares in [`server`], and one shard's part in [`shard`].
+//! Logged-in DERP connections.
+//!
+//! 1. [`server`] places a client on a shard, and holds what all threads share.
+//! 2. [`shard`] adopts it and starts its task, which is in [`connection`].
+//! 3. The task reads, and [`shard`] takes its parcels to their receivers: at once, or through another shard's [`mailbox`].
+//! 4. The receiver's task writes them. [`local`] has the buffers and the backpressure that one shard's connections share.
 
 mod connection;
 mod local;

@@ -168,7 +168,9 @@ impl Derp {
     /// Closes every connection of `key` and ends its logins under way. Says whether it had a connection.
     pub fn close_key(&self, key: &NodeKey, reason: Close) -> bool {
         let connections = self.core.table.find(key).map(|account| account.close(reason)).unwrap_or_default();
-        connections.iter().for_each(|connection| self.close(connection, reason));
+        for connection in connections.iter() {
+            self.close(connection, reason);
+        }
         !connections.is_empty()
     }
 

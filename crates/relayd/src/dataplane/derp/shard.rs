@@ -11,10 +11,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
+use std::time::Duration;
 
 use relayd_common::Moment;
-use relayd_common::limits::derp::{KEEP_ALIVE, SWEEP};
-use relayd_common::limits::shard::{DRAIN, INBOX_MESSAGES};
+use relayd_common::limits::derp::KEEP_ALIVE;
+use relayd_common::limits::shard::DRAIN;
 use relayd_derp::login::health;
 use relayd_derp::{Close, Discard, Moderation, Move, Parcel};
 use relayd_runtime::{Driver, Stream, spawn_vital};
@@ -26,8 +27,11 @@ use tokio::sync::{Notify, mpsc, oneshot};
 
 use super::connection::{Conn, Departure, Neighbours};
 use super::local::{Local, Transit};
-use super::mailbox::{Arrival, Mailbox, Message, Migrant, Signal, UplinkOwner};
+use super::mailbox::{Arrival, INBOX_MESSAGES, Mailbox, Message, Migrant, Signal, UplinkOwner};
 use super::server::Derp;
+
+/// Between a shard's checks for keep-alives, stale packets and stalled writes, while it has clients.
+const SWEEP: Duration = Duration::from_secs(1);
 
 pub(super) struct Shard {
     local: Local,
@@ -89,10 +93,9 @@ impl Neighbours for Shard {
             };
             if shard == self.index {
                 let now = self.derp.core.clock.now();
-                transit
-                    .pop_batch(shard, places, &self.pressure)
-                    .into_iter()
-                    .for_each(|parcel| self.enqueue(parcel, now));
+                for parcel in transit.pop_batch(shard, places, &self.pressure) {
+                    self.enqueue(parcel, now);
+                }
                 continue;
             }
             let other = &self.derp.shards[shard];
@@ -104,7 +107,11 @@ impl Neighbours for Shard {
             let batch = transit.pop_batch(shard, places, &self.pressure);
             match permit {
                 Ok(permit) => permit.send(Message::Batch(batch, large)),
-                Err(_) => batch.into_iter().for_each(|parcel| self.lose(parcel)),
+                Err(_) => {
+                    for parcel in batch {
+                        self.lose(parcel);
+                    }
+                }
             }
         }
     }
@@ -194,9 +201,13 @@ pub(crate) async fn serve_shard(derp: Arc<Derp>, index: usize, mailbox: Mailbox)
 
     shard.derp.core.stopping.cancelled().await;
     shard.draining.set(true);
-    shard.conns.borrow().iter().for_each(|(_, conn)| conn.wake());
+    for (_, conn) in shard.conns.borrow().iter() {
+        conn.wake();
+    }
     if tokio::time::timeout(DRAIN, shard.emptied()).await.is_err() {
-        shard.conns.borrow().iter().for_each(|(_, conn)| conn.close(Close::Shutdown));
+        for (_, conn) in shard.conns.borrow().iter() {
+            conn.close(Close::Shutdown);
+        }
         shard.emptied().await;
     }
 }
@@ -220,7 +231,9 @@ impl Shard {
                         self.enqueue(parcel, now);
                     }
                     Message::Batch(parcels, _place) => {
-                        parcels.into_iter().for_each(|parcel| self.enqueue(parcel, now));
+                        for parcel in parcels {
+                            self.enqueue(parcel, now);
+                        }
                         if self.pressure.are_writers_due() {
                             self.derp.core.driver.end_turn().await;
                             now = self.derp.core.clock.now();

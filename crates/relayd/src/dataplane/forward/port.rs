@@ -81,11 +81,9 @@ impl UdpService for Forward {
 
     fn add_stats(&self, stats: &mut Stats) {
         stats.wireguard_forward_clients += self.clients() as u64;
-        self.shared
-            .port
-            .counters
-            .iter()
-            .for_each(|counters| stats.wireguard_forwarded.add(&counters.forwarded));
+        for counters in &self.shared.port.counters {
+            stats.wireguard_forwarded.add(&counters.forwarded);
+        }
         self.shared.port.add_drops(stats);
     }
 

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use relayd_common::limits::wireguard::{CLIENT_IDLE, UPSTREAM_SOCKET_BYTES};
+use relayd_common::limits::wireguard::CLIENT_IDLE;
 use relayd_common::{Charge, Moment, Share, UdpPath};
 use relayd_runtime::udp::{BatchSocket, SocketOptions, bind_group};
 use relayd_sessions::{Account, Activity, Flow, Match, OpenFlow, Protocol};
@@ -24,6 +24,9 @@ use super::target::Target;
 use crate::Machine;
 use crate::base::ledger::{FlowRow, Stamp, StoredPath};
 use crate::dataplane::udp::{UdpEnv, UdpPort, datagrams};
+
+/// What each client's socket to the target asks of the kernel.
+const UPSTREAM_SOCKET_BYTES: usize = 4 << 20;
 
 /// The sides of a forward's flow.
 pub(super) const CLIENT: usize = 0;

@@ -9,18 +9,17 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use relayd_common::limits::udp::{RECEIVE_MESSAGES, TRAIN_BYTES};
-use relayd_common::limits::wireguard::{RIVAL_LEAD, SWEEP};
+use relayd_common::offload::{RECEIVE_MESSAGES, TRAIN_BYTES};
 use relayd_common::{Moment, UdpPath};
 use relayd_runtime::spawn_vital;
 use relayd_runtime::udp::{BatchSocket, Receiver, Sender, Train};
 use relayd_sessions::{Flow, FlowKind, Leg};
 use relayd_wire::wireguard::Message;
-use relayd_wireguard::{Clients, ForwardDrop};
+use relayd_wireguard::{Clients, ForwardDrop, SWEEP};
 use tokio::sync::Notify;
 
 use super::session::{CLIENT, Restored, Session, SessionGuard, Shared, TARGET, Upstream};
-use super::target::Caller;
+use super::target::{Caller, RIVAL_LEAD};
 use crate::dataplane::udp::{Batch, Counters, Handler, ShardSocket, datagrams};
 
 struct Forwarder {
@@ -46,9 +45,9 @@ pub(super) fn serve(shared: Arc<Shared>, shard: usize) -> io::Result<()> {
         answers: RefCell::new((Receiver::new(env.core.driver, TRAIN_BYTES)?, Sender::default())),
         shared,
     });
-    std::mem::take(&mut *forwarder.shared.restored.lock())
-        .into_iter()
-        .for_each(|session| forwarder.restore(session));
+    for session in std::mem::take(&mut *forwarder.shared.restored.lock()) {
+        forwarder.restore(session);
+    }
     let [timers, server] = [forwarder.clone(), forwarder];
     spawn_vital(move || async move {
         let work =
@@ -98,7 +97,9 @@ impl Handler for Requests<'_> {
     fn end_batch(&mut self, received: &Receiver, sender: &mut Sender, _: Moment) {
         let counters = self.forwarder.counters();
         let mut trains = [None; RECEIVE_MESSAGES];
-        trains.iter_mut().zip(received.trains()).for_each(|(place, train)| *place = Some(train));
+        for (place, train) in trains.iter_mut().zip(received.trains()) {
+            *place = Some(train);
+        }
         for first in 0..self.sessions.len() {
             let Some((session, target)) = self.sessions[first].clone().zip(self.forwarder.target.get())
             else {
@@ -135,10 +136,10 @@ impl Forwarder {
             if let Some((SessionGuard(session), is_overdue)) =
                 self.clients.borrow_mut().hear(&train.from.remote, expects_answer, now)
             {
-                if session.client.replace(train.from) != train.from {
-                    if let Some(open) = &mut *session.upstream.flow.lock() {
-                        open.change(|flow| flow.legs[CLIENT].path = train.from);
-                    }
+                if session.client.replace(train.from) != train.from
+                    && let Some(open) = &mut *session.upstream.flow.lock()
+                {
+                    open.change(|flow| flow.legs[CLIENT].path = train.from);
                 }
                 if is_overdue || (expects_answer && !self.shared.target.has_answered()) {
                     self.try_other_addresses(session, train, is_overdue, now);
@@ -208,7 +209,9 @@ impl Forwarder {
         loop {
             self.shared.has_claimed.notified().await;
             let claimed = std::mem::take(&mut *self.shared.claimed.lock());
-            claimed.iter().for_each(|client| self.clients.borrow_mut().remove(client));
+            for client in &claimed {
+                self.clients.borrow_mut().remove(client);
+            }
             self.publish_count();
         }
     }
@@ -290,7 +293,9 @@ impl Forwarder {
     /// A flow is proven for one address of the target, so each opens anew when the next one answers.
     fn set_target(&self, address: Option<SocketAddr>) {
         if self.target.replace(address) != address {
-            self.clients.borrow().sessions().for_each(|guard| guard.0.close_flow());
+            for guard in self.clients.borrow().sessions() {
+                guard.0.close_flow();
+            }
         }
     }
 
@@ -334,7 +339,9 @@ impl Forwarder {
             // Answers that the kernel forwarded show only in the sessions' counts.
             let with_flows = clients.sessions().filter(|guard| guard.0.target.get().is_some());
             let answers = with_flows.map(|guard| guard.0.upstream.activity.last_seen(TARGET));
-            answers.max().into_iter().for_each(|latest| self.shared.target.note_answer(latest));
+            if let Some(latest) = answers.max() {
+                self.shared.target.note_answer(latest);
+            }
             let last_seen = |guard: &SessionGuard| {
                 guard.0.upstream.activity.last_seen(CLIENT).max(guard.0.upstream.activity.last_seen(TARGET))
             };

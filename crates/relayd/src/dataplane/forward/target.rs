@@ -1,19 +1,29 @@
 //! Where a forwarded port leads, while the name behind it changes.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use relayd_common::Moment;
 use relayd_common::limits::problems::{ANSWER_TIME, RECENT};
-use relayd_common::limits::wireguard::{
-    HANDSHAKE_PATIENCE, RESOLVE, RESOLVE_SOONEST, RESOLVE_TIME, RIVAL_LEAD, TARGET_ADDRESSES,
-};
+use relayd_wireguard::HANDSHAKE_PATIENCE;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::base::listen::canonical;
+
+/// Between look-ups of a target's name.
+const RESOLVE: Duration = Duration::from_secs(60);
+/// The least time between look-ups, which unanswered handshakes bring forward.
+const RESOLVE_SOONEST: Duration = Duration::from_secs(2);
+/// How long a look-up may take.
+const RESOLVE_TIME: Duration = Duration::from_secs(10);
+/// Addresses of a target's name that are tried side by side.
+const TARGET_ADDRESSES: usize = 4;
+/// How long another address must answer, while one that has worked does not, to take its place.
+pub(super) const RIVAL_LEAD: Duration = Duration::from_secs(1);
 
 /// Silence proves nothing, since a keep-alive gets no answer. So an address is left only for one that answers.
 pub(super) struct Target {

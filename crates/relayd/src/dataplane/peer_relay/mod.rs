@@ -1,4 +1,7 @@
 //! Tailscale's UDP peer relay, as `net/udprelay` serves it.
+//!
+//! [`advertise`] finds the addresses that clients are told. In [`service`] an endpoint is allocated, each side binds it, and
+//! its datagrams are forwarded until it expires.
 
 mod advertise;
 mod service;

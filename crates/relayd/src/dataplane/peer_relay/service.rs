@@ -135,7 +135,9 @@ impl PeerRelay {
 
     /// Waits for DNS.
     pub fn advertise(&self, options: &PeerRelayOptions, host: Option<&Host>) {
-        self.port.address.into_iter().for_each(|bound| self.advertiser.replace(options, host, bound));
+        if let Some(bound) = self.port.address {
+            self.advertiser.replace(options, host, bound);
+        }
     }
 
     pub fn end_endpoint(&self, vni: u32, why: EndpointEnd) {
@@ -208,7 +210,9 @@ impl UdpService for PeerRelay {
     /// Ends the endpoints that the key owns or is known to be a side of.
     fn disconnect(&self, key: &NodeKey) -> bool {
         let ended = self.core.table.endpoints.end_involving(key);
-        ended.iter().for_each(|endpoint| self.report_end(endpoint, EndpointEnd::Disconnected));
+        for endpoint in ended.iter() {
+            self.report_end(endpoint, EndpointEnd::Disconnected);
+        }
         !ended.is_empty()
     }
 }

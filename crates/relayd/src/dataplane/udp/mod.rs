@@ -1,4 +1,5 @@
-//! What every UDP service is made of: a [`UdpPort`], and a [`Handler`] for the one serving loop.
+//! What every UDP service is made of. It binds a [`UdpPort`], and each shard then runs the loop in [`serve`]: receive a
+//! batch, ask the service's [`Handler`] for a verdict on each run of datagrams, and send from the same buffer.
 
 mod port;
 mod serve;

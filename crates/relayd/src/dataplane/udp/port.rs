@@ -20,6 +20,9 @@ use crate::base::listen::bind_error;
 use crate::base::metering::Metering;
 use crate::{Error, NodeKey, Sessions, Stats, Traffic};
 
+/// The most that a STUN socket asks for.
+const STUN_SOCKET_BYTES: usize = 1 << 20;
+
 /// The handles that every UDP service gets.
 #[derive(Clone)]
 pub(crate) struct UdpEnv {
@@ -63,7 +66,7 @@ pub(crate) struct UdpPort<R> {
 
 impl<R: Reason> UdpPort<R> {
     pub fn bind(spec: PortSpec, wanted: Option<SocketAddr>, env: &UdpEnv) -> Result<Self, Error> {
-        let small = relayd_common::limits::udp::STUN_SOCKET_BYTES.min(env.budget.udp_socket_bytes(1) / 4);
+        let small = STUN_SOCKET_BYTES.min(env.budget.udp_socket_bytes(1) / 4);
         let options = SocketOptions {
             buffer_bytes: if spec.forwards { env.buffer_bytes } else { small },
             trains: spec.forwards && env.core.offloads.get().gro,
@@ -90,7 +93,9 @@ impl<R: Reason> UdpPort<R> {
 
     pub fn total(&self, read: fn(&Counters<R>) -> &Volume) -> Traffic {
         let mut total = Traffic::default();
-        self.counters.iter().for_each(|counters| total.add(read(counters)));
+        for counters in &self.counters {
+            total.add(read(counters));
+        }
         total
     }
 

@@ -4,11 +4,12 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use relayd_common::limits::udp::{STUN_REQUEST_BYTES, TRAIN_BYTES};
+use relayd_common::offload::TRAIN_BYTES;
 use relayd_common::{Moment, Reason, UdpPath};
 use relayd_runtime::udp::{BatchSocket, Receiver, Sender, Sending, Train};
 use relayd_sessions::Account;
 use relayd_sessions::metering::Limiter;
+use relayd_wire::stun::STUN_REQUEST_BYTES;
 use socket2::Socket;
 
 use super::port::{Counters, UdpPort, datagrams};

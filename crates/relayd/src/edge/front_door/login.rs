@@ -5,10 +5,9 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use relayd_common::limits::derp::{REFUSAL_HOLD, REFUSALS_HELD};
-use relayd_common::limits::front_door::ADVICE_PAUSE;
 use relayd_common::limits::operator::REFUSAL_LINES;
 use relayd_common::{Bucket, Moment, Pool, Reason, Share, network};
 use relayd_derp::login::{Login, health, put_greeting};
@@ -30,6 +29,13 @@ use crate::base::metering::Metering;
 use crate::control::Control;
 use crate::dataplane::derp::{Arrival, Derp};
 use crate::edge::site::{Bootstrap, Pages, Upgrades};
+
+/// How long a refused client is kept connected, so that it does not redial at once.
+const REFUSAL_HOLD: Duration = Duration::from_secs(5);
+/// Refused clients held at once. Further ones are closed without an explanation.
+const REFUSALS_HELD: usize = 1024;
+/// Between two log messages about one kind of misconfigured proxy or client.
+const ADVICE_PAUSE: Duration = Duration::from_secs(60);
 
 /// What the listeners keep that a reload changes or a report shows.
 pub(crate) struct Edge {

@@ -1,4 +1,7 @@
 //! The DERP listener: TLS, HTTP and the login, all away from the shards.
+//!
+//! An accepted connection takes a place in [`pending`]. This file then reads a [`proxy`]'s header if there is one, shakes
+//! hands, and reads the [`request`]. A page is served at once, and an upgrade goes on to [`login`].
 
 mod login;
 mod pending;
@@ -7,11 +10,11 @@ mod request;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use relayd_common::Reason;
-use relayd_common::limits::derp::{HTTP_CONNECTION, LOGIN, PENDING_RETRY};
-use relayd_common::limits::front_door::FIRST_READ_BYTES;
+use relayd_common::limits::derp::LOGIN;
 use relayd_derp::Close;
 use relayd_runtime::HandshakeStream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -26,6 +29,13 @@ pub(crate) use self::proxy::Proxies;
 use self::request::Request;
 use crate::base::identity::answer_challenge;
 use crate::base::listen::accept;
+
+/// How soon a newcomer that found no place looks again.
+const PENDING_RETRY: Duration = Duration::from_millis(20);
+/// The life of a connection that asks for pages and never upgrades.
+const HTTP_CONNECTION: Duration = Duration::from_secs(30);
+/// The first read, which tells TLS from a PROXY header and from plain HTTP.
+const FIRST_READ_BYTES: usize = 2048;
 
 const TLS_HANDSHAKE_RECORD: u8 = 0x16;
 const SPEAK_TLS: &[u8] =

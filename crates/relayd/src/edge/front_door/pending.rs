@@ -1,9 +1,16 @@
 //! The places of connections that have not logged in, and who gives way when all are taken.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
 
 use relayd_common::Moment;
-use relayd_common::limits::derp::{PENDING_GRACE, PENDING_HEAVY, PENDING_STALL};
+
+/// How long a connection that has not logged in keeps its place when all are taken. After that the oldest gives way.
+const PENDING_GRACE: Duration = Duration::from_secs(2);
+/// A network that has these places divided by this gives way to any other at once.
+const PENDING_HEAVY: usize = 8;
+/// Once none of such a network's connections has logged in for this long, its further ones are refused.
+const PENDING_STALL: Duration = Duration::from_millis(500);
 
 /// An IPv4 address or an IPv6 /64. `None` for a trusted proxy, behind which may be anyone.
 pub(super) type Network = Option<u64>;

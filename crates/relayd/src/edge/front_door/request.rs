@@ -1,9 +1,12 @@
 //! Tells a DERP upgrade from every other request. hyper cannot leave out the 101 for a fast start, so
 //! upgrades never reach it.
 
-use relayd_common::limits::derp::{REQUEST_HEAD_BYTES, REQUEST_HEADERS};
+use relayd_common::limits::derp::REQUEST_HEAD_BYTES;
 use tungstenite::handshake::server::{create_response, write_response};
 use tungstenite::{Error, http};
+
+/// Header lines in an HTTP request.
+const REQUEST_HEADERS: usize = 100;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Request {

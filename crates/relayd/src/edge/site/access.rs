@@ -8,10 +8,12 @@ use aws_lc_rs::digest::{SHA256, digest};
 use hyper::http::request::Parts;
 use hyper::{Method, Uri};
 use ipnet::IpNet;
-use relayd_common::limits::site::VARZ_KEY_BYTES;
 use subtle::ConstantTimeEq;
 
 use crate::config::VarzOptions;
+
+/// The file that holds the key to `/debug/varz`.
+const VARZ_KEY_BYTES: u64 = 4 << 10;
 
 const TAILSCALE_V4: IpNet = IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(100, 64, 0, 0)), 10);
 const TAILSCALE_V6: IpNet =

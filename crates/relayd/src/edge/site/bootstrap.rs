@@ -6,13 +6,11 @@ use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use hyper::Uri;
 use parking_lot::{Mutex, RwLock};
 use rand::seq::SliceRandom;
-use relayd_common::limits::site::{
-    BOOTSTRAP_REFRESH, BOOTSTRAP_RETRY, QUERIED_NAMES, TXT_ANSWER_BYTES, TXT_LOOKUP,
-};
 use relayd_common::{Reason, Tally, reasons};
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, TYPE};
@@ -21,6 +19,17 @@ use tokio::time::timeout;
 
 use super::access::parameter;
 use crate::config::BootstrapName;
+
+/// Between lookups of a bootstrap name.
+const BOOTSTRAP_REFRESH: Duration = Duration::from_secs(600);
+/// The same after a lookup has failed.
+const BOOTSTRAP_RETRY: Duration = Duration::from_secs(30);
+/// The wait for one name server's TXT record.
+const TXT_LOOKUP: Duration = Duration::from_secs(5);
+/// A name server's answer.
+const TXT_ANSWER_BYTES: usize = 4 << 10;
+/// Distinct names that clients have asked for, which are kept only to be counted. One more empties the set.
+const QUERIED_NAMES: usize = 500;
 
 reasons! {
     /// What is counted, under derper's names.

@@ -12,12 +12,14 @@ use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use relayd_common::limits::derp::REQUEST_HEAD_BYTES;
-use relayd_common::limits::site::CHALLENGE_BYTES;
 use relayd_runtime::HandshakeStream;
 
 use super::access::Access;
 use super::bootstrap::Bootstrap;
 use crate::config::SiteOptions;
+
+/// The challenge of a captive-portal check.
+const CHALLENGE_BYTES: usize = 64;
 
 type Page = Response<Full<Bytes>>;
 

@@ -8,11 +8,12 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use relayd_common::limits::admin::{CONNECTION_TIME, HEAD_BYTES, REQUEST_TIME};
+use relayd_common::limits::admin::REQUEST_TIME;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
@@ -22,6 +23,11 @@ use self::routes::Admin;
 use super::problems::Monitor;
 use super::reporter::{AdminRefusal as Refusal, Reporter};
 use super::status::Observer;
+
+/// A request's line and headers.
+const HEAD_BYTES: usize = 16 << 10;
+/// After this long a connection takes no further request, and has `REQUEST_TIME` to finish its last.
+const CONNECTION_TIME: Duration = Duration::from_secs(60);
 
 /// Serves until it is dropped, which also ends its connections.
 pub(crate) async fn serve(

@@ -11,8 +11,8 @@ use hyper::header::{
 };
 use hyper::{HeaderMap, Request, StatusCode};
 use relayd_common::Charge;
-use relayd_common::limits::admin::{BODY_BYTES, REQUEST_TIME, SMALL_ANSWER_BYTES};
-use relayd_common::limits::operator::{GUEST_LIFETIME, HEALTH_WAIT};
+use relayd_common::limits::admin::{BODY_BYTES, REQUEST_TIME};
+use relayd_common::limits::operator::GUEST_LIFETIME;
 use relayd_wire::status::{Guests, Kick, Kicked};
 use serde::Serialize;
 use tokio::time::timeout;
@@ -24,6 +24,11 @@ use crate::report::problems::Monitor;
 use crate::report::reporter::{AdminRefusal as Refusal, Detail, Reporter};
 use crate::report::status::Observer;
 use crate::{Error, ErrorKind};
+
+/// An answer beyond this draws on the budget until it has been read, and gets 503 if that is spent.
+const SMALL_ANSWER_BYTES: usize = 32 << 10;
+/// How long a shard may take to answer `/healthz`.
+const HEALTH_WAIT: Duration = Duration::from_secs(3);
 
 pub(super) struct Admin {
     pub token: Arc<guard::Token>,

@@ -1,14 +1,20 @@
 //! Whether a tailnet's nodes reach DERP and STUN, as its DERP map should make them.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use relayd_common::Moment;
-use relayd_common::limits::problems::{ANSWER_TIME, ARRIVAL_TIME, LOOK, STUN_SILENCE};
+use relayd_common::limits::problems::{ANSWER_TIME, LOOK};
+use relayd_wire::finding::Finding;
 
 use super::finding::Kind;
 use super::map::{Comparison, Excuse};
 use crate::control::directory::TailnetView;
-use relayd_wire::finding::Finding;
+
+/// How long nodes may take to arrive after a start, a change of the DERP map, or coming online.
+pub(super) const ARRIVAL_TIME: Duration = Duration::from_secs(20);
+/// How long nodes may send without asking STUN. A busy one asks every 20 to 26 s.
+const STUN_SILENCE: Duration = Duration::from_secs(40);
 
 /// The DERP connections of one tailnet's nodes.
 #[derive(Clone, Copy, Default)]

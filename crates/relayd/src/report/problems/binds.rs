@@ -2,12 +2,16 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use relayd_common::Moment;
-use relayd_common::limits::problems::{ANSWER_TIME, UDP_PROOF};
+use relayd_common::limits::problems::ANSWER_TIME;
+use relayd_wire::finding::Finding;
 
 use super::finding::{Kind, list};
-use relayd_wire::finding::Finding;
+
+/// How long a bind, or a STUN request from an address, shows that UDP gets through.
+pub(super) const UDP_PROOF: Duration = Duration::from_secs(10 * 60);
 
 /// An endpoint that is there, or that ended lately without both binds.
 pub(super) struct Attempt {

@@ -3,8 +3,10 @@
 use std::fmt::Display;
 
 use relayd_common::Reason;
-use relayd_common::limits::problems::PROBLEMS_OF_A_KIND;
 use relayd_wire::finding::{Finding, Severity};
+
+/// Problems of one kind that are listed.
+pub(super) const PROBLEMS_OF_A_KIND: usize = 10;
 
 relayd_common::reasons! {
     pub(crate) enum Kind {

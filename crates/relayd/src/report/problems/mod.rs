@@ -15,17 +15,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use relayd_common::limits::problems::{PROBLEMS_OF_A_KIND, RECENT, UDP_PROOF};
+use relayd_common::limits::problems::RECENT;
 use relayd_common::text::printable;
 use relayd_common::{Moment, Reason};
 use relayd_sessions::{AdmittedBy, EndpointEnd, FlowKind};
+use relayd_wire::finding::{Finding, Severity};
 
 use self::arrivals::{Evidence, Members, Watch};
+use self::binds::UDP_PROOF;
+use self::finding::PROBLEMS_OF_A_KIND;
 pub(super) use self::finding::{Kind, list};
 use super::reporter::{Detail, Reporter};
 use super::snapshot::Snapshot;
 use crate::{EndpointSession, EndpointSide, Problem};
-use relayd_wire::finding::{Finding, Severity};
 
 pub(crate) struct Monitor {
     reporter: Arc<Reporter>,

@@ -2,15 +2,16 @@
 
 use relayd_common::Moment;
 use relayd_common::limits::operator::CERTIFICATE_OVERDUE;
-use relayd_common::limits::problems::{ANSWER_TIME, ARRIVAL_TIME, RECENT};
+use relayd_common::limits::problems::{ANSWER_TIME, RECENT};
 use relayd_sessions::ledger::Quota;
+use relayd_wire::finding::Finding;
 
+use super::arrivals::ARRIVAL_TIME;
 use super::finding::{Kind, list};
 use crate::TailnetSession;
 use crate::base::identity::CertificateHealth;
 use crate::base::ledger::Trouble;
 use crate::report::snapshot::Snapshot;
-use relayd_wire::finding::Finding;
 
 pub(super) fn certificate(
     CertificateHealth { valid, misses, renewal_error }: CertificateHealth,

@@ -1,10 +1,14 @@
 //! What the host does to the relay. Only the relay's own process sees its limits and its network namespace.
 
-use relayd_common::limits::operator::{FEW_FILES, FILES_NEARLY_USED};
 use relayd_wire::finding::Finding;
 
 use crate::report::problems::{Kind, list};
 use crate::report::snapshot::Snapshot;
+
+/// An open-file limit below this gets a warning.
+const FEW_FILES: f64 = 8192.0;
+/// The part of that limit above which its use gets one.
+const FILES_NEARLY_USED: f64 = 0.8;
 
 pub(super) fn conditions(snapshot: &Snapshot) -> Vec<Finding> {
     let raised = |kind| snapshot.problems.iter().find(|problem| Kind::of(problem) == Some(kind)).cloned();

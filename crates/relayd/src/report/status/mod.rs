@@ -8,10 +8,10 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 use relayd_common::Moment;
-use relayd_common::limits::operator::{SAMPLE, STATUS_ROWS};
+use relayd_common::limits::operator::STATUS_ROWS;
 use relayd_wire::status::{Client, Forward, Listeners, Status, Tailnet, Tenant, Usage, UsageRow};
 
-use self::talkers::{Rates, Timeline};
+use self::talkers::{Rates, SAMPLE, Timeline};
 use super::problems::Monitor;
 use super::reporter::{Detail, Reporter};
 use crate::{Addresses, ForwardedPort, MeshLink, MonthlyUsage, Stats, TailnetSession};

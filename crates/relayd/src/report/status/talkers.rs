@@ -4,13 +4,20 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
 use relayd_common::Moment;
-use relayd_common::limits::operator::{PATH_IN_USE, RATE_WINDOW, SAMPLES, TOP_TALKERS};
+use relayd_common::limits::operator::TOP_TALKERS;
 use relayd_wire::status::{Client, Endpoint, FlowRate, Pair, Sample, Talker};
 use tokio::sync::Mutex;
 
-use crate::report::reporter::is_in_use;
+use crate::report::reporter::{PATH_IN_USE, is_in_use};
 use crate::report::snapshot::Snapshot;
 use crate::{ClientSession, EndpointSide, Machine, Sessions, Stats};
+
+/// Between two points of the status page's charts.
+pub(super) const SAMPLE: Duration = Duration::from_secs(5);
+/// Points that the status page's charts keep.
+const SAMPLES: usize = 720;
+/// The shortest and the longest time over which a client's rate is measured.
+const RATE_WINDOW: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(10)];
 
 /// Each list is whole, the busiest first.
 pub(super) struct Activity {
@@ -286,7 +293,6 @@ impl Timeline {
 
 #[cfg(test)]
 mod tests {
-    use relayd_common::limits::operator::SAMPLE;
 
     use super::*;
 

@@ -10,7 +10,6 @@ use std::time::Duration;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use instant_acme::{ChallengeType, ExternalAccountKey};
 use parking_lot::Mutex;
-use relayd_common::limits::certificate::{ACME_ATTEMPT, RENEWAL_CHECK};
 use relayd_dial::Trust;
 use tokio::sync::Notify;
 use tokio::task::block_in_place;
@@ -25,6 +24,11 @@ use super::tls::Resolver;
 use crate::api::{ExternalAccount, Host, invalid};
 use crate::base::state_dir::StateDir;
 use crate::{Acme, Addresses, Error, NodeKey};
+
+/// One try at a certificate, with every challenge.
+const ACME_ATTEMPT: Duration = Duration::from_secs(600);
+/// Between two looks at the date, which may jump.
+const RENEWAL_CHECK: Duration = Duration::from_secs(3600);
 
 pub(super) struct Issuer {
     client: Client,

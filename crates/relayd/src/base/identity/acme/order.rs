@@ -9,10 +9,6 @@ use instant_acme::{
     NewAccount, NewOrder, Order, OrderStatus, RetryPolicy,
 };
 use parking_lot::Mutex;
-use relayd_common::limits::certificate::{
-    ACME_DECISION, ACME_NONCE_TRIES, ACME_OUTAGE_PAUSE, ACME_OUTAGE_PAUSE_MAX, ACME_REFUSAL_PAUSE,
-    ACME_REFUSAL_PAUSE_MAX,
-};
 use tokio::task::block_in_place;
 
 use super::cache::{AccountKey, Cache};
@@ -20,6 +16,19 @@ use super::transport::Transport;
 use crate::api::Host;
 use crate::base::identity::generate;
 use crate::base::identity::tls::{Proof, Resolver};
+
+/// The wait for the authority to check a challenge, and then again for it to sign.
+const ACME_DECISION: Duration = Duration::from_secs(120);
+/// The first pause while the authority is down. Each further one is twice as long.
+const ACME_OUTAGE_PAUSE: Duration = Duration::from_secs(2);
+/// The longest pause while the authority is down.
+const ACME_OUTAGE_PAUSE_MAX: Duration = Duration::from_secs(600);
+/// The first pause after a refusal, which counts against the authority's rate limits.
+const ACME_REFUSAL_PAUSE: Duration = Duration::from_secs(300);
+/// The longest pause after a refusal.
+const ACME_REFUSAL_PAUSE_MAX: Duration = Duration::from_secs(2 * 3600);
+/// Tries at one step of an order while the authority rejects its nonces.
+const ACME_NONCE_TRIES: usize = 10;
 
 /// The only profile under which Let's Encrypt signs for an IP address.
 const SHORT_LIVED: &str = "shortlived";

@@ -11,11 +11,17 @@ use hyper::header::RETRY_AFTER;
 use hyper::{Request, Uri};
 use instant_acme::{BodyWrapper, BytesResponse};
 use parking_lot::Mutex;
-use relayd_common::limits::certificate::{ACME_REPLY_BYTES, ACME_REQUEST, ACME_RETRY_AFTER_MAX};
 use relayd_dial::ServerUrl;
 use relayd_dial::http_client::{HttpClient, HttpError, Options, Proxies, Via};
 use rustls::ClientConfig;
 use serde_json::Value;
+
+/// One request to the authority, from the name lookup to the end of the reply.
+const ACME_REQUEST: Duration = Duration::from_secs(30);
+/// The body of the authority's reply.
+const ACME_REPLY_BYTES: usize = 256 << 10;
+/// The longest `Retry-After` of an authority that is honoured.
+const ACME_RETRY_AFTER_MAX: Duration = Duration::from_secs(8 * 24 * 60 * 60);
 
 type Failure = Box<dyn Error + Send + Sync>;
 

@@ -4,10 +4,13 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
 use relayd_common::is_private;
-use relayd_common::limits::udp::{ADVERTISED_PER_SUBNET, MAX_ADVERTISED};
+use relayd_common::limits::udp::MAX_ADVERTISED;
 
 use crate::api::Host;
 use crate::config::PeerRelayOptions;
+
+/// IPv6 interface addresses that are advertised from one /64.
+const ADVERTISED_PER_SUBNET: usize = 2;
 
 #[derive(Clone)]
 pub(crate) struct Local {
@@ -43,7 +46,9 @@ impl Local {
 
     /// Waits for DNS.
     pub fn refreshed(mut self) -> Self {
-        self.names.iter_mut().for_each(Name::resolve);
+        for name in &mut self.names {
+            name.resolve();
+        }
         if let Some(bound) = self.wildcard {
             match addresses() {
                 Ok(found) => {

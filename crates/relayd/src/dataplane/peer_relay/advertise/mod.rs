@@ -6,9 +6,9 @@ mod probe;
 mod tests;
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use relayd_common::limits::udp::DISCOVERY_INTERVAL;
 use socket2::Socket;
 use tokio::sync::Notify;
 
@@ -17,6 +17,9 @@ use self::probe::Prober;
 pub(super) use self::probe::{ProbeDrop, Probes};
 use crate::api::Host;
 use crate::config::PeerRelayOptions;
+
+/// The pause between searches for the peer relay's addresses. NATs forget a mapping after as little as 30 s.
+const DISCOVERY_INTERVAL: Duration = Duration::from_secs(20);
 
 pub(super) const NO_ADDRESS: &str = "the peer relay knows no address at which clients can reach it; \
     set advertise to an IP:PORT, or to a HOST:PORT that resolves";
@@ -71,7 +74,9 @@ impl Advertiser {
         loop {
             let local = self.local.lock().take();
             // What the last round was about to publish may be older.
-            local.iter().for_each(|local| self.publish(local.addresses(&[])));
+            if let Some(local) = &local {
+                self.publish(local.addresses(&[]));
+            }
             let follow = async {
                 match local.filter(Local::may_change) {
                     Some(local) => {

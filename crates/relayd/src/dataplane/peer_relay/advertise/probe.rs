@@ -2,15 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use relayd_common::limits::udp::{STUN_ATTEMPTS, STUN_LOOKUP, STUN_SERVERS_ASKED, STUN_WAIT};
+use relayd_common::limits::udp::STUN_WAIT;
 use relayd_wire::stun::{BindingResponse, TransactionId, binding_request};
 use socket2::Socket;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::local::{distinct, is_reachable, serves};
+
+/// STUN servers that are remembered for one tailnet.
+const STUN_SERVERS_KEPT: usize = 64;
+/// STUN servers that one search asks.
+const STUN_SERVERS_ASKED: usize = 3;
+/// How long a STUN server's name may take to resolve.
+const STUN_LOOKUP: Duration = Duration::from_secs(3);
+/// Requests to one STUN server in one search.
+const STUN_ATTEMPTS: usize = 4;
 
 relayd_common::reasons! {
     /// Why a STUN response on the peer relay's port was dropped.
@@ -39,7 +49,7 @@ struct Request {
 impl Probes {
     #[cfg(any(feature = "tailnet", test))]
     pub fn set_servers(&self, source: &str, mut servers: Vec<(String, u16)>) {
-        servers.truncate(relayd_common::limits::udp::STUN_SERVERS_KEPT);
+        servers.truncate(STUN_SERVERS_KEPT);
         if self.servers.lock().insert(source.to_owned(), servers.clone()) != Some(servers) {
             self.servers_changed.notify_one();
         }

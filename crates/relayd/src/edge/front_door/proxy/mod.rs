@@ -9,12 +9,16 @@ use std::sync::Arc;
 use httparse::Header;
 use parking_lot::RwLock;
 use ppp::{PartialResult, v1, v2};
-use relayd_common::limits::front_door::{PROXY_HEADER_BYTES, PROXY_LINE_BYTES};
 use relayd_derp::Close;
 
 use crate::ProxyHeader;
 use crate::base::listen::canonical;
 use crate::config::ProxyOptions;
+
+/// A line of the PROXY protocol's version 1, by its specification.
+const PROXY_LINE_BYTES: usize = 107;
+/// A header of the PROXY protocol's version 2, with whatever the proxy adds to the addresses.
+const PROXY_HEADER_BYTES: usize = 16 << 10;
 
 pub(crate) struct Proxies(RwLock<Arc<ProxyOptions>>);
 
