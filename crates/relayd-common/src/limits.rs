@@ -268,6 +268,8 @@ pub mod udp {
     pub const SOCKET_BYTES_RANGE: RangeInclusive<usize> = (64 << 10)..=(512 << 20);
     /// Peer-relay endpoints in one relay.
     pub const MAX_ENDPOINTS: usize = 65_536;
+    /// Busy endpoints for which the bridge is considered at once. Further ones stay on UDP.
+    pub const STEERED_ENDPOINTS: usize = 4096;
     /// Endpoints that one key may own.
     pub const MAX_ENDPOINTS_PER_OWNER: usize = 1024;
     /// Node keys that are recorded as parties to one endpoint, besides the pair that a library client names.

@@ -11,7 +11,7 @@ pub const WRITE_BYTES: usize = 96 << 10;
 /// Buffers in one write.
 pub const WRITE_BUFFERS: usize = 64;
 /// Buffer sizes: one packet, one TLS record, and one write with its TLS overhead.
-pub const BUFFER_SIZES: [usize; 3] = [(2 << 10), (16 << 10), WRITE_BYTES + (4 << 10)];
+pub const BUFFER_SIZES: [usize; 3] = [2 << 10, 16 << 10, WRITE_BYTES + (4 << 10)];
 
 /// Free buffers that shards pass to each other. One-way traffic between two shards would otherwise
 /// make one allocate and the other free without end.

@@ -15,7 +15,7 @@ mod wakeups;
 mod websocket;
 
 pub use mesh::{Marked, Watcher};
-pub use parcel::{Command, Lane, Outbox, PacketCount, Parcel};
+pub use parcel::{Command, Lane, Outbox, PacketCount, Parcel, Pong};
 pub use queue::{
     Backlog, Burst, Holds, LIGHT_FLOW_BYTES, MIN_BURST_BYTES, QueueMemory, SendQueue, UNSENT_BYTES,
 };

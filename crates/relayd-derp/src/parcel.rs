@@ -1,6 +1,7 @@
 use relayd_common::{BUFFER_SIZES, Pool};
 use relayd_sessions::{Account, Route, Table};
 use relayd_wire::derp::{Gone, frame_len, kind, put_frame};
+use relayd_wire::disco::PONG_LEN;
 use relayd_wire::key::NodeKey;
 
 /// What the allocator adds to a buffer.
@@ -21,6 +22,8 @@ pub enum Lane {
     Control,
     Disco,
     Data,
+    /// Data that came by UDP. It may wait longer, since the inner stream would take a drop for congestion.
+    Bridged,
     /// Data from another tenant than the receiver's, with that tenant's ID. All its senders share one sender's part.
     Foreign(u32),
 }
@@ -92,6 +95,15 @@ pub enum Command {
     Contested,
     Watch,
     ClosePeer(NodeKey),
+    ReturnPong(Pong),
+}
+
+/// The answer to a ping that the half bridge carried. A client trusts only the path by which that comes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pong {
+    pub vni: u32,
+    pub to: NodeKey,
+    pub packet: [u8; PONG_LEN],
 }
 
 /// The parcels of one turn, in the order in which they must be delivered.
@@ -131,6 +143,28 @@ impl Outbox {
             }
         };
         &mut self.parcels[place]
+    }
+
+    /// Adds a packet for `keys[1]` from `keys[0]`, framed for a client or for another server of the region.
+    #[inline(always)]
+    pub fn post(
+        &mut self,
+        from: Route,
+        to: Route,
+        lane: Lane,
+        keys: [&NodeKey; 2],
+        packet: &[u8],
+        pool: &mut Pool,
+    ) {
+        let [source, destination] = keys.map(|key| &key.as_bytes()[..]);
+        let length = frame_len(&[source, packet]) + if to.is_uplink() { destination.len() } else { 0 };
+        let parcel = self.open(from, to, lane, length, pool);
+        if to.is_uplink() {
+            put_frame(&mut parcel.frames, kind::FORWARD_PACKET, [source, destination, packet]);
+        } else {
+            put_frame(&mut parcel.frames, kind::RECV_PACKET, [source, packet]);
+        }
+        parcel.load += PacketCount::packet(packet);
     }
 
     pub(crate) fn control<const N: usize>(&mut self, to: Route, kind: u8, body: [&[u8]; N], pool: &mut Pool) {

@@ -6,15 +6,13 @@
 use std::sync::Arc;
 
 use relayd_common::{Bucket, Moment, Pool, Rate};
-use relayd_sessions::{Connection, Destinations, Route, Table};
-use relayd_wire::derp::{
-    Gone, HEADER_LEN, Header, MAX_PACKET_LEN, PING_LEN, frame_len, kind, put_frame, split_key,
-};
-use relayd_wire::disco::{DISCO_PACKET_BYTES, looks_like_disco};
+use relayd_sessions::{Connection, Destinations, Table};
+use relayd_wire::derp::{Gone, HEADER_LEN, Header, MAX_PACKET_LEN, PING_LEN, kind, split_key};
+use relayd_wire::disco::{DISCO_PACKET_BYTES, PONG_LEN, looks_like_disco};
 use relayd_wire::key::{KEY_LEN, NodeKey};
 
 use crate::mesh::MeshState;
-use crate::{Close, Command, Counters, Discard, Lane, Outbox, PacketCount};
+use crate::{Close, Command, Counters, Discard, Lane, Outbox, PacketCount, Pong};
 
 /// A frame of an unknown kind, which is skipped without being stored.
 const UNKNOWN_FRAME_BYTES: usize = 10 << 20;
@@ -195,23 +193,17 @@ impl Router {
         else {
             return self.discard(destination, payload, turn, pool);
         };
+        if payload.len() == PONG_LEN && returns_by_udp(&source, destination, payload, turn) {
+            return;
+        }
         let own_tenant = self.connection.account.tenant_id();
         let is_foreign = tenant != 0 && tenant != own_tenant;
         let lane =
             if is_foreign { Lane::Foreign(own_tenant) } else { lane(payload, &mut self.disco, turn.now) };
-        let address = (from, to, lane);
         if to.is_uplink() {
             turn.counters.forwarded_out.add(1);
-            post(
-                address,
-                kind::FORWARD_PACKET,
-                [source.as_bytes(), destination.as_bytes(), payload],
-                turn,
-                pool,
-            );
-        } else {
-            post(address, kind::RECV_PACKET, [source.as_bytes(), payload], turn, pool);
         }
+        turn.outbox.post(from, to, lane, [&source, destination], payload, pool);
     }
 
     /// Follows derpserver's `handleFrameForwardPacket`: a packet is forwarded one hop only.
@@ -234,16 +226,13 @@ impl Router {
                 looks_like_disco(payload),
             );
         };
+        if payload.len() == PONG_LEN && returns_by_udp(source, destination, payload, turn) {
+            return;
+        }
         let mesh = self.mesh.get_or_insert_default();
         mesh.note_recipient(source, destination, turn.table, turn.now);
         let (from, disco) = mesh.sender(source);
-        post(
-            (from, to, lane(payload, disco, turn.now)),
-            kind::RECV_PACKET,
-            [source.as_bytes(), payload],
-            turn,
-            pool,
-        );
+        turn.outbox.post(from, to, lane(payload, disco, turn.now), [source, destination], payload, pool);
     }
 
     /// Answers "not here" within a rate, as derpserver's `requestPeerGoneWriteLimited` does.
@@ -265,18 +254,13 @@ fn lane(payload: &[u8], disco: &mut Bucket, now: Moment) -> Lane {
     if is_disco && disco.take(DISCO_RATE, now) { Lane::Disco } else { Lane::Data }
 }
 
-/// Adds a frame whose last part is a packet to the outbox.
-#[inline]
-fn post<const N: usize>(
-    (from, to, lane): (Route, Route, Lane),
-    kind: u8,
-    body: [&[u8]; N],
-    turn: &mut Turn<'_>,
-    pool: &mut Pool,
-) {
-    let parcel = turn.outbox.open(from, to, lane, frame_len(&body), pool);
-    put_frame(&mut parcel.frames, kind, body);
-    parcel.load += PacketCount::packet(body[N - 1]);
+/// Takes a pong off DERP if its ping came through the half bridge.
+#[cold]
+fn returns_by_udp(source: &NodeKey, destination: &NodeKey, payload: &[u8], turn: &mut Turn<'_>) -> bool {
+    let Some(&packet) = payload.first_chunk().filter(|_| looks_like_disco(payload)) else { return false };
+    let vni = turn.table.find(destination).and_then(|account| account.take_awaited_pong(source, turn.now));
+    turn.outbox.commands.extend(vni.map(|vni| Command::ReturnPong(Pong { vni, to: *destination, packet })));
+    vni.is_some()
 }
 
 /// Who is at the other end, which decides the frames that it may send.

@@ -1,4 +1,4 @@
-//! Waking less: when a shard pauses to let packets gather, and when a connection moves to its peer's shard.
+//! Waking less: when a busy connection waits to let its packets gather, and when it moves to its peer's shard.
 
 use std::time::Duration;
 
@@ -6,17 +6,17 @@ use relayd_common::Moment;
 
 /// What the kernel may add to a sleep. A pause is shorter by this much, so that it ends within the delay.
 const SLEEP_OVERSHOOT: Duration = Duration::from_micros(100);
-/// Wake-ups in close succession, each for a packet that answered none, before a shard begins to pause.
+/// Wake-ups in close succession, each for a packet that answered none, before a connection begins to pause.
 const BUSY_WAKEUPS: u32 = 4;
-/// Packets in one wake-up from which a shard that is not pausing has no need to.
+/// Packets in one wake-up from which a connection that is not pausing has no need to.
 const NATURAL_BATCH: u32 = 8;
 /// Packets that are worth a wake-up. Pauses that gather more shrink towards half of the delay.
 const GOOD_BATCH: u32 = 10;
 /// Packets that one pause should gather at most. More make the next pause shorter.
 const FULL_BATCH: u32 = 64;
-/// Pauses in a row that gathered too little, after which a shard stops pausing.
+/// Pauses in a row that gathered too little, after which a connection stops pausing.
 const IDLE_PAUSES: u32 = 2;
-/// How long a shard does not pause after pauses that never gathered anything.
+/// How long a connection does not pause after pauses that never gathered anything.
 const PAUSE_BACKOFF: Duration = Duration::from_millis(100);
 /// The least time over which a connection's traffic is judged.
 pub const MOVE_WINDOW: Duration = Duration::from_millis(250);
@@ -27,7 +27,7 @@ const MOVE_HOLD: Duration = Duration::from_secs(30);
 /// Packets a second, in and out, that one shard takes with ease. Above it a move must even the load, and above twice that a shard gives connections away.
 const EASY_LOAD: u64 = 100_000;
 
-/// What a shard has read between waking and running out of work.
+/// What one read of a connection brought.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Wakeup {
     pub packets: u32,
@@ -38,7 +38,7 @@ pub struct Wakeup {
 #[derive(Debug)]
 pub struct Moderation {
     longest: Duration,
-    /// When the last wake-up's work was done.
+    /// Its last read.
     idle_since: Moment,
     state: State,
     not_before: Moment,
@@ -61,7 +61,7 @@ impl Moderation {
         }
     }
 
-    /// Call it when a wake-up's work is done. Returns how long to pause.
+    /// Call it after each read, also one that brought nothing. Returns how long to wait before the next.
     pub fn pause_after(&mut self, wakeup: Wakeup, now: Moment) -> Option<Duration> {
         let gap = now.since(std::mem::replace(&mut self.idle_since, now));
         self.state = match self.state {

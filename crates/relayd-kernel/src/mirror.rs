@@ -57,7 +57,7 @@ fn keys(flow: &Flow) -> Option<[Keys; 2]> {
     let [first, second] = flow.legs.each_ref();
     // Such an address does not say which link it is on.
     let is_scoped = |leg: &Leg| matches!(leg.path.remote.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local());
-    let is_plain = !flow.is_ambiguous
+    let is_plain = !flow.needs_shard
         && first.path.remote != second.path.remote
         && first.path.remote.is_ipv4() == second.path.remote.is_ipv4()
         && !flow.legs.iter().any(is_scoped);
@@ -114,7 +114,7 @@ impl Mirror {
 
     pub fn change(&mut self, before: &Flow, after: &Arc<Flow>, now: Moment) {
         let forwarding =
-            |flow: &Flow| (flow.is_ambiguous, flow.legs.each_ref().map(|leg| (leg.path, leg.matches)));
+            |flow: &Flow| (flow.needs_shard, flow.legs.each_ref().map(|leg| (leg.path, leg.matches)));
         match self.by_id.get(&after.id) {
             Some(&place) if forwarding(before) == forwarding(after) => {
                 self.entries[place].flow = after.clone()

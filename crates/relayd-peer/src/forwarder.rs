@@ -2,6 +2,7 @@
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -9,14 +10,19 @@ use relayd_common::limits::udp::MAX_ENDPOINTS;
 use relayd_common::offload::TRAIN_TAIL;
 use relayd_common::{Moment, UdpPath};
 use relayd_sessions::metering::{Limiter, Refusal};
-use relayd_sessions::{Bindings, Endpoint, Endpoints};
-use relayd_wire::disco::looks_like_disco;
+use relayd_sessions::{Bindings, Endpoint, Endpoints, Way};
+use relayd_wire::disco::{self, PING_LEN, looks_like_disco};
 use relayd_wire::geneve::{HEADER_LEN, Header};
+use relayd_wire::wireguard;
 
+use crate::steering::{ACKNOWLEDGEMENT_BYTES, BULK_BYTES};
 use crate::{Binder, PeerDrop, Verdict};
 
 /// How often a busy shard lets go of the endpoints that have ended.
 const ROUTE_SWEEP: Duration = Duration::from_secs(10);
+
+/// A longer gap in WireGuard's counters is a pause in this path's use, and no loss.
+const LONGEST_GAP: u64 = 256;
 
 /// Forwards from its own copy of each endpoint's paths, so that data takes no lock.
 pub struct Forwarder<'a> {
@@ -24,6 +30,10 @@ pub struct Forwarder<'a> {
     binder: &'a Binder,
     /// Set for each batch, while there is a limit.
     pub limiter: Option<&'a Limiter>,
+    /// Set for each batch, unless the bridge is off.
+    pub may_bridge: bool,
+    /// Endpoints that have begun to carry large packets, for the bridge to take.
+    pub busy: Vec<Arc<Endpoint>>,
     cache: HashMap<u32, CachedEndpoint>,
     /// The VNIs whose traffic in this batch is not counted yet.
     used: Vec<u32>,
@@ -35,6 +45,17 @@ struct CachedEndpoint {
     bindings: Bindings,
     /// Packets and bytes from each side in this batch.
     unsettled: [(u64, u64); 2],
+    /// The index and the highest counter of what each side has sent, while the shard sees all of it.
+    counters: [Option<(u32, u64)>; 2],
+}
+
+/// Datagrams of data with the same header.
+struct Run<'t> {
+    bytes: &'t [u8],
+    segment: usize,
+    /// The first without its header.
+    first: &'t [u8],
+    packets: u64,
 }
 
 impl<'a> Forwarder<'a> {
@@ -43,6 +64,8 @@ impl<'a> Forwarder<'a> {
             endpoints,
             binder,
             limiter: None,
+            may_bridge: false,
+            busy: Vec::new(),
             cache: HashMap::default(),
             used: Vec::new(),
             sweep_at: Moment::START,
@@ -74,7 +97,12 @@ impl<'a> Forwarder<'a> {
                     packets += 1;
                     bytes += next.len();
                 }
-                self.data(from, header.vni, packet, packets, bytes as u64, now)
+                self.data(
+                    from,
+                    header.vni,
+                    Run { bytes: &train[..bytes], segment, first: packet, packets },
+                    now,
+                )
             }
         };
         let run;
@@ -111,15 +139,8 @@ impl<'a> Forwarder<'a> {
 
     /// Follows udprelay's `handleDataPacket`.
     #[inline]
-    fn data(
-        &mut self,
-        from: &UdpPath,
-        vni: u32,
-        first: &[u8],
-        packets: u64,
-        bytes: u64,
-        now: Moment,
-    ) -> Result<Verdict, PeerDrop> {
+    fn data(&mut self, from: &UdpPath, vni: u32, run: Run<'_>, now: Moment) -> Result<Verdict, PeerDrop> {
+        let (first, packets, bytes) = (run.first, run.packets, run.bytes.len() as u64);
         let cached = match self.cache.get_mut(&vni) {
             Some(cached) if cached.is_current() => cached,
             _ => Self::look_up(&mut self.cache, self.endpoints, vni, now).ok_or(PeerDrop::UnknownVni)?,
@@ -127,8 +148,20 @@ impl<'a> Forwarder<'a> {
         let paths = &cached.bindings.paths;
         let is_source = |path: &Option<UdpPath>| path.as_ref().is_some_and(|path| path.remote == from.remote);
         let side = paths.iter().position(is_source).ok_or(PeerDrop::UnboundSource)?;
-        let to = paths[1 - side].ok_or(PeerDrop::PeerUnbound)?;
-        if paths[side] != Some(*from) {
+        let (has_moved, udp) = (paths[side] != Some(*from), paths[1 - side]);
+        let mut verdict = udp.map(Verdict::Forward);
+        if self.may_bridge && cached.bindings.is_tied {
+            let is_steered = &cached.endpoint.is_steered;
+            if first.len() >= BULK_BYTES && !is_steered.load(Relaxed) && !is_steered.swap(true, Relaxed) {
+                self.busy.push(cached.endpoint.clone());
+            }
+            if udp.is_none() || cached.bindings.ways != [Way::Udp; 2] {
+                cached.listen(side, &run);
+                verdict = cached.bridge(side, first).or(verdict);
+            }
+        }
+        let verdict = verdict.ok_or(PeerDrop::PeerUnbound)?;
+        if has_moved {
             cached.endpoint.set_local(side, from.local);
         }
         if let Some(limiter) = self.limiter {
@@ -139,7 +172,13 @@ impl<'a> Forwarder<'a> {
         }
         cached.unsettled[side].0 += packets;
         cached.unsettled[side].1 += bytes;
-        Ok(Verdict::Forward(to))
+        Ok(verdict)
+    }
+
+    /// The endpoint of a verdict in this batch.
+    #[inline]
+    pub fn endpoint(&self, vni: u32) -> Option<&Endpoint> {
+        self.cache.get(&vni).map(|cached| &*cached.endpoint)
     }
 
     #[cold]
@@ -154,11 +193,53 @@ impl<'a> Forwarder<'a> {
         }
         let endpoint = endpoints.get(vni)?;
         let bindings = Some(endpoint.snapshot()).filter(|bindings| !bindings.ended)?;
-        Some(cache.entry(vni).or_insert(CachedEndpoint { endpoint, bindings, unsettled: [(0, 0); 2] }))
+        Some(cache.entry(vni).or_insert(CachedEndpoint {
+            endpoint,
+            bindings,
+            unsettled: [(0, 0); 2],
+            counters: [None; 2],
+        }))
     }
 }
 
 impl CachedEndpoint {
+    /// The verdict, if what `side` has sent goes over DERP.
+    fn bridge(&self, side: usize, first: &[u8]) -> Option<Verdict> {
+        let udp = self.bindings.paths[1 - side];
+        let is_wanted = match (udp, disco::split(first)) {
+            // Disco stays on UDP, so that the client keeps the path.
+            (Some(_), disco) => disco.is_none() && self.bindings.ways[side] == Way::Bridged,
+            // The half bridge can return only a stock client's pong, so it carries only such a client's ping.
+            (None, Some((sender, _))) => sender == self.endpoint.keys[side] && first.len() >= PING_LEN,
+            (None, None) => true,
+        };
+        let derp = self.endpoint.account(1 - side).filter(|_| is_wanted)?.route()?;
+        Some(Verdict::Bridge { vni: self.endpoint.vni, side, derp, udp })
+    }
+
+    /// Counts a run's acknowledgements, and the gaps in its counters.
+    fn listen(&mut self, side: usize, run: &Run<'_>) {
+        let (mut numbered, mut came, mut acknowledgements) = (0, 0, 0);
+        for packet in run.bytes.chunks(run.segment.max(1)).filter_map(|datagram| datagram.get(HEADER_LEN..)) {
+            let Some((index, counter)) = wireguard::counter(packet) else { continue };
+            acknowledgements += u64::from(packet.len() <= ACKNOWLEDGEMENT_BYTES);
+            came += 1;
+            match self.counters[side] {
+                // It was overtaken, and is among the numbered already.
+                Some((known, highest)) if known == index && counter <= highest => continue,
+                Some((known, highest)) if known == index && counter - highest <= LONGEST_GAP => {
+                    numbered += counter - highest
+                }
+                _ => numbered += 1,
+            }
+            self.counters[side] = Some((index, counter));
+        }
+        let heard = &self.endpoint.heard[side];
+        heard.numbered.add(numbered);
+        heard.came.add(came);
+        heard.acknowledgements.add(acknowledgements);
+    }
+
     /// Clients leave a path whose disco pings are lost, so those may still pass when data is refused.
     #[inline(never)]
     fn pay(

@@ -7,7 +7,7 @@ use blake2::Blake2sMac256;
 use blake2::digest::{KeyInit, Mac};
 use parking_lot::Mutex;
 use relayd_common::{Moment, UdpPath};
-use relayd_sessions::Endpoint;
+use relayd_sessions::{Endpoint, Route};
 use relayd_wire::disco::{self, CHALLENGE_LEN, Handshake, Step};
 use relayd_wire::geneve::{Header, PROTOCOL_DISCO};
 use relayd_wire::key::{DiscoKey, SecretKey};
@@ -61,6 +61,7 @@ impl Binder {
         let attempt = |binds| BindAttempt { vni, generation, remote, address: from.remote, binds };
         match step {
             Step::Bind => {
+                endpoint.note_challenge(side, now);
                 let challenge = secrets.challenge(&attempt(endpoint.begin_handshake(side, generation)));
                 let reply = Handshake { step: Step::Challenge, challenge, ..message };
                 Ok(Verdict::Reply(reply.to_datagram(&endpoint.server.disco_key(), endpoint.shared(side))))
@@ -146,6 +147,13 @@ impl Secrets {
 pub enum Verdict {
     /// Send them on unchanged.
     Forward(UdpPath),
+    /// Send them on over this DERP connection. If the receiver has a UDP path, the small ones take that.
+    Bridge {
+        vni: u32,
+        side: usize,
+        derp: Route,
+        udp: Option<UdpPath>,
+    },
     /// Send this back.
     Reply(Vec<u8>),
     /// Nothing: a side has bound the address that the datagram came from.

@@ -2,6 +2,7 @@
 
 mod forwarder;
 mod handshake;
+pub mod steering;
 mod stun;
 
 pub use forwarder::Forwarder;

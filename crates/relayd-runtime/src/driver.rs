@@ -1,7 +1,7 @@
 use std::cell::Cell;
 use std::io::{self, Write};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use relayd_common::Moment;
 
@@ -15,7 +15,6 @@ const TURNS_PER_SUBMISSION: u32 = 128;
 thread_local! {
     /// Turns on this shard since its ring was last seen to be submitted.
     static TURNS: Cell<u32> = const { Cell::new(0) };
-    static HAS_DEFERRED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// How a shard waits for its sockets. Both are single-thread tokio runtimes, so the same tasks run on either.
@@ -75,22 +74,8 @@ impl Driver {
         self == Self::Uring && TURNS.replace(TURNS.get().saturating_add(1)) >= TURNS_PER_SUBMISSION
     }
 
-    /// Stops the whole shard, so that nothing which arrives meanwhile wakes it. It does not if work has been put off
-    /// since the last call, and says whether it did.
-    pub fn pause(length: Option<Duration>) -> bool {
-        let has_deferred = HAS_DEFERRED.take();
-        length.filter(|_| !has_deferred).map(std::thread::sleep).is_some()
-    }
-
-    /// Notes work that goes on only when the thread next parks.
-    #[inline]
-    pub(crate) fn note_deferred() {
-        HAS_DEFERRED.set(true);
-    }
-
     /// Lets the shard's other work run. A loop that is always ready must call this after a bounded amount.
     pub async fn end_turn(self) {
-        Self::note_deferred();
         match self {
             Self::Uring => {
                 // The ring is submitted only when the thread parks, which a mere yield would prevent.

@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+mod alarm;
 mod driver;
 mod handshake;
 pub mod host;
@@ -15,9 +16,11 @@ mod nonblocking;
 mod socket;
 mod stream;
 mod tcp_buffers;
+mod tcp_options;
 mod tls;
 pub mod udp;
 
+pub use alarm::Alarm;
 pub use driver::{Clock, Driver, Runtime, Vital, spawn_vital, vital};
 pub use handshake::{Handover, HandshakeStream};
 pub use host::bind_socket;

@@ -37,7 +37,7 @@ pub(crate) fn would_block(error: &io::Error) -> bool {
 }
 
 #[inline]
-fn receive_now(socket: RawFd, space: &mut [u8]) -> io::Result<usize> {
+pub(crate) fn receive_now(socket: RawFd, space: &mut [u8]) -> io::Result<usize> {
     // SAFETY: `space` is writable for the length given, and the caller keeps `socket` open.
     let received = unsafe { libc::recv(socket, space.as_mut_ptr().cast(), space.len(), libc::MSG_DONTWAIT) };
     usize::try_from(received).map_err(|_| io::Error::last_os_error())

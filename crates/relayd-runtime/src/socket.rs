@@ -128,7 +128,6 @@ impl RingSocket {
                 outcome => return outcome,
             }
         }
-        Driver::note_deferred();
         if let Some(first) = buffers.first_mut().filter(|_| is_limited) {
             let length = first.len().min(limit);
             let (outcome, slice) = socket.write(std::mem::take(first).slice(..length)).submit().await;

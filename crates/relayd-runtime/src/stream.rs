@@ -2,16 +2,21 @@ use std::cell::{RefCell, RefMut};
 use std::future::poll_fn;
 use std::io;
 use std::net::Shutdown;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
-use relayd_common::{Pool, READ_BYTES, Reserve, Share};
+use relayd_common::{Pool, READ_BYTES, Reserve, Share, TcpInfo};
 
 use crate::ktls_socket::KernelSocket;
+use crate::nonblocking::{Filled, receive_now, would_block};
 use crate::socket::Socket;
 use crate::tcp_buffers::TcpBuffers;
+use crate::tcp_options::{tcp_info, wake_from};
 use crate::tls::{TLS_PARTIAL_BYTES, Tls};
 use crate::{Driver, Handover};
+
+/// So much wakes a connection that is gathering, since waiting for more would save nothing.
+const GATHERED_BYTES: i32 = 32 << 10;
 
 /// What the streams of one shard share. Every read lands in the same scratch, which stays in the CPU's cache.
 pub struct Buffers {
@@ -125,6 +130,10 @@ impl Stream {
         let _ = socket2::SockRef::from(&self.socket).set_tcp_notsent_lowat(bytes as u32);
     }
 
+    pub fn tcp_info(&self) -> Option<TcpInfo> {
+        tcp_info(self.socket.as_fd())
+    }
+
     /// Call it about once a second. Says whether the connection should go: it has accepted nothing for `stalled`,
     /// and holds kernel memory that others need.
     pub fn sweep(&self, stalled: Duration) -> bool {
@@ -141,7 +150,7 @@ impl Stream {
     }
 
     pub fn reader(&self) -> Reader<'_> {
-        Reader { stream: self, filled_scratch: false }
+        Reader { stream: self, filled_scratch: false, is_gathering: false }
     }
 
     /// Turns a batch of plaintext into what [`Self::write`] takes. Used plaintext goes to `pool`.
@@ -205,6 +214,13 @@ impl Stream {
 pub struct Reader<'a> {
     stream: &'a Stream,
     filled_scratch: bool,
+    is_gathering: bool,
+}
+
+impl Drop for Reader<'_> {
+    fn drop(&mut self) {
+        self.gather(false);
+    }
 }
 
 impl<'a> Reader<'a> {
@@ -224,7 +240,35 @@ impl<'a> Reader<'a> {
             buffers.driver.end_turn().await;
         }
         let read = poll_fn(|cx| self.stream.socket.poll_read(&buffers.scratch, TLS_PARTIAL_BYTES, cx));
-        let (scratch, length) = read.await?;
+        self.received(read.await?, buffers)
+    }
+
+    /// While this is on, a few packets do not end a [`Self::read`] or wake the thread: fetch them with
+    /// [`Self::read_now`]. Says whether it is on, which it cannot be with kernel TLS.
+    #[inline]
+    pub fn gather(&mut self, wanted: bool) -> bool {
+        if wanted != self.is_gathering && !matches!(self.stream.socket, Socket::Kernel(_)) {
+            wake_from(self.stream.socket.as_fd(), if wanted { GATHERED_BYTES } else { 1 });
+            self.is_gathering = wanted;
+        }
+        self.is_gathering
+    }
+
+    /// What has gathered, if anything.
+    pub fn read_now(&mut self, buffers: &'a Buffers) -> Result<Option<Received<'a>>, ReadError> {
+        let mut scratch = buffers.scratch.borrow_mut();
+        match receive_now(self.stream.socket.as_fd().as_raw_fd(), &mut scratch[TLS_PARTIAL_BYTES..]) {
+            Err(error) if would_block(&error) => Ok(None),
+            length => self.received((scratch, length?), buffers).map(Some),
+        }
+    }
+
+    #[inline]
+    fn received(
+        &mut self,
+        (scratch, length): Filled<'a>,
+        buffers: &'a Buffers,
+    ) -> Result<Received<'a>, ReadError> {
         self.filled_scratch = length == READ_BYTES;
         self.stream.note_moved(length);
         match length {

@@ -3,10 +3,11 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use relayd_common::limits::derp::CONNECTIONS_PER_KEY;
 use relayd_common::sync::{AtomicU64, Mutex, RwLock};
-use relayd_common::{Charge, Reason, Volume};
+use relayd_common::{Charge, Moment, Reason, Volume};
 use relayd_wire::key::{KEY_LEN, NodeKey};
 use relayd_wire::machine::Machine;
 
@@ -20,6 +21,11 @@ use crate::{ConnectionOf, Journal, Pass, Protocol, Route, Who};
 const RECHECKED_ADDRESSES: usize = 128;
 /// A key's entry in the session table, which its peers may keep after it has left.
 const ACCOUNT_BYTES: usize = 512;
+
+/// Pings of one key that the half bridge has carried and that wait for their pongs. The oldest makes room.
+const AWAITED_PONGS: usize = 64;
+/// How long a stock client waits for a pong.
+const PONG_TIME: Duration = Duration::from_secs(5);
 
 /// One DERP connection of a key.
 pub type Connection = ConnectionOf<Account>;
@@ -55,6 +61,8 @@ struct State {
     /// The links to other servers that have this key, for when no connection here does.
     uplinks: Vec<Route>,
     recipients: Recipients,
+    /// Whom it has pinged through the half bridge, by which VNI, and when.
+    awaited_pongs: Vec<(NodeKey, u32, Moment)>,
     /// As admission knows it, and as the options do.
     machine: Option<Machine>,
     default_machine: Option<Machine>,
@@ -305,6 +313,28 @@ impl Account {
                 Vec::new()
             }
         })
+    }
+
+    /// Whether this is the key's own account, and no detached or keyless one.
+    pub fn is_in_table(&self) -> bool {
+        self.stripe.strong_count() > 0
+    }
+
+    /// Notes that its ping came by the endpoint `vni`, and went on to `peer` over DERP.
+    pub fn await_pong(&self, peer: NodeKey, vni: u32, now: Moment) {
+        let awaited = &mut self.state.lock().awaited_pongs;
+        if awaited.len() >= AWAITED_PONGS {
+            awaited.remove(0);
+        }
+        awaited.push((peer, vni, now));
+    }
+
+    /// The VNI by which a pong from `peer` must return, if one is awaited.
+    pub fn take_awaited_pong(&self, peer: &NodeKey, now: Moment) -> Option<u32> {
+        let awaited = &mut self.state.lock().awaited_pongs;
+        awaited.retain(|&(.., at)| now.since(at) < PONG_TIME);
+        let place = awaited.iter().position(|(key, ..)| key == peer)?;
+        Some(awaited.remove(place).1)
     }
 
     pub(crate) fn with_recipients(&self, act: impl FnOnce(&mut Recipients)) {

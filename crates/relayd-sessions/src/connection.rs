@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
-use relayd_common::{Moment, Reason, TlsMode, Volume};
+use crossbeam_utils::atomic::AtomicCell;
+use relayd_common::{Moment, Reason, TcpInfo, TlsMode, Volume};
 
 /// What a login showed about a client.
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,6 +37,8 @@ pub struct ConnectionOf<A> {
     pub flags: ConnectionFlags,
     pub received: Volume,
     pub sent: Volume,
+    /// Its shard reads it once a second while it writes.
+    pub tcp: AtomicCell<TcpInfo>,
     /// Whether it has been told that another client uses its key.
     pub told_of_duplicate: AtomicBool,
     home: AtomicBool,
@@ -65,6 +68,7 @@ impl<A> ConnectionOf<A> {
             flags,
             received: Volume::default(),
             sent: Volume::default(),
+            tcp: AtomicCell::default(),
             told_of_duplicate: AtomicBool::new(false),
             home: AtomicBool::new(false),
             last_peer: AtomicU64::new(Route::pack(None)),

@@ -1,12 +1,14 @@
 //! One peer-relay endpoint: two keys, and the paths that they have bound.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use relayd_common::limits::udp::{BIND_LIFETIME, STEADY_STATE_LIFETIME};
 use relayd_common::sync::{AtomicU64, Mutex};
-use relayd_common::{Moment, UdpPath, Volume};
+use relayd_common::{Counter, Moment, UdpPath, Volume};
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey, SharedKey};
 
 use crate::{Account, Activity, Flow, FlowKind, Flows, Journal, Leg, Match, OpenFlow, Protocol};
@@ -19,6 +21,27 @@ relayd_common::reasons! {
         Disconnected = "disconnected",
         Revoked = "revoked",
     }
+}
+
+/// How one side's datagrams go to the other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Way {
+    #[default]
+    Udp,
+    /// By UDP, but through the shard, which looks at each.
+    Watched,
+    /// The large ones go over the receiver's DERP connection.
+    Bridged,
+}
+
+/// What the shards have seen of one side's WireGuard messages while they looked at each.
+#[derive(Debug, Default)]
+pub struct Heard {
+    /// Those that it has sent, by their counters, and those that came.
+    pub numbered: Counter,
+    pub came: Counter,
+    /// Those as short as an acknowledgement.
+    pub acknowledgements: Counter,
 }
 
 /// What the endpoints of one peer relay have in common.
@@ -54,6 +77,9 @@ pub struct Endpoint {
     generation: AtomicU64,
     state: Mutex<State>,
     activity: Arc<Activity>,
+    pub heard: [Heard; 2],
+    /// Set while the bridge has it in view.
+    pub is_steered: AtomicBool,
 }
 
 #[derive(Default)]
@@ -61,6 +87,7 @@ struct State {
     /// When a client was last told that it has the bind lifetime.
     offered: Moment,
     sides: [Side; 2],
+    ways: [Way; 2],
     parties: Vec<NodeKey>,
     accounts: Vec<Arc<Account>>,
     flow: Option<OpenFlow>,
@@ -74,6 +101,9 @@ struct Side {
     handshake: Option<u32>,
     /// Handshakes completed.
     binds: u64,
+    challenged: Option<Moment>,
+    /// From the last challenge to its answer.
+    round_trip: Option<Duration>,
 }
 
 /// What a shard needs in order to forward, good for as long as [`Endpoint::is_current`] says so.
@@ -82,6 +112,10 @@ pub struct Bindings {
     generation: u64,
     pub paths: [Option<UdpPath>; 2],
     pub ended: bool,
+    /// By the sending side.
+    pub ways: [Way; 2],
+    /// Whether both sides are proven to be keys of this relay's table, so that it may be bridged.
+    pub is_tied: bool,
 }
 
 /// All that another process needs to carry an endpoint on.
@@ -116,7 +150,7 @@ impl Endpoint {
         {
             activity.record(number, packets, bytes, last_seen);
         }
-        let sides = sides.map(|SideImage { path, binds, .. }| Side { path, binds, handshake: None });
+        let sides = sides.map(|SideImage { path, binds, .. }| Side { path, binds, ..Side::default() });
         let endpoint = Self {
             vni,
             lamport_id,
@@ -131,6 +165,8 @@ impl Endpoint {
             generation: AtomicU64::new(0),
             state: Mutex::new(State { offered, parties, sides, ..State::default() }),
             activity,
+            heard: Default::default(),
+            is_steered: AtomicBool::new(false),
         };
         endpoint.publish(&mut endpoint.state.lock());
         endpoint
@@ -152,7 +188,7 @@ impl Endpoint {
             owner: self.owner.clone(),
             parties: state.parties.clone(),
             since: self.since,
-            offered: state.offered,
+            offered: self.offered(&state),
             sides: [side(0), side(1)],
         }
     }
@@ -179,6 +215,8 @@ impl Endpoint {
             generation: self.generation.load(Relaxed),
             paths: state.sides.map(|side| side.path),
             ended: state.ended,
+            ways: state.ways,
+            is_tied: [0, 1].into_iter().all(|side| self.account(side).is_some_and(|it| it.is_in_table())),
         }
     }
 
@@ -194,6 +232,24 @@ impl Endpoint {
         side.binds
     }
 
+    /// Starts the clock on a side's round trip, which its answer stops.
+    pub fn note_challenge(&self, side: usize, now: Moment) {
+        self.state.lock().sides[side].challenged = Some(now);
+    }
+
+    pub fn round_trip(&self, side: usize) -> Option<Duration> {
+        self.state.lock().sides[side].round_trip
+    }
+
+    /// Takes its flow out of the kernel, unless both are [`Way::Udp`].
+    pub fn set_ways(&self, ways: [Way; 2]) {
+        let mut state = self.state.lock();
+        if std::mem::replace(&mut state.ways, ways) != ways {
+            self.generation.fetch_add(1, Release);
+            self.publish(&mut state);
+        }
+    }
+
     /// Binds a side to `path`, if this handshake is the one under way and `verify` accepts it. `verify` is
     /// given what [`Self::begin_handshake`] returned.
     pub fn finish_handshake(
@@ -205,10 +261,11 @@ impl Endpoint {
         verify: impl FnOnce(u64) -> bool,
     ) -> bool {
         let mut state = self.state.lock();
-        let Side { handshake: under_way, binds, .. } = state.sides[side];
+        let Side { handshake: under_way, binds, challenged, .. } = state.sides[side];
         let accepted = under_way == Some(handshake) && verify(binds);
         if accepted {
-            state.sides[side] = Side { path: Some(path), handshake: None, binds: binds + 1 };
+            let round_trip = challenged.map(|at| now.since(at));
+            state.sides[side] = Side { path: Some(path), binds: binds + 1, round_trip, ..Side::default() };
             self.activity.record(side, 0, 0, now);
             self.generation.fetch_add(1, Release);
             self.publish(&mut state);
@@ -229,7 +286,8 @@ impl Endpoint {
             payer: self.payer(side).clone(),
         });
         let keys = state.parties.clone();
-        let flow = Flow { keys, ..Flow::new(FlowKind::PeerRelay, legs, self.activity.clone()) };
+        let needs_shard = state.ways != [Way::Udp; 2];
+        let flow = Flow { keys, needs_shard, ..Flow::new(FlowKind::PeerRelay, legs, self.activity.clone()) };
         match &mut state.flow {
             Some(open) => open.change(|current| *current = flow),
             None => state.flow = Some(self.service.flows.open(flow)),
@@ -257,7 +315,9 @@ impl Endpoint {
     /// Says whose a side's disco key is, which takes proof. The first call for a side stands.
     pub fn set_account(&self, side: usize, account: Arc<Account>) {
         if self.side_accounts[side].set(account).is_ok() {
-            self.publish(&mut self.state.lock());
+            let mut state = self.state.lock();
+            self.generation.fetch_add(1, Release);
+            self.publish(&mut state);
         }
     }
 
@@ -299,7 +359,16 @@ impl Endpoint {
 
     pub(crate) fn deadline(&self) -> (Moment, EndpointEnd) {
         let state = self.state.lock();
-        deadline([0, 1].map(|side| state.sides[side].path.map(|_| self.last_seen(side))), state.offered)
+        deadline(
+            [0, 1].map(|side| state.sides[side].path.map(|_| self.last_seen(side))),
+            self.offered(&state),
+        )
+    }
+
+    /// When its bind lifetime began. What the half bridge carries begins it anew.
+    fn offered(&self, state: &State) -> Moment {
+        let senders = (0..2).filter(|&side| self.received(side).packets.get() > 0);
+        senders.map(|side| self.last_seen(side)).fold(state.offered, Moment::max)
     }
 
     pub(crate) fn end(&self) {

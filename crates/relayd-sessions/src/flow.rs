@@ -90,8 +90,8 @@ pub struct Flow {
     pub keys: Vec<NodeKey>,
     /// A fixed end that traffic does not move. Only the hub has one.
     pub expires: Option<Moment>,
-    /// Some datagram that matches must also go elsewhere, as when hub indices collide. Only the shard may forward it.
-    pub is_ambiguous: bool,
+    /// Only the shard may forward it: some datagrams must go elsewhere, as when it is bridged or hub indices collide.
+    pub needs_shard: bool,
     /// The address of the forwarded port that it belongs to.
     pub listen: Option<SocketAddr>,
     pub activity: Arc<Activity>,
@@ -105,7 +105,7 @@ impl Flow {
             legs,
             keys: Vec::new(),
             expires: None,
-            is_ambiguous: false,
+            needs_shard: false,
             listen: None,
             activity,
         }

@@ -16,7 +16,7 @@ mod who;
 pub use account::{Account, Connection, Review, Revocation, Ticket};
 pub use connection::{ConnectionFlags, ConnectionOf, Route};
 pub use destinations::Destinations;
-pub use endpoint::{Bindings, Endpoint, EndpointEnd, EndpointImage, SideImage};
+pub use endpoint::{Bindings, Endpoint, EndpointEnd, EndpointImage, Heard, SideImage, Way};
 pub use endpoints::{AllocateError, Allocation, Endpoints};
 pub use flow::{Activity, Flow, FlowEvent, FlowKind, FlowListener, Flows, Leg, Match, OpenFlow};
 pub use ledger::{Journal, Protocol};

@@ -191,14 +191,18 @@ impl Contents {
 pub struct Netmap {
     pub(crate) contents: Contents,
     by_key: HashMap<NodeKey, i64>,
-    by_disco: HashMap<DiscoKey, NodeKey>,
+    /// A node may list any disco key, so one that two list proves nothing.
+    by_disco: HashMap<DiscoKey, Option<NodeKey>>,
 }
 
 impl Netmap {
     pub(crate) fn new(contents: Contents) -> Self {
         let peers = || contents.peers.values();
         let by_key = peers().filter_map(|peer| Some((peer.key?, peer.id))).collect();
-        let by_disco = peers().filter_map(|peer| peer.disco().zip(peer.key)).collect();
+        let mut by_disco = HashMap::new();
+        for (disco, key) in peers().filter_map(|peer| peer.disco().zip(peer.key)) {
+            by_disco.entry(disco).and_modify(|owner| *owner = None).or_insert(Some(key));
+        }
         Self { contents, by_key, by_disco }
     }
 
@@ -236,7 +240,7 @@ impl Netmap {
     }
 
     pub fn node_with_disco(&self, disco: &DiscoKey) -> Option<NodeKey> {
-        self.by_disco.get(disco).copied()
+        *self.by_disco.get(disco)?
     }
 
     /// The fix, if the policy lets no node use the relay.

@@ -5,6 +5,9 @@ use crate::key::{DiscoKey, KEY_LEN, NONCE_LEN, SharedKey};
 
 /// The largest packet that may use the disco lane.
 pub const DISCO_PACKET_BYTES: usize = 1 << 10;
+/// A stock client's sealed ping without padding, and its sealed pong. No other message has the pong's length.
+pub const PING_LEN: usize = 124;
+pub const PONG_LEN: usize = 110;
 
 pub const MAGIC: [u8; 6] = *b"TS\xf0\x9f\x92\xac";
 pub const CHALLENGE_LEN: usize = 32;

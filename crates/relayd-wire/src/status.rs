@@ -62,6 +62,8 @@ pub struct Status {
     /// Hub sessions and forwarded clients. The busiest first, as are the next two.
     pub flows: Vec<FlowRate>,
     pub pairs: Vec<Pair>,
+    /// Those with advice first, and then the lossiest.
+    pub links: Vec<Link>,
     /// In this month.
     pub machines: Vec<UsageRow>,
     pub blocks: Vec<Block>,
@@ -103,6 +105,25 @@ pub struct FlowRate {
     pub idle_seconds: u64,
     pub bytes: u64,
     pub bytes_per_second: f64,
+}
+
+/// One machine's link to the relay, and the way that its traffic takes over it.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Link {
+    /// The machine's key.
+    pub key: NodeKey,
+    /// Its name, if one is known.
+    pub machine: Option<Machine>,
+    /// Between it and the relay, in milliseconds.
+    pub round_trip_ms: Option<f64>,
+    /// Of the packets that were lately sent to it, if enough were to tell.
+    pub loss_percent: Option<f64>,
+    /// How it receives: `derp`, `udp`, `bridged` or `half_bridged`.
+    pub way: String,
+    /// The reason for that, in words.
+    pub why: String,
+    /// What would help, where the relay cannot.
+    pub advice: Option<String>,
 }
 
 /// Two machines that are talking, and the path that carries most of it now.

@@ -34,6 +34,13 @@ impl Message {
     }
 }
 
+/// The receiver's index and the counter of a data message. A sender numbers its messages without a gap.
+#[inline]
+pub fn counter(datagram: &[u8]) -> Option<(u32, u64)> {
+    let Message::Data { receiver } = Message::parse(datagram)? else { return None };
+    Some((receiver, u64::from_le_bytes(*datagram[DATA_PREFIX_LEN..].first_chunk()?)))
+}
+
 /// The bytes of an initiation or a response that its MAC1 covers, and that MAC.
 pub fn split_mac1(datagram: &[u8]) -> Option<(&[u8], &[u8; MAC_LEN])> {
     datagram.split_last_chunk::<MAC_LEN>()?.0.split_last_chunk()

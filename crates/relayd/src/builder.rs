@@ -420,8 +420,14 @@ impl Builder {
         self
     }
 
-    /// The longest that a busy shard pauses to let DERP packets gather: at most a millisecond, which is the
-    /// default. Zero turns that off. A quiet relay never pauses.
+    /// Chooses when the peer relay bridges UDP to DERP.
+    pub fn bridge(mut self, bridging: crate::Bridging) -> Self {
+        self.0.bridge = bridging;
+        self
+    }
+
+    /// The longest that a busy DERP connection waits to let its packets gather: at most a millisecond, which is the
+    /// default. Zero turns that off. A light connection never waits.
     pub fn batch_delay(mut self, most: Duration) -> Self {
         self.0.batch_delay = Some(most);
         self

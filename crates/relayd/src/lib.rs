@@ -39,15 +39,16 @@ mod start;
 
 pub use relayd_wire::key::{DiscoKey, NodeKey, ParseKeyError};
 pub use relayd_wire::machine::Machine;
+pub use relayd_wire::status::Link;
 
 #[cfg(feature = "tailnet")]
 pub use api::Tailnet;
 pub use api::{
-    Acme, Addresses, Applicant, ClientSession, DerpMap, DerpMapFormat, DropCount, Endpoint, EndpointRecord,
-    EndpointSession, EndpointSide, Error, ErrorKind, Event, Events, FlowSession, ForwardedPort, Home,
-    HubMember, Io, KernelForwarding, Ktls, Limits, MachineUsage, MeshLink, MonthlyUsage, Pem, PinCpus,
-    Problem, ProxyHeader, Reloaded, Sessions, Stats, TailnetSession, TenantLimits, Tls, Traffic, UdpOffload,
-    Verdict,
+    Acme, Addresses, Applicant, Bridging, ClientSession, DerpMap, DerpMapFormat, DropCount, Endpoint,
+    EndpointRecord, EndpointSession, EndpointSide, Error, ErrorKind, Event, Events, FlowSession,
+    ForwardedPort, Home, HubMember, Io, KernelForwarding, Ktls, Limits, MachineUsage, MeshLink, MonthlyUsage,
+    Pem, PinCpus, Problem, ProxyHeader, Reloaded, Sessions, Stats, TailnetSession, TenantLimits, Tls,
+    Traffic, UdpOffload, Verdict,
 };
 pub use builder::Builder;
 pub use relay::Relay;

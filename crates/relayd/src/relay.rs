@@ -172,7 +172,7 @@ impl std::fmt::Debug for Relay {
 
 impl Relay {
     /// Applies what `builder` says of admission, limits, mesh peers, tailnets, the hub's members, forwarded ports,
-    /// advertised addresses, trusted proxies, certificate files and the admin token, and reads every file again.
+    /// advertised addresses, the bridge, trusted proxies, certificate files and the admin token, and reads every file again.
     /// What stays the same is not disturbed, and what is removed ends at once. Every other setting keeps its value
     /// until a restart; the hub's address goes by the name `wireguard`.
     ///
@@ -216,6 +216,7 @@ impl Relay {
             });
         }
         services.control.allocator.set_for_anyone(config.allocate_for_anyone);
+        services.udp.peer_relay.bridge.mode.store(config.bridge);
         services.metering.replace(&config.metering);
         services.control.mesh.set_peers(config.mesh.peers);
         services.reporter.edge.proxies.replace(config.proxies);

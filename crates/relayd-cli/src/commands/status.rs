@@ -42,6 +42,7 @@ fn describe(status: &Status, page: String) -> String {
         table("Advice on this host", None, advice),
         traffic(&status.history),
         pairs_and_flows(status),
+        links(status),
         sessions(status),
         machine_table("Heaviest this month", heaviest),
         tenants_and_peers(status),
@@ -66,6 +67,19 @@ fn pairs_and_flows(status: &Status) -> String {
     });
     table("Talking now", Some(["PAIR", "PATH", "RATE"]), pairs)
         + &table("Busiest WireGuard sessions", Some(["PAIR", "ADDRESSES", "PATH", "IDLE", "SENT"]), flows)
+}
+
+fn links(status: &Status) -> String {
+    let rows = status.links.iter().take(TOP_TALKERS).map(|it| {
+        let advice = it.advice.as_ref().map(|advice| format!(". {advice}")).unwrap_or_default();
+        [
+            named(&it.machine, &it.key.to_string()),
+            or_dash(it.round_trip_ms.map(|time| format!("{time} ms"))),
+            or_dash(it.loss_percent.map(|loss| format!("{loss}%"))),
+            format!("{}: {}{advice}", it.way.replace('_', " "), it.why),
+        ]
+    });
+    table("Links, the worst first", Some(["MACHINE", "ROUND TRIP", "LOSS", "RECEIVES BY"]), rows)
 }
 
 fn traffic(history: &[Sample]) -> String {

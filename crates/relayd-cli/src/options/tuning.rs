@@ -47,7 +47,11 @@ pub struct Tuning {
     #[arg(long, value_name = "WHEN", ignore_case = true, default_value = "auto")]
     udp_offload: When,
 
-    /// The longest that a busy shard pauses to gather DERP packets, or 0 [default: 1ms]
+    /// Whether the peer relay passes datagrams on over DERP; auto is wherever that is faster
+    #[arg(long, value_name = "WHEN", ignore_case = true, default_value = "auto")]
+    bridge: Bridge,
+
+    /// The longest that a busy DERP connection waits to gather packets, or 0 [default: 1ms]
     #[arg(long, value_name = "TIME", value_parser = amount::parse)]
     batch_delay: Option<Duration>,
 }
@@ -61,7 +65,7 @@ impl Tuning {
         builder = set(builder, Builder::udp_buffer, self.udp_buffer);
         builder = set(builder, Builder::memory_limit, self.memory_limit);
         builder = set(builder, Builder::batch_delay, self.batch_delay);
-        builder = builder.udp_offload(self.udp_offload.into());
+        builder = builder.udp_offload(self.udp_offload.into()).bridge(self.bridge.into());
         builder.io(self.io.into()).ktls(self.ktls.into()).kernel_forwarding(self.kernel_forwarding.into())
     }
 }
@@ -78,6 +82,23 @@ enum When {
     Auto,
     On,
     Off,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Bridge {
+    Auto,
+    Always,
+    Off,
+}
+
+impl From<Bridge> for relayd::Bridging {
+    fn from(bridge: Bridge) -> Self {
+        match bridge {
+            Bridge::Auto => Self::Auto,
+            Bridge::Always => Self::Always,
+            Bridge::Off => Self::Off,
+        }
+    }
 }
 
 macro_rules! from_when {

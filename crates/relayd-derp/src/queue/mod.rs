@@ -3,6 +3,7 @@
 //! There are three lanes, each of which overtakes the next: control frames, disco, and data. The data lane is a
 //! [`FairQueue`]. What has waited too long, or does not fit, is dropped here, as whole frames and before encryption.
 
+mod codel;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +15,7 @@ use relayd_common::limits::derp::{QUEUE_AGE, QUEUE_BYTES};
 use relayd_common::{Moment, Pool, WRITE_BUFFERS, WRITE_BYTES};
 use relayd_sessions::Route;
 
+use self::codel::Codel;
 use crate::parcel::{ALLOCATION_OVERHEAD, PARCEL_BYTES};
 use crate::{Discard, Discards, Lane, PacketCount, Parcel};
 
@@ -50,7 +52,12 @@ const HOLD_SENDER_BYTES: usize = 32 << 10;
 const HOLD_DRAIN_RATE: u64 = 12_500_000;
 /// The longest that a fast receiver holds a sender after it stops draining.
 const HOLD: Duration = Duration::from_millis(50);
-/// Emptied flow lists that a shard keeps for reuse.
+/// What a queue may hold when bridged packets join it. Small ones overtake them by UDP, and WireGuard discards a packet
+/// that is 8,128 behind: this is at most 5,000.
+const BRIDGED_BYTES: usize = 2 << 20;
+/// How long a bridged packet may wait, whatever CoDel says.
+const BRIDGED_AGE: Duration = Duration::from_secs(3);
+/// Emptied lists of chunks that a shard keeps for reuse.
 const SPARE_FLOWS: usize = 256;
 
 /// How a queue stands for the sender that has just added to it.
@@ -72,6 +79,8 @@ pub struct SendQueue {
     charged: usize,
     waiting_since: Moment,
     pub burst: Burst,
+    /// Of the receiver's connection, in microseconds. A repair takes that long.
+    pub round_trip_micros: u32,
 }
 
 impl SendQueue {
@@ -115,6 +124,7 @@ impl SendQueue {
         }
         let fits = |lane: &Chunk, most: usize| lane.frames.len() + parcel.frames.len() <= most;
         let mut backlog = Backlog::default();
+        let most = if parcel.lane == Lane::Bridged { BRIDGED_BYTES } else { QUEUE_BYTES };
         match parcel.lane {
             Lane::Control if fits(&self.control, CONTROL_LANE_BYTES) => {
                 self.control.absorb(parcel, &mut memory.pool, now)
@@ -126,13 +136,13 @@ impl SendQueue {
             Lane::Disco if fits(&self.disco, DISCO_LANE_BYTES) => {
                 self.disco.absorb(parcel, &mut memory.pool, now)
             }
-            Lane::Disco | Lane::Data | Lane::Foreign(_) => {
+            Lane::Disco | Lane::Data | Lane::Bridged | Lane::Foreign(_) => {
                 backlog.its_bytes = self.data.push(parcel, memory, now);
             }
         }
-        if self.bytes() > QUEUE_BYTES {
+        if self.bytes() > most {
             backlog.overflowed = true;
-            self.cut_to(QUEUE_BYTES, 0, Discard::QueueFull, memory, discards);
+            self.cut_to(most, 0, Discard::QueueFull, memory, discards);
         }
         self.settle(memory);
         backlog
@@ -191,8 +201,14 @@ impl SendQueue {
         }
         while bytes < self.burst.limit().min(most)
             && batch.len() < WRITE_BUFFERS
-            && let Some(chunk) = self.data.serve(WRITE_BYTES.saturating_sub(bytes), memory)
+            && let Some(place) = self.data.next(WRITE_BYTES.saturating_sub(bytes))
         {
+            let is_doomed = self.data.is_doomed(place, self.round_trip_micros, now);
+            let Some(chunk) = self.data.pop(place, memory) else { break };
+            if is_doomed {
+                chunk.discard(Discard::Stale, &mut memory.pool, discards);
+                continue;
+            }
             load += chunk.load;
             bytes += chunk.frames.len();
             batch.push(chunk.frames);
@@ -273,6 +289,7 @@ struct SubQueue {
     chunks: VecDeque<Chunk>,
     /// Whether its sender may have older packets in the shared subqueue, which must go first.
     follows_shared: bool,
+    codel: Codel,
 }
 
 #[derive(Debug, Default)]
@@ -313,6 +330,7 @@ impl FairQueue {
         let before = subqueue.bytes;
         if subqueue.chunks.is_empty() {
             subqueue.start = subqueue.start.max(self.clock);
+            subqueue.codel = Codel::default();
             subqueue.chunks = memory.take_list();
             subqueue.bytes = subqueue.list_bytes();
             self.backlogged += 1;
@@ -329,11 +347,11 @@ impl FairQueue {
             tail.absorb(parcel, &mut memory.pool, now);
             subqueue.bytes += tail.frames.capacity();
         } else {
-            let Parcel { frames, load, .. } =
+            let Parcel { frames, load, lane, .. } =
                 if memory.is_filling() { parcel.compacted(&mut memory.pool) } else { parcel };
             subqueue.bytes += frames.capacity() + ALLOCATION_OVERHEAD;
             subqueue.bytes -= subqueue.list_bytes();
-            subqueue.chunks.push_back(Chunk { frames, load, since: now });
+            subqueue.chunks.push_back(Chunk { frames, load, since: now, is_bridged: lane == Lane::Bridged });
             subqueue.bytes += subqueue.list_bytes();
         }
         self.bytes += subqueue.bytes - before;
@@ -362,13 +380,14 @@ impl FairQueue {
             bytes: 0,
             chunks: VecDeque::new(),
             follows_shared,
+            codel: Codel::default(),
         });
         self.subqueues.len() - 1
     }
 
-    /// Takes the chunk whose turn it is, unless it is longer than `room`.
+    /// Gives the next turn to a subqueue, unless its first chunk is longer than `room`. The caller pops that chunk.
     #[inline]
-    pub fn serve(&mut self, room: usize, memory: &mut QueueMemory) -> Option<Chunk> {
+    fn next(&mut self, room: usize) -> Option<usize> {
         let oldest_shared = self
             .subqueues
             .iter()
@@ -385,7 +404,17 @@ impl FairQueue {
         let crept = self.clock + (length / (2 * self.backlogged)) as u64;
         self.clock = crept.max(self.subqueues[place].start.saturating_sub(QUEUE_CREDIT_BYTES as u64));
         self.subqueues[place].start = end;
-        self.pop(place, memory)
+        Some(place)
+    }
+
+    /// Whether a subqueue's first chunk should be dropped, to tell a bridged stream that it is too fast.
+    #[inline]
+    fn is_doomed(&mut self, place: usize, round_trip_micros: u32, now: Moment) -> bool {
+        let SubQueue { chunks, codel, .. } = &mut self.subqueues[place];
+        let round_trip = Duration::from_micros(round_trip_micros.into());
+        chunks
+            .front()
+            .is_some_and(|head| head.is_bridged && codel.drops(now.since(head.since), round_trip, now))
     }
 
     /// Takes the oldest chunk of the subqueue that holds the most, if that is more than `spared`.
@@ -451,13 +480,14 @@ pub(super) struct Chunk {
     pub frames: Vec<u8>,
     pub load: PacketCount,
     pub since: Moment,
+    is_bridged: bool,
 }
 
 impl Chunk {
     #[inline]
     pub fn absorb(&mut self, parcel: Parcel, pool: &mut Pool, now: Moment) {
         if self.frames.is_empty() {
-            *self = Self { frames: parcel.frames, load: parcel.load, since: now };
+            *self = Self { frames: parcel.frames, load: parcel.load, since: now, is_bridged: false };
         } else {
             pool.grow(&mut self.frames, parcel.frames.len());
             self.frames.extend_from_slice(&parcel.frames);
@@ -467,7 +497,7 @@ impl Chunk {
     }
 
     pub fn is_stale(&self, now: Moment) -> bool {
-        now.since(self.since) > QUEUE_AGE
+        now.since(self.since) > if self.is_bridged { BRIDGED_AGE } else { QUEUE_AGE }
     }
 
     pub fn discard_disco(self, reason: Discard, pool: &mut Pool, discards: &Discards) {

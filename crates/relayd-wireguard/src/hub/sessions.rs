@@ -261,7 +261,7 @@ impl Sessions {
         let flow = self.flows.open(Flow {
             keys: vec![self.members[out.sender].0, self.members[back.sender].0],
             expires: Some(out.expires),
-            is_ambiguous: is_shared(&self.halves, keys),
+            needs_shard: is_shared(&self.halves, keys),
             ..Flow::new(FlowKind::Hub, legs, activity.clone())
         });
         self.by_index.extend(keys.map(|(_, index)| (index, session)));
@@ -273,8 +273,8 @@ impl Sessions {
         for session in self.halves.get(&key).into_iter().flatten().filter_map(HalfSession::session) {
             let Some(Published { keys, flow }) = self.published.get_mut(&session) else { continue };
             let is_ambiguous = is_shared(&self.halves, *keys);
-            if flow.flow().is_ambiguous != is_ambiguous {
-                flow.change(|flow| flow.is_ambiguous = is_ambiguous);
+            if flow.flow().needs_shard != is_ambiguous {
+                flow.change(|flow| flow.needs_shard = is_ambiguous);
             }
         }
     }

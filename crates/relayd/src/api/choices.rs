@@ -125,6 +125,19 @@ pub enum UdpOffload {
     Off,
 }
 
+/// Whether the peer relay passes datagrams on over the receiver's DERP connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Bridging {
+    /// Where that is faster, and to a side that has no UDP.
+    #[default]
+    Auto,
+    /// All large ones, wherever the receiver is connected.
+    Always,
+    /// None.
+    Off,
+}
+
 /// What the DERP listener serves at `/`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]

@@ -11,7 +11,8 @@ mod stats;
 mod tailnet;
 
 pub use self::choices::{
-    Acme, Applicant, Home, Io, KernelForwarding, Ktls, Pem, PinCpus, ProxyHeader, Tls, UdpOffload, Verdict,
+    Acme, Applicant, Bridging, Home, Io, KernelForwarding, Ktls, Pem, PinCpus, ProxyHeader, Tls, UdpOffload,
+    Verdict,
 };
 pub(crate) use self::choices::{ExternalAccount, Hook};
 pub use self::derp_map::{DerpMap, DerpMapFormat};

@@ -1,6 +1,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use relayd_wire::status::Link;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
@@ -26,6 +27,8 @@ pub struct Sessions {
     pub hub_members: Vec<HubMember>,
     /// The hub's sessions, and the clients of forwarded ports whose target has answered.
     pub flows: Vec<FlowSession>,
+    /// Each machine's link. Those with advice come first, and then the lossiest.
+    pub links: Vec<Link>,
 }
 
 /// One session of the hub, or one client of a forwarded port. Each array has its two sides, a client before its target.

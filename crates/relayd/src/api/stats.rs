@@ -23,7 +23,7 @@ pub struct Stats {
     pub derp_logins: u64,
     /// Times that a DERP connection moved to another shard.
     pub derp_moves: u64,
-    /// Times that a shard paused to let packets gather.
+    /// Times that a busy connection waited to let its packets gather.
     pub derp_batch_pauses: u64,
     /// Packets that DERP clients sent.
     pub derp_received: Traffic,
@@ -37,6 +37,12 @@ pub struct Stats {
     pub peer_relay_endpoints: u64,
     /// Datagrams that the peer relay passed on.
     pub peer_relay_forwarded: Traffic,
+    /// Of those, the ones that it passed on over DERP. They count in `derp_sent` too.
+    pub bridged: Traffic,
+    /// Directions of endpoints that are bridged now, apart from the half bridge.
+    pub bridged_directions: u64,
+    /// Times that a direction went onto the bridge, or off it.
+    pub bridge_switches: u64,
     /// Clients that have a session on a forwarded port now.
     pub wireguard_forward_clients: u64,
     /// Datagrams that forwarded ports passed on, in both directions.

@@ -22,7 +22,7 @@ const LISTEN_BACKLOG: i32 = 16384;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Unlike CUBIC, it does not take every lost packet for congestion.
-const PREFERRED_CONGESTION: &str = "bbr";
+pub(crate) const PREFERRED_CONGESTION: &str = "bbr";
 
 pub(crate) struct Listeners {
     pub derp: Option<TcpListener>,

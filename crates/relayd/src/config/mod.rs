@@ -40,6 +40,7 @@ pub(crate) struct Config {
     pub peer_relay: Option<PeerRelayOptions>,
     pub forwards: Vec<ForwardOptions>,
     pub hub: Option<HubOptions>,
+    pub bridge: crate::Bridging,
     pub kernel_forwarding: KernelForwarding,
     pub offloads: Offloads,
     pub mesh: MeshOptions,
@@ -67,6 +68,7 @@ impl Config {
             forwards: ForwardOptions::parse(settings)?,
             hub: HubOptions::parse(settings)?,
             kernel_forwarding: settings.kernel_forwarding,
+            bridge: settings.bridge,
             offloads: match settings.udp_offload {
                 UdpOffload::Auto => Offloads::of_kernel(&relayd_runtime::host::kernel_release()),
                 UdpOffload::On => Offloads::ALL,

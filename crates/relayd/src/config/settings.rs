@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::api::Hook;
-use crate::{Home, Io, KernelForwarding, Ktls, Limits, PinCpus, ProxyHeader, Reloaded, Tls, UdpOffload};
+use crate::{
+    Bridging, Home, Io, KernelForwarding, Ktls, Limits, PinCpus, ProxyHeader, Reloaded, Tls, UdpOffload,
+};
 
 /// Declares each option as `name: Type = rule`. There is no way to leave the rule out.
 macro_rules! settings {
@@ -42,6 +44,7 @@ settings! {
     public_derp_port: Option<u16> = live("public_derp_port"),
     public_stun_port: Option<u16> = live("public_stun_port"),
     advertise: Vec<String> = live("advertise"),
+    bridge: Bridging = live("bridge"),
     admin: Option<SocketAddr> = restart("admin"),
     admin_token: Option<String> = live("admin_token"),
     state_dir: Option<PathBuf> = restart("state_dir"),

@@ -51,8 +51,13 @@ impl UdpServices {
     /// May wait for DNS.
     pub fn bind(config: &Config, env: &UdpEnv) -> Result<Self, Error> {
         let stun = Stun::bind(config.stun, env)?;
-        let peer_relay =
-            PeerRelay::bind(config.peer_relay.as_ref(), config.identity.host.as_ref(), stun.clone(), env)?;
+        let peer_relay = PeerRelay::bind(
+            config.peer_relay.as_ref(),
+            config.bridge,
+            config.identity.host.as_ref(),
+            stun.clone(),
+            env,
+        )?;
         let forwards = Forwards::new(&config.forwards, env)?;
         let hub = config.hub.as_ref().map(|options| HubService::bind(options, env)).transpose()?;
         let mut fixed: Vec<Arc<dyn UdpService>> = vec![peer_relay.clone(), stun.clone()];

@@ -36,6 +36,7 @@ pub(super) fn render(snapshot: &Snapshot) -> Result<String, fmt::Error> {
         ("derp_home_clients", "DERP connections whose client calls this relay home", stats.derp_home_clients),
         ("wireguard_forward_clients", "Clients of forwarded ports", stats.wireguard_forward_clients),
         ("wireguard_hub_sessions", "Sessions that the hub has linked", stats.wireguard_hub_sessions),
+        ("bridged_directions", "Directions of endpoints that are bridged", stats.bridged_directions),
         ("kernel_flows", "Flows that the kernel forwards", stats.kernel_flows),
         ("peer_relay_endpoints", "Peer-relay endpoints that exist", stats.peer_relay_endpoints),
     ] {
@@ -55,8 +56,13 @@ pub(super) fn render(snapshot: &Snapshot) -> Result<String, fmt::Error> {
             "Packets that other servers of the region forwarded",
             stats.mesh_packets_received,
         ),
+        ("bridge_switches", "Times that a direction went onto the bridge or off it", stats.bridge_switches),
         ("derp_moves", "Times that a DERP connection moved to another shard", stats.derp_moves),
-        ("derp_batch_pauses", "Times that a shard paused to let packets gather", stats.derp_batch_pauses),
+        (
+            "derp_batch_pauses",
+            "Times that a busy connection waited to let packets gather",
+            stats.derp_batch_pauses,
+        ),
         ("mesh_sent_packets", "Packets routed to other servers of the region", stats.mesh_packets_sent),
     ] {
         registry.register(name, help, ConstCounter::new(count));
@@ -108,6 +114,7 @@ pub(super) fn render(snapshot: &Snapshot) -> Result<String, fmt::Error> {
         ("derp_sent", "written to DERP clients", stats.derp_sent),
         ("wireguard_forwarded", "that forwarded ports passed on", stats.wireguard_forwarded),
         ("wireguard_hub_forwarded", "that the hub passed on", stats.wireguard_hub_forwarded),
+        ("bridged", "that the peer relay passed on over DERP", stats.bridged),
         ("kernel_forwarded", "that the kernel passed on, for any service", stats.kernel_forwarded),
         ("peer_relay_forwarded", "that the peer relay passed on", stats.peer_relay_forwarded),
     ] {

@@ -4,6 +4,7 @@
 //! [`status`] render it, and [`admin`] serves them.
 
 pub(crate) mod admin;
+mod links;
 mod metrics;
 mod problems;
 mod reporter;

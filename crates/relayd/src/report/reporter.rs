@@ -159,6 +159,7 @@ impl Reporter {
                     describe(&connection, self.derp.shard_of(&connection), active, &on_peer_relay, now)
                 })
                 .collect();
+            sessions.links = super::links::describe(table, &self.udp.peer_relay, now);
             sessions.clients.sort_by_key(|client| (client.key, client.age));
         }
         sessions

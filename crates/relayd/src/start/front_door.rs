@@ -74,6 +74,10 @@ impl FrontDoor {
         for service in udp.all() {
             tokio::spawn(vital(service.maintain()));
         }
+        let steered = udp.clone();
+        tokio::spawn(vital(async move {
+            steered.peer_relay.bridge.keep_steering(|| steered.kernel.count()).await
+        }));
         let services = self.services.clone();
         tokio::spawn(vital(async move {
             loop {

@@ -66,9 +66,9 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
 
     let open_files = host::file_limit().unwrap_or(usize::MAX);
     let udp_ports = UdpServices::ports(&config).iter().filter(|(_, address)| address.is_some()).count();
-    // Each UDP socket is open twice, once for its count of overflows.
+    // Each UDP socket is open twice, once for its count of overflows. Each shard has an alarm too.
     let own_files =
-        process::open_files().unwrap_or(0.0) as usize + 2 * shards * udp_ports + STARTUP_DESCRIPTORS;
+        process::open_files().unwrap_or(0.0) as usize + shards * (2 * udp_ports + 1) + STARTUP_DESCRIPTORS;
     let resources =
         Resources { descriptors: open_files.saturating_sub(own_files), ..config.runtime.resources };
     let mut budget = Budget::new(resources, shards);
@@ -111,10 +111,12 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
     let set_aside = if config.forwards.is_empty() { 0 } else { forward_sockets };
     let shares = Arc::new(Shares::new(budget, peers, budget.descriptors - set_aside));
 
+    let (derp, mailboxes) = Derp::new(&config.derp, core.clone(), shares.clone(), metering.clone());
     let forwarding_ports = udp_ports - usize::from(config.stun.is_some());
     let env = UdpEnv {
         core: core.clone(),
         metering: metering.clone(),
+        derp: derp.clone(),
         budget,
         buffer_bytes: config.runtime.udp_buffer.unwrap_or(budget.udp_socket_bytes(forwarding_ports)),
         forward_sockets: Share::new(forward_sockets),
@@ -125,7 +127,6 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
     };
     let udp = Arc::new(UdpServices::bind(&config, &env)?);
     conditions.splice(..0, udp_buffers(&udp));
-    let (derp, mailboxes) = Derp::new(&config.derp, core.clone(), shares.clone(), metering.clone());
     let bound = |listener: &Option<TcpListener>| listener.as_ref()?.local_addr().ok();
     let addresses = Addresses {
         derp: bound(&listeners.derp),

@@ -81,7 +81,7 @@ fn summary(flow: &Flow) -> Summary {
         assert_eq!((leg.socket, leg.payer.key), (RELAY, flow.keys[side]));
         (leg.path.remote.port(), index, leg.payer.key.as_bytes()[0], flow.activity.received(side).bytes.get())
     });
-    (sides, flow.expires, flow.is_ambiguous)
+    (sides, flow.expires, flow.needs_shard)
 }
 
 /// Each address always calls the same member, so the model knows whom a response is from.
@@ -140,7 +140,7 @@ fn flows_follow_confirmations_collisions_and_a_fixed_end() {
                     model.data(from, index, 80, now);
                 }
                 80..90 => {
-                    let Some(flow) = table.flows.all().into_iter().find(|flow| !flow.is_ambiguous) else {
+                    let Some(flow) = table.flows.all().into_iter().find(|flow| !flow.needs_shard) else {
                         continue;
                     };
                     let side = random.random_range(0..2);

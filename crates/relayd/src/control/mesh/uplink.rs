@@ -19,6 +19,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::base::identity::Identity;
+use crate::base::listen::PREFERRED_CONGESTION;
 use crate::config::MeshPeer;
 use crate::dataplane::derp::{Arrival, Derp, UplinkOwner};
 use crate::{MeshLink, NodeKey, Traffic};
@@ -170,6 +171,9 @@ impl Uplink {
         let options = SockRef::from(&socket);
         let watched = options.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE).with_interval(PROBE));
         watched.and(options.set_tcp_user_timeout(Some(SILENCE))).map_err(|error| error.to_string())?;
+        // The listener has said so at the start if the kernel refuses it.
+        let congestion = dialler.derp.congestion.as_deref().unwrap_or(PREFERRED_CONGESTION);
+        let _ = options.set_tcp_congestion(congestion.as_bytes());
 
         let trust = url
             .tls

@@ -9,10 +9,12 @@ use relayd_tailnet::Denial;
 
 use super::node::Node;
 use super::tailnets::{Handles, Ignored, STALE_NETMAP, advice};
-use crate::NodeKey;
 use crate::control::allocator::{AllocationRequest, DENIALS_OPENED};
 use crate::control::directory::Directory;
+use crate::{Endpoint, NodeKey};
 
+/// The most binds that a client is made to send by repeating addresses.
+const BINDS: usize = 12;
 const BLOCKED: &str = "The node or its peer is blocked or kicked.";
 
 /// Ends the endpoints of nodes that have left, expired, or lost the grant under which they asked.
@@ -100,7 +102,9 @@ impl<'a> GrantHandler<'a> {
             sides.entry(other).or_default();
         }
         handles.core.table.endpoints.add_parties(endpoint.vni, &Vec::from_iter(sides.keys().copied()));
-        Some(request.answer(&endpoint))
+        // A client sends one bind to each address and never repeats it, so each is listed several times.
+        let copies = (BINDS / endpoint.addresses.len().max(1)).clamp(1, 3);
+        Some(request.answer(&Endpoint { addresses: endpoint.addresses.repeat(copies), ..endpoint }))
     }
 
     /// Any control server can list any key, so only the tailnet that a key belongs to may charge its account.

@@ -17,9 +17,9 @@ use std::time::Duration;
 use relayd_common::{Moment, Pool};
 use relayd_derp::{
     Affinity, Backlog, Close, Command, Discard, Holds, LIGHT_FLOW_BYTES, Lane, MIN_BURST_BYTES, MOVE_WINDOW,
-    Move, PacketCount, Parcel, SendQueue, Sender, Turn, Watcher, WebSocket,
+    Moderation, Move, PacketCount, Parcel, SendQueue, Sender, Turn, Wakeup, Watcher, WebSocket,
 };
-use relayd_runtime::{ReadError, Received, Stream};
+use relayd_runtime::{ReadError, Reader, Received, Stream};
 use relayd_sessions::metering::Limiter;
 use relayd_sessions::{Connection, Protocol, Route};
 use tokio::sync::OwnedSemaphorePermit;
@@ -35,6 +35,8 @@ const LIGHT_READ_PARCELS: usize = 8;
 /// The pause after each full read from a sender whose packets are overflowing a queue. It leaves that sender
 /// about 250 Mbit/s, and the shard's time to those whose packets arrive.
 const OVERFLOW_PAUSE: Duration = Duration::from_millis(1);
+/// A client that accepts nothing for this long is no use to the bridge.
+const STALL: Duration = Duration::from_secs(2);
 /// A WebSocket's closing handshake.
 const WEBSOCKET_CLOSE: Duration = Duration::from_secs(1);
 
@@ -294,6 +296,19 @@ impl Conn {
         if sweeps == IDLE_SWEEPS {
             self.shrink(shard);
         }
+        let tcp = self.connection.tcp.load();
+        if sweeps == 0 || tcp.segments == 0 || tcp.has_unacknowledged || tcp.is_stalled || !stalled.is_zero()
+        {
+            self.measure_link(stalled);
+        }
+    }
+
+    /// `stalled` is how long the client has accepted nothing.
+    fn measure_link(&self, stalled: Duration) {
+        let Some(mut tcp) = self.stream.tcp_info() else { return };
+        tcp.is_stalled |= stalled > STALL;
+        self.queue().round_trip_micros = tcp.round_trip_micros;
+        self.connection.tcp.store(tcp.after(self.connection.tcp.load()));
     }
 
     /// Gives back what it keeps only to be quicker, and lets go of peers that have left.
@@ -375,6 +390,8 @@ impl Conn {
             Ok(())
         })?;
         let mut parking = Parking::default();
+        let mut moderation = Moderation::new(shard.derp.batch_delay);
+        let mut gather_for = None;
         // Each wait below pushes back on the sender through TCP, which costs it no packet. They are boxed, since an idle
         // connection should not pay for their state.
         loop {
@@ -396,15 +413,26 @@ impl Conn {
             {
                 return Ok(departure);
             }
-            let mut read = pin!(reader.read(&shard.buffers));
-            // Asked at every poll, since a read may have waited long before its bytes come.
-            let read = poll_fn(|cx| match shard.pressure.poll_may_read(&mut parking, cx) {
-                Poll::Ready(()) => read.as_mut().poll(cx),
-                Poll::Pending => Poll::Pending,
-            });
-            let received = read.await.map_err(close_reason)?;
+            let gathering = shard.alarm.as_ref().zip(gather_for);
+            let is_gathering = reader.gather(gathering.is_some());
+            let received = match gathering.filter(|_| is_gathering) {
+                Some((alarm, most)) => {
+                    Box::pin(read_gathered(&mut reader, shard, &mut parking, alarm.wait(most, read_at))).await
+                }
+                None => read_when_allowed(&mut reader, shard, &mut parking).await.map(Some),
+            };
             read_at = shard.derp.core.clock.now();
-            pause = self.take_turn(shard, transit, read_at, |feed| self.unwrap(received, feed))?;
+            let before = self.connection.received.packets.get();
+            pause = match received.map_err(close_reason)? {
+                Some(received) => {
+                    self.take_turn(shard, transit, read_at, |feed| self.unwrap(received, feed))?
+                }
+                None => None,
+            };
+            let packets = (self.connection.received.packets.get() - before) as u32;
+            let is_streamed = !self.is_answered.take() || packets > 1;
+            let wakeup = Wakeup { packets, streamed: if is_streamed { packets } else { 0 } };
+            gather_for = moderation.pause_after(wakeup, read_at);
             parking.is_light = shard.last_parcels.get() <= LIGHT_READ_PARCELS;
         }
     }
@@ -469,7 +497,6 @@ impl Conn {
         self.count_pinned(shard);
 
         if packets > 0 {
-            shard.note_packets(packets, !self.is_answered.take() || packets > 1);
             self.vote(shard);
         }
         // A read's packets leave together, so each receiver is woken, and written to, once for all of them.
@@ -487,7 +514,6 @@ impl Conn {
         let mut affinity = self.affinity.borrow_mut();
         for parcel in shard.outbox.borrow().parcels.iter().filter(|parcel| parcel.load.packets > 0) {
             let its_shard = shard.derp.places.of(parcel.to).shard;
-            shard.has_crossed.update(|any| any || its_shard != shard.index);
             affinity.vote(its_shard, parcel.load.packets);
             self.connection.set_last_peer(parcel.to);
         }
@@ -503,8 +529,45 @@ impl Conn {
                 self.wake();
             }
             Command::ClosePeer(key) => drop(derp.close_key(&key, Close::ClosedByMeshPeer)),
+            Command::ReturnPong(pong) => {
+                let is_lost = derp.pongs.try_send(pong).is_err();
+                shard.counters().discards.add_of_kind(Discard::QueueFull, is_lost.into(), true);
+            }
         }
     }
+}
+
+#[inline]
+async fn read_when_allowed<'a>(
+    reader: &mut Reader<'a>,
+    shard: &'a Local,
+    parking: &mut Parking,
+) -> Result<Received<'a>, ReadError> {
+    let mut read = pin!(reader.read(&shard.buffers));
+    // Asked at every poll, since a read may have waited long before its bytes come.
+    poll_fn(|cx| match shard.pressure.poll_may_read(parking, cx) {
+        Poll::Ready(()) => read.as_mut().poll(cx),
+        Poll::Pending => Poll::Pending,
+    })
+    .await
+}
+
+/// A busy connection's read: of a full batch as soon as that has come, or else of what is there when `alarm` ends.
+/// Only this connection waits. Any other wakes the shard as usual.
+async fn read_gathered<'a>(
+    reader: &mut Reader<'a>,
+    shard: &'a Local,
+    parking: &mut Parking,
+    alarm: impl Future<Output = ()>,
+) -> Result<Option<Received<'a>>, ReadError> {
+    tokio::select! {
+        biased;
+        received = read_when_allowed(reader, shard, parking) => return received.map(Some),
+        () = alarm => {}
+    }
+    shard.counters().batch_pauses.add(1);
+    poll_fn(|cx| shard.pressure.poll_may_read(parking, cx)).await;
+    reader.read_now(&shard.buffers)
 }
 
 fn close_reason(error: ReadError) -> Close {

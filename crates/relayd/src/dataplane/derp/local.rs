@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use relayd_common::{BUFFER_SIZES, Charge, Pool};
-use relayd_derp::{Counters, Outbox, Parcel, QueueMemory, Wakeup};
-use relayd_runtime::Buffers;
+use relayd_derp::{Counters, Outbox, Parcel, QueueMemory};
+use relayd_runtime::{Alarm, Buffers};
 
 use super::mailbox::{Places, ShardHandle};
 use super::server::Derp;
@@ -28,10 +28,8 @@ pub(super) struct Local {
     pub pressure: Pressure,
     /// What the queues and the rest held at the last sweep.
     published: RefCell<Charge>,
-    /// What has come since the moderator's last turn, and whether any of it came from or went to another shard.
-    pub wakeup: Cell<Wakeup>,
-    pub has_crossed: Cell<bool>,
-    pub moderator: RefCell<Waker>,
+    /// Ends the pauses of busy connections. Without one they do not pause.
+    pub alarm: Option<Alarm>,
     /// Set at shutdown: each connection writes what it has and then ends.
     pub draining: Cell<bool>,
 }
@@ -47,9 +45,7 @@ impl Local {
             buffers: Buffers::new(derp.core.driver, derp.shares.budget.pool_bytes),
             pressure: Pressure::new(half, half),
             published: RefCell::new(derp.shares.queues.force(0)),
-            wakeup: Cell::default(),
-            has_crossed: Cell::default(),
-            moderator: RefCell::new(Waker::noop().clone()),
+            alarm: Alarm::new().ok().filter(|_| !derp.batch_delay.is_zero()),
             draining: Cell::new(false),
             derp,
             index,
@@ -64,16 +60,6 @@ impl Local {
     #[inline]
     pub fn counters(&self) -> &Counters {
         &self.handle().counters
-    }
-
-    #[inline]
-    pub fn note_packets(&self, packets: u32, is_streamed: bool) {
-        let before = self.wakeup.get();
-        let streamed = before.streamed.wrapping_add(if is_streamed { packets } else { 0 });
-        self.wakeup.set(Wakeup { packets: before.packets.wrapping_add(packets), streamed });
-        if before.packets == 0 && packets > 0 {
-            self.moderator.borrow().wake_by_ref();
-        }
     }
 
     /// Frees what is only kept for reuse.

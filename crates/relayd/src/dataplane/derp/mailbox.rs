@@ -18,6 +18,8 @@ use crate::base::budget::Seat;
 pub(super) const INBOX_MESSAGES: usize = 128;
 /// Of those, parcels that are larger than a TLS record.
 const INBOX_LARGE_PARCELS: usize = 8;
+/// Bridged packets waiting for one shard. UDP has no backpressure, so further ones are dropped.
+const INBOX_BRIDGED_BYTES: usize = 2 << 20;
 /// Holds, releases and closes waiting for one shard. Each also takes effect by a timer if it is lost.
 const SIGNALS: usize = 16_384;
 /// Connections that may be away from the shard where they logged in.
@@ -81,7 +83,7 @@ pub(crate) struct UplinkOwner {
 /// What a shard receives in order. Whoever finds the inbox full waits.
 pub(super) enum Message {
     Parcel(Parcel),
-    /// Many small parcels, or a large one with its place among the few that an inbox takes.
+    /// Many small parcels, or a large one or bridged ones with their share of the inbox.
     Batch(Vec<Parcel>, Option<OwnedSemaphorePermit>),
     Arrival(Box<Arrival>),
     Migrant(Box<Migrant>),
@@ -110,6 +112,7 @@ pub(super) struct ShardHandle {
     pub inbox: mpsc::Sender<Message>,
     pub signals: mpsc::Sender<(Route, Signal)>,
     pub large_parcels: Arc<Semaphore>,
+    pub bridged_bytes: Arc<Semaphore>,
     /// Connections there or on their way.
     pub assigned: AtomicUsize,
     /// Packets a second, in and out.
@@ -126,6 +129,7 @@ impl ShardHandle {
             inbox,
             signals,
             large_parcels,
+            bridged_bytes: Arc::new(Semaphore::new(INBOX_BRIDGED_BYTES)),
             assigned: AtomicUsize::new(0),
             load: AtomicU64::new(0),
             counters: CachePadded::default(),

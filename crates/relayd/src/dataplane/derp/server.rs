@@ -6,16 +6,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use relayd_common::{Counter, Reason, Reserve, Tally};
 use relayd_derp::login::health;
-use relayd_derp::{Close, Marked, Parcel, Watcher};
+use relayd_derp::{Close, Marked, Parcel, Pong, Watcher};
 use relayd_runtime::Handover;
 use relayd_sessions::metering::Terms;
 use relayd_sessions::{Account, Connection, ConnectionFlags, Route};
 use tokio::net::UnixStream;
-use tokio::sync::Semaphore;
 use tokio::sync::mpsc::error::TrySendError;
+use tokio::sync::{Semaphore, mpsc};
 
 use super::mailbox::{Arrival, Mailbox, Message, Places, ShardHandle, Signal};
 use crate::base::budget::Shares;
@@ -23,6 +23,9 @@ use crate::base::core::Core;
 use crate::base::metering::Metering;
 use crate::config::{DerpOptions, Timeouts};
 use crate::{Event, NodeKey, Stats, Traffic};
+
+/// Pongs on their way to the peer relay's socket.
+const RETURNING_PONGS: usize = 1024;
 
 pub(crate) struct Derp {
     pub core: Arc<Core>,
@@ -39,6 +42,10 @@ pub(crate) struct Derp {
     pub(super) next_generation: AtomicU32,
     /// The mesh peers that follow which keys are connected here.
     pub(super) watchers: RwLock<Vec<(Arc<Connection>, Arc<Watcher>)>>,
+    pub(super) pongs: mpsc::Sender<Pong>,
+    /// For the shard that returns them to take.
+    pub returning_pongs: Mutex<Option<mpsc::Receiver<Pong>>>,
+    pub congestion: Option<String>,
     logins: Counter,
     logouts: Counter,
     pub closes: Tally<Close>,
@@ -64,7 +71,11 @@ impl Derp {
         metering: Arc<Metering>,
     ) -> (Arc<Self>, Vec<Mailbox>) {
         let (shards, mailboxes) = (0..core.shards).map(|_| ShardHandle::new()).unzip();
+        let (pongs, returning_pongs) = mpsc::channel(RETURNING_PONGS);
         let derp = Self {
+            pongs,
+            returning_pongs: Mutex::new(Some(returning_pongs)),
+            congestion: options.congestion.clone(),
             reserve: Reserve::new(shares.budget.pool_bytes),
             core,
             shares,

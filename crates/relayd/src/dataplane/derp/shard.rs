@@ -5,20 +5,18 @@
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
-use std::future::poll_fn;
 use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Poll;
 use std::time::Duration;
 
 use relayd_common::Moment;
 use relayd_common::limits::derp::KEEP_ALIVE;
 use relayd_common::limits::shard::DRAIN;
 use relayd_derp::login::health;
-use relayd_derp::{Close, Discard, Moderation, Move, Parcel};
-use relayd_runtime::{Driver, Stream, spawn_vital};
+use relayd_derp::{Close, Discard, Move, Parcel};
+use relayd_runtime::{Stream, spawn_vital};
 use relayd_sessions::{Connection, ConnectionFlags, Route};
 use relayd_wire::derp::{HEADER_LEN, kind, put_frame};
 use slab::Slab;
@@ -185,7 +183,7 @@ impl Shard {
     }
 }
 
-// A shard's tasks: one for each of its mailboxes, its timer, its moderator, and one for each connection.
+// A shard's tasks: one for each of its mailboxes, its timer, its alarm, and one for each connection.
 
 /// Serves this shard's connections until the relay has stopped and they are closed.
 pub(crate) async fn serve_shard(derp: Arc<Derp>, index: usize, mailbox: Mailbox) {
@@ -194,10 +192,12 @@ pub(crate) async fn serve_shard(derp: Arc<Derp>, index: usize, mailbox: Mailbox)
     spawn_vital(|| receiver.receive_messages(mailbox.inbox));
     spawn_vital(|| listener.receive_signals(mailbox.signals));
     spawn_vital(|| sweep(sweeper));
-    if !shard.derp.batch_delay.is_zero() {
-        let moderator = shard.clone();
-        spawn_vital(|| moderate(moderator));
-    }
+    let ringer = shard.clone();
+    spawn_vital(|| async move {
+        if let Some(alarm) = &ringer.alarm {
+            alarm.keep_ringing().await;
+        }
+    });
 
     shard.derp.core.stopping.cancelled().await;
     shard.draining.set(true);
@@ -225,11 +225,7 @@ impl Shard {
             let mut now = self.derp.core.clock.now();
             for message in messages.drain(..) {
                 match message {
-                    Message::Parcel(parcel) => {
-                        self.has_crossed.set(true);
-                        self.note_packets(parcel.load.packets, false);
-                        self.enqueue(parcel, now);
-                    }
+                    Message::Parcel(parcel) => self.enqueue(parcel, now),
                     Message::Batch(parcels, _place) => {
                         for parcel in parcels {
                             self.enqueue(parcel, now);
@@ -449,32 +445,5 @@ async fn sweep(shard: Rc<Shard>) {
             shard.release_buffers();
         }
         shard.publish_memory();
-    }
-}
-
-// The task that makes a busy shard pause, once it has done all that it woke for.
-
-async fn moderate(shard: Rc<Shard>) {
-    let derp = &shard.derp;
-    let mut moderation = Moderation::new(derp.batch_delay);
-    poll_fn(|cx| Poll::Ready(shard.moderator.replace(cx.waker().clone()))).await;
-    loop {
-        let mut seen = 0;
-        // It goes to the back of the run queue until a round has brought no packet. Their writers were ahead of it.
-        poll_fn(|cx| match shard.wakeup.get().packets {
-            0 => Poll::Pending,
-            packets if std::mem::replace(&mut seen, packets) == packets => Poll::Ready(()),
-            _ => {
-                cx.waker().wake_by_ref();
-                Poll::Pending
-            }
-        })
-        .await;
-        let pause = moderation.pause_after(shard.wakeup.take(), derp.core.clock.now());
-        // A packet that crosses may meet a pause on both shards.
-        let shards = if shard.has_crossed.take() { 2 } else { 1 };
-        if Driver::pause(pause.filter(|_| shard.pressure.woken_writers() == 0).map(|pause| pause / shards)) {
-            shard.counters().batch_pauses.add(1);
-        }
     }
 }

@@ -1,9 +1,11 @@
 //! Tailscale's UDP peer relay, as `net/udprelay` serves it.
 //!
 //! [`advertise`] finds the addresses that clients are told. In [`service`] an endpoint is allocated, each side binds it, and
-//! its datagrams are forwarded until it expires.
+//! it lasts until it expires. Each shard's [`handler`] forwards its datagrams, by UDP or over DERP as the [`bridge`] says.
 
 mod advertise;
+mod bridge;
+mod handler;
 mod service;
 
 pub(super) use self::service::NAME;

@@ -1,7 +1,6 @@
-//! How endpoints begin and end.
+//! How endpoints begin and end, and why recent ones did.
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -14,25 +13,25 @@ use parking_lot::Mutex;
 use relayd_common::limits::node::ENDPOINT_HISTORY;
 use relayd_common::limits::operator::REFUSAL_LINES;
 use relayd_common::limits::udp::{BIND_LIFETIME, STEADY_STATE_LIFETIME};
-use relayd_common::{Bucket, Moment, Reason, Tally, UdpPath};
-use relayd_peer::{Binder, Forwarder, PeerDrop, StunServer, Verdict};
+use relayd_common::{Bucket, Moment, Reason, Tally};
+use relayd_peer::{Binder, Forwarder, PeerDrop};
 use relayd_runtime::spawn_vital;
-use relayd_runtime::udp::{Receiver, Sender, Train};
-use relayd_sessions::metering::Limiter;
-use relayd_sessions::{Account, AllocateError, Allocation, EndpointEnd, Endpoints, Who};
-use relayd_wire::stun::{BindingResponse, PADDED_LEN};
+use relayd_sessions::{Account, AllocateError, Allocation, EndpointEnd, Who};
 use tokio::sync::Notify;
 
-use super::advertise::{Advertiser, NO_ADDRESS, ProbeDrop, Probes};
+use super::advertise::{Advertiser, NO_ADDRESS, ProbeDrop};
+use super::bridge::Bridge;
+use super::handler::{RelayHandler, return_pongs};
 use crate::api::Host;
 use crate::base::core::Core;
 use crate::base::ledger::RowId;
 use crate::config::PeerRelayOptions;
+use crate::dataplane::derp::Entrance;
 use crate::dataplane::stun::Stun;
-use crate::dataplane::udp::{Batch, Handler, PortSpec, ShardSocket, UdpEnv, UdpPort, UdpService};
+use crate::dataplane::udp::{PortSpec, ShardSocket, UdpEnv, UdpPort, UdpService};
 use crate::{
-    DiscoKey, Endpoint, EndpointRecord, EndpointSession, EndpointSide, Error, ErrorKind, Event, Machine,
-    NodeKey, Stats, Traffic,
+    Bridging, DiscoKey, Endpoint, EndpointRecord, EndpointSession, EndpointSide, Error, ErrorKind, Event,
+    Machine, NodeKey, Stats, Traffic,
 };
 
 pub(crate) const NAME: &str = "the peer relay";
@@ -42,6 +41,7 @@ pub(crate) struct PeerRelay {
     pub port: UdpPort<PeerDrop>,
     pub advertiser: Advertiser,
     pub history: History,
+    pub bridge: Bridge,
     core: Arc<Core>,
     binder: Binder,
     stun: Arc<Stun>,
@@ -55,6 +55,7 @@ impl PeerRelay {
     /// May wait for DNS.
     pub fn bind(
         options: Option<&PeerRelayOptions>,
+        bridging: Bridging,
         host: Option<&Host>,
         stun: Arc<Stun>,
         env: &UdpEnv,
@@ -72,6 +73,7 @@ impl PeerRelay {
             port,
             advertiser,
             history: History::default(),
+            bridge: Bridge::new(bridging, env.budget.udp_sessions, env.core.clone()),
             core: env.core.clone(),
             binder: Binder::generate(),
             stun,
@@ -181,6 +183,8 @@ impl UdpService for PeerRelay {
             spawn_vital(move || async move {
                 let handler = RelayHandler {
                     forwarder: Forwarder::new(&self.core.table.endpoints, &self.binder),
+                    bridge: &self.bridge,
+                    entrance: Entrance::new(self.port.env.derp.clone(), shard),
                     limiter: &self.port.env.metering.limiter,
                     endpoints: &self.core.table.endpoints,
                     last_bind: &self.last_bind,
@@ -188,7 +192,16 @@ impl UdpService for PeerRelay {
                     probes: &self.advertiser.probes,
                     probe_drops: &self.probe_drops,
                 };
-                socket.serve(&self.port, receiver, handler).await;
+                let pongs = self.port.env.derp.returning_pongs.lock().take();
+                tokio::join!(
+                    socket.serve(&self.port, receiver, handler),
+                    return_pongs(
+                        pongs,
+                        &self.core.table.endpoints,
+                        &socket.socket,
+                        &self.port.counters[shard]
+                    )
+                );
             });
         }
         Ok(())
@@ -203,6 +216,7 @@ impl UdpService for PeerRelay {
     fn add_stats(&self, stats: &mut Stats) {
         stats.peer_relay_endpoints = self.core.table.endpoints.count() as u64;
         stats.peer_relay_forwarded = self.port.total(|counters| &counters.forwarded);
+        self.bridge.add_stats(stats);
         self.port.add_drops(stats);
         stats.add_drops(LABEL, &self.probe_drops);
     }
@@ -241,77 +255,6 @@ fn describe(endpoint: &relayd_sessions::Endpoint, now: Moment) -> EndpointSessio
         requester: endpoint.owner.as_ref().map(|owner| owner.key),
         age: now.since(endpoint.since),
         sides: [side(0), side(1)],
-    }
-}
-
-pub(super) struct RelayHandler<'s> {
-    pub forwarder: Forwarder<'s>,
-    pub limiter: &'s Limiter,
-    pub endpoints: &'s Endpoints,
-    pub last_bind: &'s AtomicU64,
-    pub stun: &'s StunServer,
-    pub probes: &'s Probes,
-    pub probe_drops: &'s Tally<ProbeDrop>,
-}
-
-impl Handler for RelayHandler<'_> {
-    type Drop = PeerDrop;
-
-    #[inline]
-    fn begin_batch(&mut self) {
-        self.forwarder.limiter = self.limiter.if_on();
-    }
-
-    #[inline]
-    fn judge<'a>(&mut self, train: &mut Train<'a>, batch: &mut Batch<'a, PeerDrop>) {
-        let Train { from, segment, .. } = *train;
-        match self.forwarder.judge(&from, &mut train.bytes, segment, batch.now) {
-            (run, Verdict::Forward(to)) => batch.forward(&to, run, segment),
-            // A STUN response reads as data for no endpoint, so it is looked for only here, off the data's path.
-            (run, Verdict::Drop(_)) if BindingResponse::parse(run).is_some() => {
-                self.take_responses(&from, run, segment)
-            }
-            (run, Verdict::Drop(why)) => {
-                // `relayd doctor` tests this port with a request that is longer than any reply.
-                let now = batch.now;
-                let answer = |out: &mut _| self.stun.answer(from.remote, run, now, out);
-                if run.len() < PADDED_LEN || batch.reply(from, answer).is_err() {
-                    batch.discard(why, run, segment);
-                }
-            }
-            (_, Verdict::Reply(challenge)) => {
-                let Ok(()) = batch.reply(from, |out| {
-                    out.extend(challenge);
-                    Ok::<_, Infallible>(())
-                });
-            }
-            (_, Verdict::Bound { vni, side }) => {
-                // The doctor on this host binds too, without crossing the firewall. Its endpoint has no owner.
-                if self.endpoints.get(vni).is_some_and(|endpoint| endpoint.owner.is_some()) {
-                    self.last_bind.store(batch.now.as_micros(), Relaxed);
-                }
-                tracing::debug!(vni, side, address = %from.remote, "endpoint bound")
-            }
-        }
-    }
-
-    #[inline]
-    fn end_batch(&mut self, _: &Receiver, _: &mut Sender, now: Moment) {
-        self.forwarder.settle(now);
-    }
-}
-
-impl RelayHandler<'_> {
-    #[cold]
-    fn take_responses(&self, from: &UdpPath, run: &[u8], segment: usize) {
-        for response in run.chunks(segment).map(BindingResponse::parse) {
-            if let Err(why) = response
-                .ok_or(ProbeDrop::Stray)
-                .and_then(|response| self.probes.accept(from.remote, response))
-            {
-                self.probe_drops.add(why, 1);
-            }
-        }
     }
 }
 

@@ -18,6 +18,7 @@ use crate::base::core::Core;
 use crate::base::ledger::{FlowRow, port_name};
 use crate::base::listen::bind_error;
 use crate::base::metering::Metering;
+use crate::dataplane::derp::Derp;
 use crate::{Error, NodeKey, Sessions, Stats, Traffic};
 
 /// The most that a STUN socket asks for.
@@ -28,6 +29,7 @@ const STUN_SOCKET_BYTES: usize = 1 << 20;
 pub(crate) struct UdpEnv {
     pub core: Arc<Core>,
     pub metering: Arc<Metering>,
+    pub derp: Arc<Derp>,
     pub budget: Budget,
     /// What each socket that forwards asks of the kernel.
     pub buffer_bytes: usize,

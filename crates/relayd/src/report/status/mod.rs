@@ -78,6 +78,7 @@ impl Observer {
             advertised: snapshot.advertised,
             forwarded_ports: snapshot.sessions.forwarded_ports.into_iter().map(forward).collect(),
             blocks: snapshot.blocks,
+            links: snapshot.sessions.links.into_iter().take(STATUS_ROWS).collect(),
             flow_count,
             flows,
             pairs,

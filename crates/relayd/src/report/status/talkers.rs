@@ -271,7 +271,9 @@ impl Timeline {
         }
         let wireguard = stats.wireguard_forwarded.bytes + stats.wireguard_hub_forwarded.bytes;
         let drops = stats.drops.iter().map(|row| row.packets).sum();
-        self.0.push_back((now, [stats.derp_sent.bytes, stats.peer_relay_forwarded.bytes, wireguard, drops]));
+        // What is bridged is the peer relay's, and must show only once.
+        let derp = stats.derp_sent.bytes.saturating_sub(stats.bridged.bytes);
+        self.0.push_back((now, [derp, stats.peer_relay_forwarded.bytes, wireguard, drops]));
     }
 
     pub fn samples(&self, now: Moment) -> Vec<Sample> {

@@ -34,6 +34,8 @@ import { duration, rate, shortKey, size, used } from "./format.js";
  * @property {{names: string[], path: string, bytes_per_second: number}[]} pairs
  * @property {{name: string, machine: ?Machine, address: ?string, path: string, bytes_per_second: number}[]} top_talkers
  * @property {(Machine & {tenant: ?string, key: ?string, bytes: Record<string, number>})[]} machines
+ * @property {{key: string, machine: ?Machine, round_trip_ms: ?number, loss_percent: ?number, way: string, why: string,
+ *   advice: ?string}[]} links
  * @property {{who: string, seconds_left: ?number}[]} blocks
  * @property {Usage} usage
  * @property {{name: string, clients: number, usage: Usage}[]} tenants
@@ -44,13 +46,18 @@ import { duration, rate, shortKey, size, used } from "./format.js";
  */
 
 /** @type {Record<string, string>} */
-const PATHS = { derp: "DERP", peer_relay: "peer relay", wireguard_hub: "hub", wireguard_forward: "forward" };
+const PATHS = {
+  derp: "DERP", peer_relay: "peer relay", wireguard_hub: "hub", wireguard_forward: "forward", udp: "UDP",
+  half_bridged: "half bridged",
+};
 
 /** @type {(label: string) => string} */
 const path = (label) => PATHS[label] ?? label;
 /** @type {(show: (value: number) => string) => (value: number) => Cell} */
 const numeric = (show) => (value) => ({ text: show(value), order: value });
 const [bytes, speed, time, count] = [size, rate, duration, (/** @type {number} */ n) => n.toLocaleString("en")].map(numeric);
+/** @type {(value: ?number, unit: string) => ?Cell} */
+const measured = (value, unit) => (value === null ? null : { text: `${value}${unit}`, order: value });
 /** @type {(whole: string) => Cell} */
 const key = (whole) => ({ text: shortKey(whole), whole });
 /** @type {(name: string) => Cell | string} */
@@ -113,6 +120,9 @@ export function tables(status) {
         speed(it.bytes_per_second)]),
     table("pairs", "Talking now", ["Machine", "Peer", "Path", "Rate"], status.pairs, (it) =>
       [it.names, ...it.names.map(nameOrKey), path(it.path), speed(it.bytes_per_second)]),
+    table("links", "Links", ["Machine", "Round trip", "Loss", "Receives by", "What would help"], status.links, (it) =>
+      [it.key, nameOrKey(it.machine?.name ?? it.key), measured(it.round_trip_ms, " ms"), measured(it.loss_percent, "%"),
+        `${path(it.way)}: ${it.why}`, it.advice]),
     table("machines", "Sent this month", ["Machine", "User or tags", "Tenant", "DERP", "Peer relay", "WireGuard", "Total"],
       status.machines, (it) =>
         [[it.tenant, it.name], nameOrKey(it.name), owners(it), it.tenant, sum(it.bytes, "derp", "mesh"),
