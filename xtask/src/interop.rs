@@ -21,9 +21,11 @@ pub fn test(go_test_args: &[OsString]) -> Result<()> {
     workspace::run(go_test(".", Profile::Debug)?.arg("-parallel=32").args(go_test_args))
 }
 
-pub fn bench_clients(go_test_args: &[OsString]) -> Result<()> {
+pub fn bench_clients(benchmark: &str, go_test_args: &[OsString]) -> Result<()> {
     workspace::run(
-        go_test("bench", Profile::Release)?.args(["-bench=Stream", "-benchtime=1x"]).args(go_test_args),
+        go_test("bench", Profile::Release)?
+            .args(["-bench", benchmark, "-benchtime=1x", "-timeout=0"])
+            .args(go_test_args),
     )
 }
 

@@ -76,6 +76,12 @@ enum Task {
     BenchRestarts,
     /// Measure the loss of UDP bursts with default and with tuned buffers
     BenchUdpBuffers,
+    /// Measure what a person gets on lossy, policed and blocked links, with real tailscaled nodes
+    BenchLinks {
+        /// Passed to `go test`, for example `-rounds 5` or `-bench Bridge`
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        go_test_args: Vec<OsString>,
+    },
     /// Measure one TCP stream between stock clients over derper, Tailscale's peer relay and relayd
     BenchClients {
         /// Passed to `go test`, for example `-count 3`
@@ -99,7 +105,8 @@ fn main() -> ExitCode {
         Task::BenchCongestion => interop::bench_link("Congestion"),
         Task::BenchRestarts => interop::bench_restarts(),
         Task::BenchUdpBuffers => interop::bench_link("UDPBuffers"),
-        Task::BenchClients { go_test_args } => interop::bench_clients(&go_test_args),
+        Task::BenchLinks { go_test_args } => interop::bench_clients("Links", &go_test_args),
+        Task::BenchClients { go_test_args } => interop::bench_clients("Stream", &go_test_args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

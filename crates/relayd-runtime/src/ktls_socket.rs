@@ -89,11 +89,11 @@ impl KernelSocket {
 
     #[inline(never)]
     pub fn poll_write(&self, buffers: &[Vec<u8>], cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        poll_send(&self.socket, cx, |socket| self.state.borrow_mut().write(socket, buffers))
+        poll_send(&self.socket, cx, || self.state.borrow_mut().write(self.socket.as_fd(), buffers))
     }
 
     pub fn poll_close_notify(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        poll_send(&self.socket, cx, |socket| send_control(socket, ALERT, &CLOSE_NOTIFY))
+        poll_send(&self.socket, cx, || send_control(self.socket.as_fd(), ALERT, &CLOSE_NOTIFY))
     }
 }
 

@@ -16,7 +16,7 @@ mod nonblocking;
 mod socket;
 mod stream;
 mod tcp_buffers;
-mod tcp_options;
+mod tcp_info;
 mod tls;
 pub mod udp;
 

@@ -2,7 +2,7 @@
 
 use std::cell::{RefCell, RefMut};
 use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::task::{Context, Poll, ready};
 
 use relayd_common::{READ_BYTES, WRITE_BUFFERS};
@@ -46,12 +46,12 @@ pub(crate) fn receive_now(socket: RawFd, space: &mut [u8]) -> io::Result<usize> 
 /// Calls `send` whenever the socket is writable, until it does not block.
 #[inline]
 pub(crate) fn poll_send<T>(
-    socket: &AsyncFd<socket2::Socket>,
+    socket: &AsyncFd<impl AsRawFd>,
     cx: &mut Context<'_>,
-    send: impl Fn(BorrowedFd<'_>) -> io::Result<T>,
+    send: impl Fn() -> io::Result<T>,
 ) -> Poll<io::Result<T>> {
     loop {
-        if let Ok(outcome) = ready!(socket.poll_write_ready(cx))?.try_io(|socket| send(socket.as_fd())) {
+        if let Ok(outcome) = ready!(socket.poll_write_ready(cx))?.try_io(|_| send()) {
             return Poll::Ready(outcome);
         }
     }

@@ -1,6 +1,6 @@
 //! The seam between the two drivers: one stream socket on a shard.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::io;
 use std::net::Shutdown;
@@ -23,7 +23,8 @@ pub const RING_WRITERS: usize = 32;
 pub(crate) enum Socket {
     #[cfg(uring)]
     Uring(RingSocket),
-    Epoll(AsyncFd<socket2::Socket>),
+    /// The watch comes first, so that it is dropped while the descriptor is open.
+    Epoll(Watch, socket2::Socket),
     /// With kernel TLS, on either driver.
     Kernel(Box<KernelSocket>),
 }
@@ -35,8 +36,7 @@ impl Socket {
             Driver::Uring => Self::Uring(RingSocket::new(socket)?),
             #[cfg(not(uring))]
             Driver::Uring => return Err(crate::driver::no_uring()),
-            // SAFETY: the socket owns its descriptor, and nothing replaces it while the AsyncFd lives.
-            Driver::Epoll => Self::Epoll(unsafe { AsyncFd::register(socket) }?),
+            Driver::Epoll => Self::Epoll(Watch::new(socket.as_raw_fd(), true)?, socket),
         })
     }
 
@@ -50,8 +50,8 @@ impl Socket {
     ) -> Poll<io::Result<Filled<'a>>> {
         match self {
             #[cfg(uring)]
-            Self::Uring(ring) => poll_read(&ring.readable, scratch, at, cx),
-            Self::Epoll(socket) => poll_read(socket, scratch, at, cx),
+            Self::Uring(ring) => ring.watch.poll(|fd| poll_read(fd, scratch, at, cx)),
+            Self::Epoll(watch, _) => watch.poll(|fd| poll_read(fd, scratch, at, cx)),
             Self::Kernel(socket) => socket.poll_read(scratch, at, cx),
         }
     }
@@ -64,9 +64,21 @@ impl Socket {
             #[cfg(uring)]
             Self::Uring(ring) => ring.write(buffers, others, limit).await,
             Self::Kernel(socket) => poll_fn(|cx| socket.poll_write(buffers, cx)).await,
-            Self::Epoll(socket) => {
-                poll_fn(|cx| poll_send(socket, cx, |fd| send_now(fd, buffers, limit))).await
+            Self::Epoll(watch, socket) => {
+                poll_fn(|cx| watch.poll(|fd| poll_send(fd, cx, || send_now(socket.as_fd(), buffers, limit))))
+                    .await
             }
+        }
+    }
+
+    /// Whether arriving bytes wake the thread. With kernel TLS they always do.
+    #[inline]
+    pub fn watch_reads(&self, wanted: bool, cx: &Context<'_>) -> io::Result<()> {
+        match self {
+            #[cfg(uring)]
+            Self::Uring(ring) => ring.watch.set_reads(wanted, cx),
+            Self::Epoll(watch, _) => watch.set_reads(wanted, cx),
+            Self::Kernel(_) => Ok(()),
         }
     }
 
@@ -75,7 +87,7 @@ impl Socket {
         let _ = match self {
             #[cfg(uring)]
             Self::Uring(ring) => ring.socket.shutdown(how),
-            Self::Epoll(socket) => socket.get_ref().shutdown(how),
+            Self::Epoll(_, socket) => socket.shutdown(how),
             Self::Kernel(kernel) => kernel.socket.get_ref().shutdown(how),
         };
     }
@@ -87,9 +99,59 @@ impl AsFd for Socket {
         match self {
             #[cfg(uring)]
             Self::Uring(ring) => ring.as_fd(),
-            Self::Epoll(socket) => socket.as_fd(),
+            Self::Epoll(_, socket) => socket.as_fd(),
             Self::Kernel(kernel) => kernel.socket.as_fd(),
         }
+    }
+}
+
+/// A socket's place in the shard's epoll. It must not outlive the socket.
+pub(crate) struct Watch {
+    /// Empty only after the kernel has refused a change.
+    registered: RefCell<Option<AsyncFd<RawFd>>>,
+    socket: RawFd,
+    /// Whether it tells of room to write. The ring does that by itself.
+    has_writes: bool,
+    has_reads: Cell<bool>,
+}
+
+impl Watch {
+    fn new(socket: RawFd, has_writes: bool) -> io::Result<Self> {
+        let watch = Self { registered: RefCell::new(None), socket, has_writes, has_reads: Cell::new(true) };
+        watch.register().map(|()| watch)
+    }
+
+    /// tokio cannot change an interest, so this starts anew.
+    #[cold]
+    fn register(&self) -> io::Result<()> {
+        let interest = match (self.has_reads.get(), self.has_writes) {
+            (true, true) => Interest::READABLE | Interest::WRITABLE,
+            (true, false) => Interest::READABLE,
+            (false, true) => Interest::WRITABLE,
+            (false, false) => Interest::ERROR,
+        };
+        drop(self.registered.take());
+        // SAFETY: the socket outlives this watch, and nothing replaces its descriptor.
+        self.registered.replace(Some(unsafe { AsyncFd::register_with_interest(self.socket, interest) }?));
+        Ok(())
+    }
+
+    #[inline]
+    fn set_reads(&self, wanted: bool, cx: &Context<'_>) -> io::Result<()> {
+        if self.has_reads.replace(wanted) == wanted {
+            return Ok(());
+        }
+        // A write of the same task may be waiting on the old registration.
+        cx.waker().wake_by_ref();
+        self.register()
+    }
+
+    #[inline]
+    fn poll<T>(&self, poll: impl FnOnce(&AsyncFd<RawFd>) -> Poll<io::Result<T>>) -> Poll<io::Result<T>> {
+        self.registered
+            .borrow()
+            .as_ref()
+            .map_or_else(|| Poll::Ready(Err(io::ErrorKind::OutOfMemory.into())), poll)
     }
 }
 
@@ -101,7 +163,7 @@ impl AsFd for Socket {
 
 pub(crate) struct RingSocket {
     /// First, so that it is dropped while the descriptor is open.
-    pub readable: AsyncFd<RawFd>,
+    pub watch: Watch,
     pub socket: tokio_uring::net::TcpStream,
 }
 
@@ -110,9 +172,7 @@ impl RingSocket {
         // On a non-blocking socket older kernels fail an operation instead of waiting.
         socket.set_nonblocking(false)?;
         let socket = tokio_uring::net::TcpStream::from_std(socket.into());
-        // SAFETY: the socket owns the descriptor, and outlives the AsyncFd beside it.
-        let readable = unsafe { AsyncFd::register_with_interest(socket.as_raw_fd(), Interest::READABLE) }?;
-        Ok(Self { readable, socket })
+        Ok(Self { watch: Watch::new(socket.as_raw_fd(), false)?, socket })
     }
 
     #[inline]

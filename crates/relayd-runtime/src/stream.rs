@@ -3,6 +3,7 @@ use std::future::poll_fn;
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd};
+use std::task::Poll;
 use std::time::Duration;
 
 use relayd_common::{Pool, READ_BYTES, Reserve, Share, TcpInfo};
@@ -11,12 +12,9 @@ use crate::ktls_socket::KernelSocket;
 use crate::nonblocking::{Filled, receive_now, would_block};
 use crate::socket::Socket;
 use crate::tcp_buffers::TcpBuffers;
-use crate::tcp_options::{tcp_info, wake_from};
+use crate::tcp_info::tcp_info;
 use crate::tls::{TLS_PARTIAL_BYTES, Tls};
 use crate::{Driver, Handover};
-
-/// So much wakes a connection that is gathering, since waiting for more would save nothing.
-const GATHERED_BYTES: i32 = 32 << 10;
 
 /// What the streams of one shard share. Every read lands in the same scratch, which stays in the CPU's cache.
 pub struct Buffers {
@@ -62,7 +60,7 @@ impl From<io::Error> for ReadError {
     }
 }
 
-/// A connection on a shard, plain or TLS, on either driver. One task may read while another writes.
+/// A connection on a shard, plain or TLS, on either driver. One task may read and write at once.
 pub struct Stream {
     socket: Socket,
     tls: Option<RefCell<Box<Tls>>>,
@@ -150,7 +148,7 @@ impl Stream {
     }
 
     pub fn reader(&self) -> Reader<'_> {
-        Reader { stream: self, filled_scratch: false, is_gathering: false }
+        Reader { stream: self, filled_scratch: false }
     }
 
     /// Turns a batch of plaintext into what [`Self::write`] takes. Used plaintext goes to `pool`.
@@ -214,13 +212,6 @@ impl Stream {
 pub struct Reader<'a> {
     stream: &'a Stream,
     filled_scratch: bool,
-    is_gathering: bool,
-}
-
-impl Drop for Reader<'_> {
-    fn drop(&mut self) {
-        self.gather(false);
-    }
 }
 
 impl<'a> Reader<'a> {
@@ -239,23 +230,31 @@ impl<'a> Reader<'a> {
         if self.filled_scratch || buffers.driver.is_ring_due() {
             buffers.driver.end_turn().await;
         }
-        let read = poll_fn(|cx| self.stream.socket.poll_read(&buffers.scratch, TLS_PARTIAL_BYTES, cx));
+        let read = poll_fn(|cx| {
+            self.stream.socket.watch_reads(true, cx)?;
+            self.stream.socket.poll_read(&buffers.scratch, TLS_PARTIAL_BYTES, cx)
+        });
         self.received(read.await?, buffers)
     }
 
-    /// While this is on, a few packets do not end a [`Self::read`] or wake the thread: fetch them with
-    /// [`Self::read_now`]. Says whether it is on, which it cannot be with kernel TLS.
+    /// Whether [`Self::gather`] may be used, which it may not with kernel TLS.
     #[inline]
-    pub fn gather(&mut self, wanted: bool) -> bool {
-        if wanted != self.is_gathering && !matches!(self.stream.socket, Socket::Kernel(_)) {
-            wake_from(self.stream.socket.as_fd(), if wanted { GATHERED_BYTES } else { 1 });
-            self.is_gathering = wanted;
-        }
-        self.is_gathering
+    pub fn may_gather(&self) -> bool {
+        !self.filled_scratch && !matches!(self.stream.socket, Socket::Kernel(_))
     }
 
-    /// What has gathered, if anything.
-    pub fn read_now(&mut self, buffers: &'a Buffers) -> Result<Option<Received<'a>>, ReadError> {
+    /// Takes what has come by the end of `wait`, if anything. From now until the next [`Self::read`], bytes that arrive
+    /// wake nobody. `SO_RCVLOWAT` would do that too, but makes the kernel acknowledge every other segment.
+    pub async fn gather(
+        &mut self,
+        buffers: &'a Buffers,
+        wait: impl Future<Output = ()>,
+    ) -> Result<Option<Received<'a>>, ReadError> {
+        if self.stream.tls.as_ref().is_some_and(|tls| tls.borrow().closed) {
+            return Err(ReadError::Closed);
+        }
+        poll_fn(|cx| Poll::Ready(self.stream.socket.watch_reads(false, cx))).await?;
+        wait.await;
         let mut scratch = buffers.scratch.borrow_mut();
         match receive_now(self.stream.socket.as_fd().as_raw_fd(), &mut scratch[TLS_PARTIAL_BYTES..]) {
             Err(error) if would_block(&error) => Ok(None),

@@ -1,9 +1,10 @@
-// Package bench measures relays between real tailscaled nodes. Run it with `cargo xtask bench-clients`.
+// Package bench measures relays between real tailscaled nodes. Run it with `cargo xtask bench-clients` and `bench-links`.
 package bench
 
 import (
 	"flag"
 	"io"
+	"maps"
 	"net"
 	"net/netip"
 	"os"
@@ -41,53 +42,80 @@ func defaults(host *rig.Host) rig.Options {
 	return rig.Options{Host: host, Flags: flags}
 }
 
-// The clients' hosts cannot reach each other, since the relay's host forwards nothing.
+// network is a relay's host, which forwards nothing, so that the clients' hosts cannot reach each other.
+type network struct {
+	internet *rig.Host
+	tailnet  *rig.Tailnet
+	process  *rig.Process
+	// relayd is nil for Tailscale's relays.
+	relayd       *rig.Relay
+	hasPeerRelay bool
+}
+
+func startDerper(b *testing.B, grants bool) network {
+	internet := rig.NewInternet(b)
+	derper := rig.StartDerperOn(b, internet)
+	tailnet := rig.NewTailnetOn(internet, &testcontrol.Server{DERPMap: derper.DERPMap, PeerRelayGrants: grants})
+	tailnet.Start()
+	return network{internet: internet, tailnet: tailnet, process: derper.Process}
+}
+
+func derperAlone(b *testing.B) network {
+	return startDerper(b, false)
+}
+
+func relaydDERP(b *testing.B) network {
+	internet := rig.NewInternet(b)
+	relay := rig.StartRelay(b, "auto", defaults(internet))
+	tailnet := rig.NewTailnetOn(internet, &testcontrol.Server{DERPMap: relay.DERPMap()})
+	tailnet.Start()
+	return network{internet, tailnet, relay.Process, relay, false}
+}
+
+func tailscalePeerRelay(b *testing.B) network {
+	n := startDerper(b, true)
+	relay := n.tailnet.JoinDaemon(n.internet, rig.RelayName)
+	address := netip.AddrPortFrom(rig.HostV4, rig.FreePort())
+	_, err := relay.Client.EditPrefs(b.Context(), &ipn.MaskedPrefs{
+		Prefs:                         ipn.Prefs{RelayServerPort: new(address.Port()), RelayServerStaticEndpoints: []netip.AddrPort{address}},
+		RelayServerPortSet:            true,
+		RelayServerStaticEndpointsSet: true,
+	})
+	rig.Check(b, err)
+	n.tailnet.AwaitRelay()
+	return network{n.internet, n.tailnet, relay.Process, nil, true}
+}
+
+func relaydPeerRelay(b *testing.B) network {
+	return relaydWith(b, nil)
+}
+
+func relaydWith(b *testing.B, flags rig.Flags) network {
+	internet := rig.NewInternet(b)
+	tailnet := rig.NewTailnetOn(internet, &testcontrol.Server{PeerRelayGrants: true})
+	options := defaults(internet)
+	maps.Copy(options.Flags, flags)
+	relay := tailnet.StartRelay("auto", options)
+	tailnet.AwaitRelay()
+	return network{internet, tailnet, relay.Process, relay, true}
+}
+
 func BenchmarkStream(b *testing.B) {
-	withDerper := func(b *testing.B, grants bool) (*rig.Host, *rig.Tailnet, *rig.Derper) {
-		internet := rig.NewInternet(b)
-		derper := rig.StartDerperOn(b, internet)
-		tailnet := rig.NewTailnetOn(internet, &testcontrol.Server{DERPMap: derper.DERPMap, PeerRelayGrants: grants})
-		tailnet.Start()
-		return internet, tailnet, derper
-	}
-	b.Run("derper", func(b *testing.B) {
-		internet, tailnet, derper := withDerper(b, false)
-		measure(b, internet, tailnet, derper.Process, false)
-	})
-	b.Run("relayd-derp", func(b *testing.B) {
-		internet := rig.NewInternet(b)
-		relay := rig.StartRelay(b, "auto", defaults(internet))
-		tailnet := rig.NewTailnetOn(internet, &testcontrol.Server{DERPMap: relay.DERPMap()})
-		tailnet.Start()
-		measure(b, internet, tailnet, relay.Process, false)
-	})
-	b.Run("tailscale-peer-relay", func(b *testing.B) {
-		internet, tailnet, _ := withDerper(b, true)
-		relay := tailnet.JoinDaemon(internet, rig.RelayName)
-		address := netip.AddrPortFrom(rig.HostV4, rig.FreePort())
-		_, err := relay.Client.EditPrefs(b.Context(), &ipn.MaskedPrefs{
-			Prefs:                         ipn.Prefs{RelayServerPort: new(address.Port()), RelayServerStaticEndpoints: []netip.AddrPort{address}},
-			RelayServerPortSet:            true,
-			RelayServerStaticEndpointsSet: true,
-		})
-		rig.Check(b, err)
-		tailnet.AwaitRelay()
-		measure(b, internet, tailnet, relay.Process, true)
-	})
-	b.Run("relayd-peer-relay", func(b *testing.B) {
-		internet := rig.NewInternet(b)
-		tailnet := rig.NewTailnetOn(internet, &testcontrol.Server{PeerRelayGrants: true})
-		relay := tailnet.StartRelay("auto", defaults(internet))
-		tailnet.AwaitRelay()
-		measure(b, internet, tailnet, relay.Process, true)
-	})
+	b.Run("derper", func(b *testing.B) { measure(b, derperAlone(b)) })
+	b.Run("relayd-derp", func(b *testing.B) { measure(b, relaydDERP(b)) })
+	b.Run("tailscale-peer-relay", func(b *testing.B) { measure(b, tailscalePeerRelay(b)) })
+	b.Run("relayd-peer-relay", func(b *testing.B) { measure(b, relaydPeerRelay(b)) })
 }
 
 // measure reports on one TCP stream between two new nodes.
-func measure(b *testing.B, internet *rig.Host, tailnet *rig.Tailnet, relay *rig.Process, viaPeerRelay bool) {
+func measure(b *testing.B, n network) {
+	internet, tailnet, relay, viaPeerRelay := n.internet, n.tailnet, n.process, n.hasPeerRelay
 	attach := internet.Attach
 	if *roundTrip > 0 {
-		attach = func() *rig.Host { return internet.AttachFar(*roundTrip) }
+		attach = func() *rig.Host {
+			host, _ := internet.AttachBy(rig.Shape{RoundTrip: *roundTrip})
+			return host
+		}
 	}
 	sender, receiver := tailnet.JoinDaemon(internet.Attach(), "a"), tailnet.JoinDaemon(attach(), "b")
 	sender.AwaitPath(receiver, viaPeerRelay)

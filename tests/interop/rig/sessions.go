@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"tailscale.com/types/key"
@@ -15,9 +16,18 @@ type Sessions struct {
 	Endpoints []EndpointSession
 	History   []EndpointOutcome `json:"endpoint_history"`
 	Tailnets  []TailnetStatus
+	Links     []MachineLink
 
 	ForwardedPorts []struct{ Address netip.AddrPort } `json:"forwarded_ports"`
 	HubMembers     []HubMember                        `json:"hub_members"`
+}
+
+// MachineLink is one machine's link, and the way by which it receives.
+type MachineLink struct {
+	Machine          struct{ Name string }
+	Way, Why, Advice string
+	RoundTrip        float64 `json:"round_trip_ms"`
+	Loss             float64 `json:"loss_percent"`
 }
 
 // HubMember is one member of the WireGuard hub.
@@ -39,7 +49,10 @@ type ClientSession struct {
 type EndpointSession struct {
 	VNI           uint32
 	Tenant, Stage string
-	Sides         [2]struct{ Address netip.AddrPort }
+	Sides         [2]struct {
+		Address  netip.AddrPort
+		Received struct{ Bytes uint64 }
+	}
 }
 
 // EndpointOutcome is a request that was denied, or an endpoint that has ended.
@@ -89,6 +102,15 @@ func (r *Relay) AwaitTailnet(what string, matches func(TailnetStatus) bool) Tail
 func (r *Relay) AwaitEndpoint(what string, matches func(EndpointSession) bool) EndpointSession {
 	r.t.Helper()
 	return awaitEntry(r, what, func(s Sessions) []EndpointSession { return s.Endpoints }, matches)
+}
+
+// AwaitLink returns a machine's link, once it receives this way and its reason or its advice holds the words.
+func (r *Relay) AwaitLink(name, way, words string) MachineLink {
+	r.t.Helper()
+	matches := func(link MachineLink) bool {
+		return link.Machine.Name == name && link.Way == way && strings.Contains(link.Why+link.Advice, words)
+	}
+	return awaitEntry(r, name+" to be "+way+": "+words, func(s Sessions) []MachineLink { return s.Links }, matches)
 }
 
 // AwaitOutcome returns the first entry of the history that is "denied", or "ended".

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"tailscale.com/client/local"
 	"tailscale.com/ipn"
 	"tailscale.com/ipn/ipnstate"
@@ -91,14 +92,29 @@ func (d *Daemon) KeepPinging(peer *Daemon) {
 // Stream returns the receiving end of a TCP connection that this node keeps full with a repeated chunk.
 func (d *Daemon) Stream(t testing.TB, to *Daemon, chunk []byte) (receiving net.Conn) {
 	sending, receiving := d.Connect(t, to)
-	go func() {
-		for {
-			if _, err := sending.Write(chunk); err != nil {
-				return
-			}
-		}
-	}()
+	go keepWriting(sending, chunk)
 	return receiving
+}
+
+// StreamUnder is Stream under a congestion control of this name.
+func (d *Daemon) StreamUnder(t testing.TB, congestion string, to *Daemon, chunk []byte) (receiving net.Conn) {
+	sending, receiving := d.Connect(t, to)
+	raw, err := sending.(*net.TCPConn).SyscallConn()
+	Check(t, err)
+	Check(t, raw.Control(func(fd uintptr) {
+		err = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, congestion)
+	}))
+	Check(t, err)
+	go keepWriting(sending, chunk)
+	return receiving
+}
+
+func keepWriting(conn net.Conn, chunk []byte) {
+	for {
+		if _, err := conn.Write(chunk); err != nil {
+			return
+		}
+	}
 }
 
 // Connect returns both ends of a TCP connection over the tailnet.

@@ -175,6 +175,7 @@ impl World {
             let (_, verdict) = forwarder.judge(&from.into(), &mut &datagram[..], datagram.len(), self.now);
             forwarder.settle(self.now);
             match verdict {
+                Verdict::Bridge { .. } => unreachable!("this relay has no bridge"),
                 Verdict::Forward(path) => self.fly(Flight::Udp { from: to, to: path.remote, datagram }),
                 Verdict::Reply(datagram) => self.fly(Flight::Udp { from: to, to: from, datagram }),
                 Verdict::Bound { .. } | Verdict::Drop(_) => {}

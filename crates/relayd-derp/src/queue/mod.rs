@@ -223,7 +223,7 @@ impl SendQueue {
             // A light sender's packets are late only for the others' sake. They go once those have gone.
             self.drop_while(
                 self.data.half_share(),
-                |chunk| chunk.is_stale(now),
+                |chunk, most| now.since(chunk.since) > most,
                 Discard::Stale,
                 memory,
                 discards,
@@ -234,7 +234,7 @@ impl SendQueue {
     /// Empties the queue of a receiver that has left.
     pub fn abandon(&mut self, memory: &mut QueueMemory, discards: &Discards) {
         memory.pool.give(std::mem::take(&mut self.control).frames);
-        self.drop_while(0, |_| true, Discard::ReceiverGone, memory, discards);
+        self.drop_while(0, |_, _| true, Discard::ReceiverGone, memory, discards);
     }
 
     /// Takes it off one shard's account. Its next change puts it on that of the shard where it then is.
@@ -251,12 +251,12 @@ impl SendQueue {
     fn drop_while(
         &mut self,
         spared: usize,
-        doomed: impl Fn(&Chunk) -> bool,
+        doomed: impl Fn(&Chunk, Duration) -> bool,
         reason: Discard,
         memory: &mut QueueMemory,
         discards: &Discards,
     ) {
-        if doomed(&self.disco) {
+        if doomed(&self.disco, QUEUE_AGE) {
             std::mem::take(&mut self.disco).discard_disco(reason, &mut memory.pool, discards);
         }
         self.data.drop_while(spared, doomed, memory, |chunk, memory| {
@@ -289,7 +289,8 @@ struct SubQueue {
     chunks: VecDeque<Chunk>,
     /// Whether its sender may have older packets in the shared subqueue, which must go first.
     follows_shared: bool,
-    codel: Codel,
+    /// For bridged packets.
+    codel: Option<Codel>,
 }
 
 #[derive(Debug, Default)]
@@ -302,6 +303,10 @@ pub(super) struct FairQueue {
 }
 
 impl SubQueue {
+    fn longest_wait(&self) -> Duration {
+        if self.codel.is_some() { BRIDGED_AGE } else { QUEUE_AGE }
+    }
+
     fn list_bytes(&self) -> usize {
         self.chunks.capacity() * size_of::<Chunk>()
     }
@@ -330,7 +335,7 @@ impl FairQueue {
         let before = subqueue.bytes;
         if subqueue.chunks.is_empty() {
             subqueue.start = subqueue.start.max(self.clock);
-            subqueue.codel = Codel::default();
+            subqueue.codel = (parcel.lane == Lane::Bridged).then(Codel::default);
             subqueue.chunks = memory.take_list();
             subqueue.bytes = subqueue.list_bytes();
             self.backlogged += 1;
@@ -347,11 +352,11 @@ impl FairQueue {
             tail.absorb(parcel, &mut memory.pool, now);
             subqueue.bytes += tail.frames.capacity();
         } else {
-            let Parcel { frames, load, lane, .. } =
+            let Parcel { frames, load, .. } =
                 if memory.is_filling() { parcel.compacted(&mut memory.pool) } else { parcel };
             subqueue.bytes += frames.capacity() + ALLOCATION_OVERHEAD;
             subqueue.bytes -= subqueue.list_bytes();
-            subqueue.chunks.push_back(Chunk { frames, load, since: now, is_bridged: lane == Lane::Bridged });
+            subqueue.chunks.push_back(Chunk { frames, load, since: now });
             subqueue.bytes += subqueue.list_bytes();
         }
         self.bytes += subqueue.bytes - before;
@@ -380,7 +385,7 @@ impl FairQueue {
             bytes: 0,
             chunks: VecDeque::new(),
             follows_shared,
-            codel: Codel::default(),
+            codel: None,
         });
         self.subqueues.len() - 1
     }
@@ -414,7 +419,8 @@ impl FairQueue {
         let round_trip = Duration::from_micros(round_trip_micros.into());
         chunks
             .front()
-            .is_some_and(|head| head.is_bridged && codel.drops(now.since(head.since), round_trip, now))
+            .zip(codel.as_mut())
+            .is_some_and(|(head, codel)| codel.drops(now.since(head.since), round_trip, now))
     }
 
     /// Takes the oldest chunk of the subqueue that holds the most, if that is more than `spared`.
@@ -429,10 +435,11 @@ impl FairQueue {
     }
 
     /// Takes chunks off the front of every subqueue that holds `spared` or more, for as long as `doomed` says so.
+    /// That is also given how long a chunk may wait there.
     pub fn drop_while(
         &mut self,
         spared: usize,
-        doomed: impl Fn(&Chunk) -> bool,
+        doomed: impl Fn(&Chunk, Duration) -> bool,
         memory: &mut QueueMemory,
         mut discard: impl FnMut(Chunk, &mut QueueMemory),
     ) {
@@ -440,7 +447,9 @@ impl FairQueue {
             if self.subqueues.get(place).is_some_and(|subqueue| subqueue.bytes < spared) {
                 continue;
             }
-            while self.subqueues.get(place).and_then(|subqueue| subqueue.chunks.front()).is_some_and(&doomed)
+            let is_doomed =
+                |it: &SubQueue| it.chunks.front().is_some_and(|head| doomed(head, it.longest_wait()));
+            while self.subqueues.get(place).is_some_and(is_doomed)
                 && let Some(chunk) = self.pop(place, memory)
             {
                 discard(chunk, memory);
@@ -480,24 +489,19 @@ pub(super) struct Chunk {
     pub frames: Vec<u8>,
     pub load: PacketCount,
     pub since: Moment,
-    is_bridged: bool,
 }
 
 impl Chunk {
     #[inline]
     pub fn absorb(&mut self, parcel: Parcel, pool: &mut Pool, now: Moment) {
         if self.frames.is_empty() {
-            *self = Self { frames: parcel.frames, load: parcel.load, since: now, is_bridged: false };
+            *self = Self { frames: parcel.frames, load: parcel.load, since: now };
         } else {
             pool.grow(&mut self.frames, parcel.frames.len());
             self.frames.extend_from_slice(&parcel.frames);
             self.load += parcel.load;
             pool.give(parcel.frames);
         }
-    }
-
-    pub fn is_stale(&self, now: Moment) -> bool {
-        now.since(self.since) > if self.is_bridged { BRIDGED_AGE } else { QUEUE_AGE }
     }
 
     pub fn discard_disco(self, reason: Discard, pool: &mut Pool, discards: &Discards) {

@@ -145,7 +145,7 @@ pub enum Why {
     Always,
 }
 
-/// What earlier transfers to one machine at one address have shown. It outlives their endpoints.
+/// What earlier transfers from one machine to another at one address have shown. It outlives their endpoints.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Memory(Option<(Moment, Outcome)>);
 
@@ -187,34 +187,37 @@ pub struct Steering {
     why: Why,
 }
 
-/// The highest level of a transfer's last few spans.
+/// What a transfer's level is compared with.
 #[derive(Debug, Default)]
 struct Peak {
+    /// When the transfer began, and the level that slow start reached.
+    began: Option<Moment>,
+    overshoot: f64,
+    /// The highest level of the last few spans, when that was, and when the level was last near it.
     level: f64,
     at: Moment,
-    follows_another: bool,
-    /// When the level was last near it.
     near_at: Moment,
+    /// Set once that is no longer the overshoot.
+    has_settled: bool,
 }
 
 impl Peak {
-    /// Says whether `level` has fallen from it.
+    /// Says whether `level` has fallen.
     fn has_fallen_to(&mut self, level: f64, look: Look) -> bool {
-        let (lifetime, fall) = if self.follows_another { (16, FALL) } else { (4, FIRST_FALL) };
-        let has_expired = self.level > 0.0 && look.at.since(self.at) > lifetime * span(look);
+        let (now, span) = (look.at, span(look));
+        let is_young = now.since(*self.began.get_or_insert(now)) < 16 * span;
+        let has_expired =
+            self.level > 0.0 && now.since(self.at) > if self.has_settled { 16 * span } else { 4 * span };
+        self.has_settled |= has_expired || !is_young;
         if level >= self.level || has_expired {
-            *self = Self {
-                level,
-                at: look.at,
-                follows_another: self.follows_another || has_expired,
-                near_at: look.at,
-            };
+            (self.level, self.at) = (level, now);
         }
-        if level >= fall * self.level {
-            self.near_at = look.at;
-            return false;
+        if level >= FALL * self.level {
+            self.near_at = now;
         }
-        !self.follows_another || look.at.since(self.near_at) >= FALL_TIME + look.round_trip
+        self.overshoot = self.overshoot.max(level);
+        (is_young && level < FIRST_FALL * self.overshoot)
+            || (self.has_settled && now.since(self.near_at) >= FALL_TIME + look.round_trip)
     }
 }
 
@@ -257,7 +260,7 @@ impl Steering {
         let may_bridge = attempt.acknowledged_at.is_some() && look.reach != Reach::Nowhere;
         self.why = why;
         if !goes_on {
-            (self.attempt, self.peak) = (None, Peak { follows_another: true, ..Peak::default() });
+            (self.attempt, self.peak) = (None, Peak { began: Some(Moment::START), ..Peak::default() });
             return Way::Udp;
         }
         if may_bridge { Way::Bridged } else { Way::Watched }

@@ -15,35 +15,37 @@ fn with_peer_relay() -> Builder {
     builder().peer_relay(([127, 0, 0, 1], 0).into())
 }
 
-fn vouching() -> Builder {
+pub fn vouching() -> Builder {
     with_peer_relay().admission(|_| async { Verdict::admit_as("lab") })
 }
 
-fn log_in(relay: &Relay) -> (Client, Option<DiscoKey>) {
-    let secret = SecretKey::generate();
-    let (client, (_, info)) = Client::apply(relay, &secret, &[]);
+fn log_in(relay: &Relay, secret: &SecretKey) -> (Client, Option<DiscoKey>) {
+    let (client, (_, info)) = Client::apply(relay, secret, &[]);
     let info: ServerInfo = open_info(&secret.shared_with(relay.key().as_bytes()), &info).unwrap();
     (client, info.allocator)
 }
 
-struct Asker {
-    client: Client,
+pub struct Asker {
+    pub client: Client,
     server: NodeKey,
-    disco: DiscoKey,
+    pub node: SecretKey,
+    pub secret: SecretKey,
+    pub disco: DiscoKey,
     shared: SharedKey,
 }
 
 impl Asker {
     /// Returns once the allocator is listening.
-    fn new(relay: &Relay) -> Self {
-        let ((mut client, allocator), secret) = (log_in(relay), SecretKey::generate());
+    pub fn new(relay: &Relay) -> Self {
+        let (node, secret) = (SecretKey::generate(), SecretKey::generate());
+        let (mut client, allocator) = log_in(relay, &node);
         let before = relay.stats().dropped("allocator", "not_a_request");
         wait_until("the allocator", || {
             client.send(relay.key(), b"junk");
             relay.stats().dropped("allocator", "not_a_request") > before
         });
         let shared = secret.shared_with(allocator.unwrap().as_bytes());
-        Self { client, server: relay.key(), disco: secret.disco_key(), shared }
+        Self { client, server: relay.key(), disco: secret.disco_key(), node, secret, shared }
     }
 
     fn packet(&self, message: &[u8]) -> Vec<u8> {
@@ -52,12 +54,12 @@ impl Asker {
         packet
     }
 
-    fn ask(&mut self, clients: [DiscoKey; 2], peer: NodeKey) {
+    pub fn ask(&mut self, clients: [DiscoKey; 2], peer: NodeKey) {
         let packet = self.packet(&Request { clients, generation: 7 }.to_bytes_naming(&peer));
         self.client.send(self.server, &packet);
     }
 
-    fn response(&mut self) -> Response {
+    pub fn response(&mut self) -> Response {
         let (from, packet) = self.client.receive();
         assert_eq!(from, self.server);
         Response::parse(&self.shared.open(disco::split(&packet).unwrap().1).unwrap()).unwrap()
@@ -74,7 +76,7 @@ fn assert_denied(relay: &Relay, reason: &str) {
 
 #[test]
 fn it_is_announced_only_with_a_peer_relay_and_is_no_client() {
-    assert_eq!(log_in(&builder().start().unwrap()).1, None);
+    assert_eq!(log_in(&builder().start().unwrap(), &SecretKey::generate()).1, None);
     let relay = with_peer_relay().start().unwrap();
     let asker = Asker::new(&relay);
     assert!(!relay.disconnect(relay.key()));

@@ -4,6 +4,7 @@
 mod admin;
 mod admission;
 mod allocator;
+mod bridge;
 mod budget;
 mod certificates;
 mod derp;

@@ -413,11 +413,15 @@ impl Conn {
             {
                 return Ok(departure);
             }
-            let gathering = shard.alarm.as_ref().zip(gather_for);
-            let is_gathering = reader.gather(gathering.is_some());
-            let received = match gathering.filter(|_| is_gathering) {
+            // Only a busy connection waits for its packets to gather. Any other wakes the shard at once.
+            let received = match shard.alarm.as_ref().zip(gather_for).filter(|_| reader.may_gather()) {
                 Some((alarm, most)) => {
-                    Box::pin(read_gathered(&mut reader, shard, &mut parking, alarm.wait(most, read_at))).await
+                    shard.counters().batch_pauses.add(1);
+                    let wait = async {
+                        alarm.wait(most, read_at).await;
+                        poll_fn(|cx| shard.pressure.poll_may_read(&mut parking, cx)).await;
+                    };
+                    Box::pin(reader.gather(&shard.buffers, wait)).await
                 }
                 None => read_when_allowed(&mut reader, shard, &mut parking).await.map(Some),
             };
@@ -550,24 +554,6 @@ async fn read_when_allowed<'a>(
         Poll::Pending => Poll::Pending,
     })
     .await
-}
-
-/// A busy connection's read: of a full batch as soon as that has come, or else of what is there when `alarm` ends.
-/// Only this connection waits. Any other wakes the shard as usual.
-async fn read_gathered<'a>(
-    reader: &mut Reader<'a>,
-    shard: &'a Local,
-    parking: &mut Parking,
-    alarm: impl Future<Output = ()>,
-) -> Result<Option<Received<'a>>, ReadError> {
-    tokio::select! {
-        biased;
-        received = read_when_allowed(reader, shard, parking) => return received.map(Some),
-        () = alarm => {}
-    }
-    shard.counters().batch_pauses.add(1);
-    poll_fn(|cx| shard.pressure.poll_may_read(parking, cx)).await;
-    reader.read_now(&shard.buffers)
 }
 
 fn close_reason(error: ReadError) -> Close {

@@ -29,6 +29,9 @@ const SESSIONS_PER_STEERED: usize = 3;
 /// A machine on one network. Many share the address of a CGNAT, and one machine changes networks.
 type Whereabouts = (NodeKey, IpAddr);
 
+/// By sender and receiver, since a sender under BBR gains nothing where one under CUBIC does.
+type Memories = LruCache<(NodeKey, Whereabouts), Memory>;
+
 pub(crate) struct Bridge {
     core: Arc<Core>,
     pub mode: AtomicCell<Bridging>,
@@ -44,7 +47,7 @@ pub(crate) struct Bridge {
 
 struct View {
     by_vni: BTreeMap<u32, Steered>,
-    memories: LruCache<Whereabouts, Memory>,
+    memories: Memories,
 }
 
 struct Steered {
@@ -121,12 +124,7 @@ impl Bridge {
     }
 
     /// Says whether it stays in view.
-    fn steer(
-        &self,
-        steered: &mut Steered,
-        memories: &mut LruCache<Whereabouts, Memory>,
-        now: Moment,
-    ) -> bool {
+    fn steer(&self, steered: &mut Steered, memories: &mut Memories, now: Moment) -> bool {
         let endpoint = &steered.endpoint;
         let (bindings, mode) = (endpoint.snapshot(), self.mode.load());
         let (Some(first), Some(second)) = (endpoint.account(0), endpoint.account(1)) else { return false };
@@ -143,11 +141,11 @@ impl Bridge {
             let (steering, why) = (&mut steered.directions[side], &mut steered.whys[side]);
             match (whereabouts(side), whereabouts(1 - side)) {
                 _ if mode == Bridging::Always => (ways[side], *why) = (Way::Bridged, Why::Always),
-                (Some(_), Some(receiver)) => {
-                    let mut memory = memories.get(&receiver).copied().unwrap_or_default();
+                (Some((sender, _)), Some(receiver)) => {
+                    let mut memory = memories.get(&(sender, receiver)).copied().unwrap_or_default();
                     ways[side] = steering.steer(looks[side], &mut memory);
                     *why = steering.why();
-                    memories.insert(receiver, memory);
+                    memories.insert((sender, receiver), memory);
                 }
                 (Some(sender), None) => {
                     if let Some(loss) = steering.loses_on_half_bridge(looks[side]) {

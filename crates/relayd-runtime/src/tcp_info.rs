@@ -1,4 +1,4 @@
-//! The socket options that socket2 lacks.
+//! Reads `TCP_INFO`, which socket2 lacks.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -32,13 +32,6 @@ pub(crate) fn tcp_info(socket: BorrowedFd<'_>) -> Option<TcpInfo> {
         has_unacknowledged: words[UNACKED] > 0,
         is_stalled: timeouts >= STALLED_TIMEOUTS,
     })
-}
-
-/// Sets `SO_RCVLOWAT`: fewer bytes do not make the socket readable, though a read still gets them.
-pub(crate) fn wake_from(socket: BorrowedFd<'_>, bytes: libc::c_int) {
-    let (place, length) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
-    // SAFETY: `bytes` outlives the call. No value can be refused.
-    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, place, length) };
 }
 
 #[cfg(test)]
