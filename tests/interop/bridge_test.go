@@ -21,7 +21,6 @@ type bridged struct {
 var slowLink = rig.Shape{Mbit: 8, RoundTrip: 80 * time.Millisecond}
 
 func startBridged(t *testing.T, shape rig.Shape) bridged {
-	t.Parallel()
 	internet := rig.NewInternet(t)
 	tailnet := rig.NewTailnetOn(internet, &testcontrol.Server{PeerRelayGrants: true})
 	relay := tailnet.StartRelay("auto", rig.AsUnit(t, rig.Options{Host: internet}))
@@ -62,6 +61,7 @@ func transfer(t *testing.T, from, to *rig.Daemon) (await func(chunks int)) {
 	}
 }
 
+// It runs alone, since the bridge gains nothing while the CPU is the limit.
 func TestALossyDownloadIsBridgedUntilDERPGoes(t *testing.T) {
 	b := startBridged(t, slowLink)
 	b.viewer.AwaitPath(b.server, true)
@@ -81,6 +81,7 @@ func TestALossyDownloadIsBridgedUntilDERPGoes(t *testing.T) {
 }
 
 func TestALossyUploadGetsAdvice(t *testing.T) {
+	t.Parallel()
 	b := startBridged(t, slowLink)
 	b.viewer.AwaitPath(b.server, true)
 	b.link.Reshape(rig.Shape{Mbit: slowLink.Mbit, RoundTrip: slowLink.RoundTrip, Loss: 0.03})
@@ -89,6 +90,7 @@ func TestALossyUploadGetsAdvice(t *testing.T) {
 }
 
 func TestTheHalfBridgeServesASideWithoutUDP(t *testing.T) {
+	t.Parallel()
 	b := startBridged(t, rig.Shape{Mbit: slowLink.Mbit, RoundTrip: slowLink.RoundTrip, NoUDP: true})
 	await := transfer(t, b.server, b.viewer)
 	b.relay.AwaitLink("viewer", "half_bridged", "")

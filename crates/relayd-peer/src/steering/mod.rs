@@ -73,6 +73,8 @@ pub struct Look {
     /// On the receiver's link, and on the sender's.
     pub download: Losses,
     pub upload: Losses,
+    /// On the receiver's link, towards the relay.
+    pub returned_losses: Losses,
     /// Whether a queue stands on the receiver's link. What is lost then is BBR's own doing.
     pub is_full: bool,
 }
@@ -131,7 +133,7 @@ pub enum Why {
         before: f64,
         now: f64,
     },
-    /// The bridge is faster though TCP loses nothing, as where UDP is policed.
+    /// The bridge is faster though no loss is seen, as where UDP is policed.
     Throttled {
         before: f64,
         now: f64,
@@ -334,7 +336,7 @@ impl Attempt {
         let loss = self.loss;
         // A try that began early saw a rate that was still falling. Mathis's formula says where that ends.
         let before = self.began_at.min(1.22 * PACKET_BYTES / round_trip(look) / loss.sqrt());
-        let upload_loss = self.seconds.upload_loss();
+        let upload_loss = self.seconds.whole(|look| look.upload);
         let is_beyond_reach = upload_loss >= UPLOAD_LOSS && loss == 0.0;
 
         let rate = recent.rate();
@@ -373,7 +375,7 @@ impl Attempt {
         }
         match self.link {
             Quality::Lossy if is_ahead && loss > 0.0 => (true, Why::Lossy { loss, before, now: rate }),
-            Quality::Clean if is_ahead => (true, Why::Throttled { before, now: rate }),
+            _ if is_ahead && now.since(self.since) > PATIENCE => (true, Why::Throttled { before, now: rate }),
             _ => (true, Why::Trying),
         }
     }
@@ -399,13 +401,18 @@ impl Seconds {
         self.0.iter().zip(self.0.iter().skip(1)).map(|(start, end)| end.download.since(start.download))
     }
 
-    /// Those seconds in which the link had room.
-    fn with_room(&self) -> impl Iterator<Item = Losses> {
-        self.downloads().zip(self.0.iter().skip(1)).filter(|(_, end)| !end.is_full).map(|(second, _)| second)
+    /// The link's own loss in each second that shows it. While the link is full, or its delay swings so that it seems
+    /// to be, what the way back loses stands in, if that loses anything.
+    fn own_losses(&self) -> impl Iterator<Item = Losses> {
+        let loses_back = self.whole(|look| look.returned_losses) > 0.0;
+        self.0.iter().zip(self.0.iter().skip(1)).filter_map(move |(start, end)| match end.is_full {
+            false => Some(end.download.since(start.download)),
+            true => loses_back.then(|| end.returned_losses.since(start.returned_losses)),
+        })
     }
 
     fn lossy(&self) -> usize {
-        self.with_room().filter(|second| second.lost > 0).count()
+        self.own_losses().filter(|second| second.lost > 0).count()
     }
 
     /// Since the last second with a loss.
@@ -418,11 +425,14 @@ impl Seconds {
             sent: sum.sent + second.sent,
             lost: sum.lost + second.lost,
         };
-        self.with_room().fold(Losses::default(), add).part()
+        self.own_losses().fold(Losses::default(), add).part()
     }
 
-    fn upload_loss(&self) -> f64 {
-        self.0.front().zip(self.0.back()).map_or(0.0, |(first, last)| last.upload.since(first.upload).part())
+    fn whole(&self, losses: fn(&Look) -> Losses) -> f64 {
+        self.0
+            .front()
+            .zip(self.0.back())
+            .map_or(0.0, |(first, last)| losses(last).since(losses(first)).part())
     }
 }
 

@@ -215,6 +215,7 @@ fn looks(endpoint: &Endpoint, accounts: [&Arc<Account>; 2], at: Moment) -> [Look
             // Without TCP's word, what is lost on the way back must stand for the link.
             download: over_tcp.unwrap_or(gaps[to]),
             upload: gaps[from],
+            returned_losses: gaps[to],
             is_full: connections[to].as_ref().is_some_and(|connection| connection.tcp.load().is_full()),
         }
     })
