@@ -71,7 +71,7 @@ func TestALossyDownloadIsBridgedUntilDERPGoes(t *testing.T) {
 	if link.RoundTrip < 80 || link.Loss == 0 {
 		t.Errorf("the link is described as %+v", link)
 	}
-	rig.Contains(t, "relayd status", b.relay.RunWithOptions("status"), "bridged: ")
+	rig.Contains(t, "relayd status", b.relay.Run("status"), "bridged: ")
 	await(20)
 
 	// The connection stays open, and nothing gets through it.

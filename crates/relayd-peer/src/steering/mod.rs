@@ -3,7 +3,7 @@
 //! The relay sees no loss on its way out, and cannot read the inner stream. So it tries:
 //!
 //! 1. It waits for a transfer that loss seems to hold back: large packets that are acknowledged, few in flight, at a rate
-//!    that has fallen. A full link keeps its rate level, and so does a stream of a fixed rate. A call has no acknowledgements.
+//!    that has fallen or is stuck. A full link keeps its rate level, and so does a stream of a fixed rate. A call has no acknowledgements.
 //! 2. It bridges that. TCP then shows what the link loses, and the rate shows whether that helps.
 //! 3. It stays for as long as the bridge is ahead of what UDP gave, or is still gaining.
 //! 4. It remembers the outcome. The next transfer is bridged from its start, or is left alone for ever longer.
@@ -31,6 +31,8 @@ const SPAN: [Duration; 2] = [Duration::from_millis(150), Duration::from_secs(1)]
 const LEAST_ROUND_TRIP: Duration = Duration::from_millis(10);
 /// CUBIC keeps this many packets in flight only where under 0.02% are lost.
 const HEALTHY_FLIGHT: f64 = 128.0;
+/// From this round trip on, a transfer that leaves slow start with fewer is tried at once.
+const LONG_PATH: Duration = Duration::from_millis(200);
 /// CUBIC cuts its rate to 0.7 at a loss, unless a queue at the bottleneck hides that.
 const FALL: f64 = 0.8;
 /// A transfer's first peak is slow start's, which overshoots a clean link about twice.
@@ -201,13 +203,28 @@ struct Peak {
     near_at: Moment,
     /// Set once that is no longer the overshoot.
     has_settled: bool,
+    /// The level at its last steep rise, and when that was.
+    risen: (f64, Moment),
 }
 
 impl Peak {
+    fn is_young(&self, look: Look) -> bool {
+        self.began.is_none_or(|began| look.at.since(began) < 16 * span(look))
+    }
+
+    /// Says whether slow start, which doubles the level in each round trip, has just ended.
+    fn has_just_stopped_doubling(&mut self, level: f64, look: Look) -> bool {
+        if level > 1.4 * self.risen.0 {
+            self.risen = (level, look.at);
+        }
+        self.is_young(look) && look.at.since(self.risen.1) > span(look) * 5 / 4
+    }
+
     /// Says whether `level` has fallen.
     fn has_fallen_to(&mut self, level: f64, look: Look) -> bool {
         let (now, span) = (look.at, span(look));
-        let is_young = now.since(*self.began.get_or_insert(now)) < 16 * span;
+        self.began.get_or_insert(now);
+        let is_young = self.is_young(look);
         let has_expired =
             self.level > 0.0 && now.since(self.at) > if self.has_settled { 16 * span } else { 4 * span };
         self.has_settled |= has_expired || !is_young;
@@ -233,6 +250,8 @@ struct Attempt {
     good_at: Moment,
     acknowledged_at: Option<Moment>,
     link: Quality,
+    /// Whether a fall in its rate began it.
+    has_fallen: bool,
     /// As last measured while the link had room.
     loss: f64,
     seconds: Seconds,
@@ -283,8 +302,11 @@ impl Steering {
             self.peak = Peak::default();
             return None;
         }
+        let has_fallen = self.peak.has_fallen_to(level, look);
+        // On a long path a fall takes seconds to show, and few links are so slow that they hold so little in flight.
+        let is_stuck = self.peak.has_just_stopped_doubling(level, look) && look.round_trip >= LONG_PATH;
         // A transfer that has ended has fallen too.
-        let has_fallen = self.peak.has_fallen_to(level, look) && latest > level / 4.0;
+        let is_held_back = (has_fallen || is_stuck) && latest > level / 4.0;
         // With large packets both ways, only the shard can tell two transfers from a call.
         if !self.recent.is_acknowledged() && !self.recent.is_two_way() {
             return None;
@@ -293,7 +315,7 @@ impl Steering {
             Some((_, Outcome::Gain(before))) => (before, Quality::Lossy),
             _ => {
                 let flight = level * round_trip(look) / PACKET_BYTES;
-                if flight >= HEALTHY_FLIGHT || !has_fallen || memory.forbids(level, now) {
+                if flight >= HEALTHY_FLIGHT || !is_held_back || memory.forbids(level, now) {
                     return None;
                 }
                 (level.max(self.recent.rate()), Quality::Unknown)
@@ -306,6 +328,7 @@ impl Steering {
             good_at: now,
             acknowledged_at: None,
             link,
+            has_fallen,
             loss: 0.0,
             seconds: Seconds::default(),
         })
@@ -319,6 +342,11 @@ impl Attempt {
         self.seconds.push(look);
         let is_clean = self.seconds.clean_packets() >= CLEAN_PACKETS;
         match self.link {
+            // Its slow start ended early for some other reason, and it would have grown on UDP too.
+            Quality::Unknown if is_clean && !self.has_fallen => {
+                memory.note_no_gain(self.began_at, now);
+                return (false, Why::NoGain);
+            }
             Quality::Unknown if is_clean => self.link = Quality::Clean,
             Quality::Unknown if self.seconds.lossy() >= LOSSY_SECONDS => self.link = Quality::Lossy,
             Quality::Lossy
@@ -358,7 +386,8 @@ impl Attempt {
 
         let has_ended =
             now.since(self.acknowledged_at.unwrap_or(self.since)) > SILENCE.max(4 * look.round_trip);
-        let has_failed = now.since(self.good_at) > PATIENCE.max(16 * look.round_trip);
+        let has_failed = now.since(self.good_at) > PATIENCE.max(16 * look.round_trip)
+            || (!is_ahead && self.link != Quality::Lossy && self.seconds.are_full());
         let has_gained = self.link == Quality::Lossy || self.best >= LEAD * before;
         if has_ended && !recent.is_bulk() && is_here && has_gained {
             return (false, Why::NotHeldBack);
@@ -409,6 +438,12 @@ impl Seconds {
             false => Some(end.download.since(start.download)),
             true => loses_back.then(|| end.returned_losses.since(start.returned_losses)),
         })
+    }
+
+    /// Whether the link has been full of late and shows no loss of its own, so that there is nothing to gain.
+    fn are_full(&self) -> bool {
+        let full = self.0.iter().rev().take_while(|look| look.is_full).count();
+        full >= LOSSY_SECONDS && self.lossy() == 0
     }
 
     fn lossy(&self) -> usize {

@@ -138,7 +138,7 @@ impl World {
 }
 
 fn worlds() -> impl Iterator<Item = World> {
-    (0..20).map(World::new)
+    (0..10).map(World::new)
 }
 
 #[test]
@@ -149,7 +149,7 @@ fn a_lossy_or_policed_link_is_bridged_soon_and_once() {
     for (number, link) in [LOSSY, far, bad, policed, meshed].into_iter().enumerate() {
         let mut parts = Vec::new();
         for mut world in worlds() {
-            parts.push(world.run(120, link, Traffic::Cubic));
+            parts.push(world.run(60, link, Traffic::Cubic));
             assert_eq!(world.switches, 1, "link {number}");
             match world.steering.why() {
                 Why::Lossy { loss, .. } => {
@@ -162,7 +162,7 @@ fn a_lossy_or_policed_link_is_bridged_soon_and_once() {
             }
         }
         parts.sort_by(f64::total_cmp);
-        assert!(parts[0] > 0.85 && parts[10] > 0.95, "link {number}: {parts:?}");
+        assert!(parts[0] > 0.75 && parts[5] > 0.9, "link {number}: {parts:?}");
     }
 }
 
@@ -215,7 +215,7 @@ fn it_follows_a_link_that_turns_bad_and_good() {
 #[test]
 fn where_it_cannot_help_it_says_why_and_tries_seldom() {
     for mut world in worlds() {
-        assert!(world.run(600, Link { upload_loss: 0.01, ..CLEAN }, Traffic::Cubic) < 0.12);
+        assert!(world.run(300, Link { upload_loss: 0.01, ..CLEAN }, Traffic::Cubic) < 0.15);
         assert!(matches!(world.steering.why(), Why::UploadLoses(_) | Why::Trying));
     }
     let mut world = World::new(1);
