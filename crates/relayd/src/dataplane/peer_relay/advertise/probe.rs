@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use super::local::{distinct, is_reachable, serves};
 
 /// STUN servers that are remembered for one tailnet.
+#[cfg(any(feature = "tailnet", test))]
 const STUN_SERVERS_KEPT: usize = 64;
 /// STUN servers that one search asks.
 const STUN_SERVERS_ASKED: usize = 3;
