@@ -22,7 +22,7 @@ func TestTunnelOutlastsUDPBeingBlockedAndReturnsToIt(t *testing.T) {
 		internet := rig.NewInternet(t)
 		hotel := internet.AttachNAT()
 		a, b := rig.NewTunnel(t, hotel.Attach()), rig.NewTunnel(t, internet.AttachNAT().Attach())
-		flags := rig.Flags{"allow-keys-file": {rig.WriteFile(t, a.NodeKey+"\n"+b.NodeKey)}}
+		flags := rig.Flags{"allow-keys-file": {rig.WriteFile(t, a.NodeKey+"\n"+b.NodeKey)}, "bridge": {"off"}}
 		relay := rig.StartRelay(t, driver, rig.Options{Host: internet, Flags: flags})
 		transfer := transferThrough(relay.Region().Nodes[0], a, b, func() { relay.AwaitMetric(2, derpClients) })
 
@@ -42,6 +42,20 @@ func TestTunnelOutlastsUDPBeingBlockedAndReturnsToIt(t *testing.T) {
 		awaitPath("once UDP is back", forwardedBytes, derpSentBytes)
 		rig.Equal(t, "logins", relay.Metric(derpLogins), 2)
 	})
+}
+
+func TestTunnelOnTLSFollowsItsHostToANewAddress(t *testing.T) {
+	t.Parallel()
+	internet := rig.NewInternet(t)
+	laptop := internet.Attach()
+	a, b := rig.NewTunnel(t, laptop), rig.NewTunnel(t, internet.Attach())
+	flags := rig.Flags{"allow-keys-file": {rig.WriteFile(t, a.NodeKey+"\n"+b.NodeKey)}, "peer-relay": {"off"}}
+	relay := rig.StartRelay(t, "auto", rig.Options{Host: internet, Flags: flags})
+	transfer := transferThrough(relay.Region().Nodes[0], a, b, func() { relay.AwaitMetric(2, derpClients) })
+	transfer.Advance("at first")
+	laptop.Move()
+	a.Log.Await(t, "connecting again, because the route to the relay")
+	transfer.Advance("after the move")
 }
 
 func TestTunnelThroughDerper(t *testing.T) {

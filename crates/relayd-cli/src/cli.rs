@@ -79,6 +79,9 @@ pub enum Action {
 
 /// Exits on `--help`, `--version` or a wrong flag.
 pub fn load() -> Result<Cli, String> {
+    if is_for_tunnel() {
+        return load_tunnel();
+    }
     let flags = command().get_matches();
     let options: Vec<Arg> = Cli::command().get_arguments().cloned().collect();
     let variables = read_variables(&options)?;
@@ -95,6 +98,31 @@ pub fn load() -> Result<Cli, String> {
     }
     layer.extend(variables);
     merge(layer, &file.tables, std::env::args_os()).map_err(|error| error.to_string())
+}
+
+fn is_for_tunnel() -> bool {
+    let bare = command().ignore_errors(true).disable_help_flag(true).disable_help_subcommand(true);
+    let asks_for_help = std::env::args_os().skip(1).take(2).eq(["help", "tunnel"]);
+    asks_for_help || bare.try_get_matches().is_ok_and(|flags| flags.subcommand_name() == Some("tunnel"))
+}
+
+/// The tunnel shares only the log's options with the relay, and reads neither its file nor its other variables.
+fn load_tunnel() -> Result<Cli, String> {
+    let is_shared = |option: &Arg| option.get_long().is_some_and(|name| name.starts_with("log-"));
+    let shared: Vec<Arg> =
+        Cli::command().get_arguments().filter(|option| is_shared(option)).cloned().collect();
+    let command = command().mut_args(|option| {
+        let is_global = is_shared(&option);
+        option.global(is_global)
+    });
+    let flags = with_defaults(command, &read_variables(&shared)?).get_matches();
+    let is_given =
+        |option: &&Arg| flags.value_source(option.get_id().as_str()) == Some(ValueSource::CommandLine);
+    if let Some(option) = Cli::command().get_arguments().filter(|option| !is_shared(option)).find(is_given) {
+        let name = option.get_long().unwrap_or_default();
+        return Err(format!("--{name} is an option of the relay; `relayd tunnel --help` lists the tunnel's"));
+    }
+    Cli::from_arg_matches(&flags).map_err(|error| error.to_string())
 }
 
 fn read_file(path: &Path) -> Result<file::Contents, String> {

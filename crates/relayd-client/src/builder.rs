@@ -16,6 +16,7 @@ pub struct Builder {
     ca_file: Option<PathBuf>,
     http_proxy: Option<String>,
     udp: bool,
+    drop_stale: bool,
 }
 
 /// Leaves the secrets out.
@@ -28,7 +29,15 @@ impl std::fmt::Debug for Builder {
 impl Client {
     /// Begins to describe a client of the server at `https://HOST[:PORT]` or `http://HOST[:PORT]`.
     pub fn builder(url: &str, key: SecretKey) -> Builder {
-        Builder { url: url.to_owned(), key, pin: None, ca_file: None, http_proxy: None, udp: true }
+        Builder {
+            url: url.to_owned(),
+            key,
+            pin: None,
+            ca_file: None,
+            http_proxy: None,
+            udp: true,
+            drop_stale: false,
+        }
     }
 }
 
@@ -55,6 +64,13 @@ impl Builder {
     /// Whether to try UDP, which is the default. Without it the client sends nothing but your payloads to peers.
     pub fn udp(mut self, udp: bool) -> Self {
         self.udp = udp;
+        self
+    }
+
+    /// Whether a DERP connection that cannot keep up drops datagrams, as a router would, in place of making
+    /// [`send`](Client::send) wait. Choose it for traffic that has its own congestion control and cannot be paused.
+    pub fn drop_stale(mut self, drop_stale: bool) -> Self {
+        self.drop_stale = drop_stale;
         self
     }
 
@@ -85,6 +101,6 @@ impl Builder {
         if tokio::runtime::Handle::try_current().is_err() {
             return Err(Error::invalid("a client must be started inside a tokio runtime"));
         }
-        Ok(Client::spawn(dialer.through(proxy), self.key.0, self.udp, first_login))
+        Ok(Client::spawn(dialer.through(proxy), self.key.0, self.udp, self.drop_stale, first_login))
     }
 }

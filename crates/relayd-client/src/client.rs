@@ -16,13 +16,15 @@ use tokio::sync::mpsc::error::TrySendError;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use crate::derp::{Connection, FirstLogin};
+use crate::derp::{Connection, FirstLogin, Queued};
 use crate::paths::{Path, Paths};
 use crate::shared::{Loss, Shared, Sockets, packet_frame};
 use crate::{Error, NodeKey};
 
 /// The client's own messages that wait for the DERP connection.
 const CONTROL_QUEUE: usize = 1024;
+/// Datagrams that wait for the DERP connection where their age is the bound that counts.
+const TIMED_QUEUE: usize = 4096;
 /// Datagrams that wait for the caller.
 const RECEIVE_QUEUE: usize = 512;
 /// How long `close` waits for queued datagrams to leave and for the server to hang up.
@@ -42,7 +44,7 @@ pub struct Client {
 /// Dropping this closes the send queue, which tells the connection's task to finish.
 struct Open {
     shared: Arc<Shared>,
-    outgoing: mpsc::Sender<Vec<u8>>,
+    outgoing: mpsc::Sender<Queued>,
 }
 
 impl Client {
@@ -50,9 +52,10 @@ impl Client {
         dialer: Dialer,
         key: relayd_wire::key::SecretKey,
         udp: bool,
+        drop_stale: bool,
         first_login: Option<FirstLogin>,
     ) -> Self {
-        let (outgoing, data) = mpsc::channel(SEND_QUEUE);
+        let (outgoing, data) = mpsc::channel(if drop_stale { TIMED_QUEUE } else { SEND_QUEUE });
         let (to_server, control) = mpsc::channel(CONTROL_QUEUE);
         let (inbox, incoming) = mpsc::channel(RECEIVE_QUEUE);
         let sockets = if udp { Sockets::open() } else { Sockets::default() };
@@ -64,7 +67,7 @@ impl Client {
             tasks.spawn(receive(shared.clone(), socket.clone(), inbox.clone()));
         }
         tasks.spawn(shared.clone().run_timers());
-        let connection = Connection { shared: shared.clone(), data, control, inbox };
+        let connection = Connection { shared: shared.clone(), data, control, inbox, drop_stale };
         tasks.spawn(connection.run(dialer, key, first_login));
         Self {
             open: Mutex::new(Some(Arc::new(Open { shared, outgoing }))),
@@ -84,7 +87,10 @@ impl Client {
         {
             return Ok(());
         }
-        open.outgoing.send(packet_frame(&to, payload)).await.map_err(|_| Error::stopped())
+        open.outgoing
+            .send((open.shared.now(), packet_frame(&to, payload)))
+            .await
+            .map_err(|_| Error::stopped())
     }
 
     /// As [`send`](Self::send), but where that would wait this sends nothing and fails with
@@ -102,7 +108,7 @@ impl Client {
             TrySendError::Full(()) => Error::would_block(),
             TrySendError::Closed(()) => Error::stopped(),
         })?;
-        slot.send(packet_frame(&to, payload));
+        slot.send((open.shared.now(), packet_frame(&to, payload)));
         Ok(())
     }
 

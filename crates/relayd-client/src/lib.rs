@@ -40,8 +40,10 @@ mod client;
 mod derp;
 mod error;
 mod key;
+mod network;
 mod paths;
 mod shared;
+mod staleness;
 
 pub use relayd_wire::key::{NodeKey, ParseKeyError};
 

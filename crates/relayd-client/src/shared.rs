@@ -25,6 +25,7 @@ reasons! {
     /// Why the client dropped a datagram.
     pub(crate) enum Loss {
         Disconnected = "disconnected",
+        Stale = "stale",
         ReceiveQueueFull = "receive_queue_full",
         ControlQueueFull = "control_queue_full",
     }
@@ -57,11 +58,15 @@ impl Shared {
         }
     }
 
+    pub fn now(&self) -> Moment {
+        Moment::START + self.started.elapsed()
+    }
+
     /// Runs `act`, and then sends the control packets that it queued.
     pub fn with_paths<T>(&self, act: impl FnOnce(&mut Paths, Moment) -> T) -> T {
         let mut paths = self.paths.lock();
         let was_idle = paths.is_idle();
-        let outcome = act(&mut paths, Moment::START + self.started.elapsed());
+        let outcome = act(&mut paths, self.now());
         if was_idle && !paths.is_idle() {
             self.first_peer.notify_one();
         }

@@ -1,3 +1,4 @@
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -13,10 +14,16 @@ use x509_parser::parse_x509_certificate;
 
 use crate::frames::READ_BYTES;
 use crate::head::{Fault, exchange};
-use crate::{Error, HttpProxy, Pin, ServerUrl, Step, Trust, Welcome, connect_tcp, explain_tls, login};
+use crate::tcp::KnownAddress;
+use crate::{Error, HttpProxy, Pin, ServerUrl, Step, Trust, Welcome, explain_tls, login, websocket};
 
 /// Plain TCP, or TLS. Without the buffer rustls would make a system call for every 4 KiB.
 pub type Transport = Either<TcpStream, Box<TlsStream<BufReader<TcpStream>>>>;
+
+/// A [`Transport`], or a WebSocket over one.
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 /// A server, and which certificate it must show. Cheap to clone.
 #[derive(Clone)]
@@ -24,6 +31,8 @@ pub struct Dialer {
     url: ServerUrl,
     tls: Option<TlsConnector>,
     proxy: Option<HttpProxy>,
+    /// Of the proxy, if there is one.
+    known: KnownAddress,
 }
 
 impl Dialer {
@@ -34,7 +43,12 @@ impl Dialer {
             return Err(Step::Trust.failed("an http:// server shows no certificate to pin", fix));
         }
         let config = url.tls.then(|| trust.client_config()).transpose()?;
-        Ok(Self { url, tls: config.map(|config| Arc::new(config).into()), proxy: None })
+        Ok(Self {
+            url,
+            tls: config.map(|config| Arc::new(config).into()),
+            proxy: None,
+            known: KnownAddress::default(),
+        })
     }
 
     /// Has [`Self::dial`] go through a proxy, if one is given.
@@ -44,14 +58,42 @@ impl Dialer {
 
     /// Connects, upgrades and logs in as an ordinary client.
     pub async fn dial(&self, key: &SecretKey) -> Result<(Transport, Welcome), Error> {
-        let stream = match &self.proxy {
-            Some(proxy) => proxy.open(&self.url).await?,
-            None => connect_tcp(&self.url.host, self.url.port).await?,
-        };
-        let mut stream = self.secure(stream).await?;
+        let mut stream = self.secure(self.connect().await?).await?;
         let early = upgrade(&mut stream, &self.url).await?;
         let welcome = login(&mut stream, early, key, &ClientInfo::current()).await?;
         Ok((stream, welcome))
+    }
+
+    /// The same, but if the upgrade is refused it tries a WebSocket, which is all that some fronts pass. `tune` is given
+    /// each TCP connection.
+    pub async fn dial_any_way(
+        &self,
+        key: &SecretKey,
+        tune: fn(&TcpStream),
+    ) -> Result<(Box<dyn Stream>, Welcome), Error> {
+        let open = async || self.secure(self.connect().await.inspect(tune)?).await;
+        let mut first = open().await?;
+        let (mut stream, early): (Box<dyn Stream>, _) = match upgrade(&mut first, &self.url).await {
+            Ok(early) => (Box::new(first), early),
+            Err(refusal) => {
+                drop(first);
+                (Box::new(websocket::upgrade(open().await?, &self.url).await.ok_or(refusal)?), Vec::new())
+            }
+        };
+        let welcome = login(&mut stream, early, key, &ClientInfo::current()).await?;
+        Ok((stream, welcome))
+    }
+
+    /// The address that its last connection went to.
+    pub fn last_address(&self) -> Option<SocketAddr> {
+        self.known.get()
+    }
+
+    async fn connect(&self) -> Result<TcpStream, Error> {
+        match &self.proxy {
+            Some(proxy) => proxy.open(&self.url, &self.known).await,
+            None => self.known.connect(&self.url.host, self.url.port).await,
+        }
     }
 
     /// Performs the TLS handshake, if the URL asks for one.
@@ -110,6 +152,7 @@ where
 
 fn explain(fault: Fault) -> Error {
     match fault {
+        Fault::ProxyWants(_) => explain(Fault::Status(407)),
         Fault::Status(code) => Step::Upgrade.failed(
             format_args!("the server answered with status {code}"),
             "Check the URL and its scheme, and that any proxy passes the Upgrade and Connection headers on.",

@@ -11,6 +11,8 @@ const REPLY_HEADERS: usize = 100;
 
 pub(crate) enum Fault {
     Status(u16),
+    /// Status 407, with the schemes that the proxy offers.
+    ProxyWants(Vec<String>),
     /// No HTTP reply came, for this reason.
     Broken(String),
 }
@@ -44,6 +46,12 @@ fn head_length(reply: &[u8], is_wanted: fn(u16) -> bool) -> Result<Option<usize>
     let mut head = httparse::Response::new(&mut headers);
     match (head.parse(reply), head.code) {
         (Err(error), _) => Err(Fault::Broken(format!("the reply is not HTTP ({error})"))),
+        (Ok(httparse::Status::Partial), Some(407)) => Ok(None),
+        (_, Some(407)) => {
+            let offers = head.headers.iter().filter(|it| it.name.eq_ignore_ascii_case("proxy-authenticate"));
+            let scheme = |value| Some(String::from_utf8_lossy(value).split([' ', ',']).next()?.to_owned());
+            Err(Fault::ProxyWants(offers.filter_map(|it| scheme(it.value)).collect()))
+        }
         (_, Some(code)) if !is_wanted(code) => Err(Fault::Status(code)),
         (Ok(httparse::Status::Complete(length)), _) => Ok(Some(length)),
         (Ok(httparse::Status::Partial), _) => Ok(None),

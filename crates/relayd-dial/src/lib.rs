@@ -16,14 +16,15 @@ mod proxy;
 mod tcp;
 mod trust;
 mod url;
+mod websocket;
 
 pub use backoff::Backoff;
-pub use connect::{Dialer, Leaf, Transport, upgrade};
+pub use connect::{Dialer, Leaf, Stream, Transport, upgrade};
 pub use error::{Error, Step};
 pub use frames::{Frame, FrameReader};
 pub use login::{Welcome, login};
 pub use plain::{explain_tls, plain_io, plain_tls};
 pub use proxy::{HttpProxy, basic_authorization};
-pub use tcp::connect_tcp;
+pub use tcp::{connect_tcp, source_address};
 pub use trust::{Pin, Trust};
 pub use url::ServerUrl;

@@ -6,7 +6,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use tokio::net::TcpStream;
 
 use crate::head::{Fault, exchange};
-use crate::{Error, ServerUrl, Step, connect_tcp};
+use crate::tcp::KnownAddress;
+use crate::{Error, ServerUrl, Step};
 
 /// `[http://][USER[:PASSWORD]@]HOST[:PORT]`. It has no `Debug`, because of the password.
 #[derive(Clone)]
@@ -33,10 +34,10 @@ impl FromStr for HttpProxy {
 
 impl HttpProxy {
     /// A stream to `server`, whose name the proxy resolves.
-    pub(crate) async fn open(&self, server: &ServerUrl) -> Result<TcpStream, Error> {
+    pub(crate) async fn open(&self, server: &ServerUrl, known: &KnownAddress) -> Result<TcpStream, Error> {
         let failed = |cause: &str, fix| Step::Proxy.failed(format_args!("{}: {cause}", self.address), fix);
         let mut stream =
-            connect_tcp(&self.address.host, self.address.port).await.map_err(|error| match error {
+            known.connect(&self.address.host, self.address.port).await.map_err(|error| match error {
                 Error::Failed { cause, .. } => {
                     failed(&cause, "Check the proxy's address, and that it is up.")
                 }
@@ -54,7 +55,13 @@ impl HttpProxy {
                 // The client speaks first in both TLS and the upgrade, so no bytes may follow.
                 Ok(_) => Err(failed("it sent more than its reply", not_a_proxy)),
                 Err(Fault::Broken(cause)) => Err(failed(&cause, not_a_proxy)),
-                Err(Fault::Status(407)) => {
+                Err(Fault::ProxyWants(schemes))
+                    if !schemes.is_empty() && !schemes.iter().any(|it| it.eq_ignore_ascii_case("basic")) =>
+                {
+                    let fix = "Only Basic is supported. Run a local proxy that speaks it, such as cntlm or px, and name that.";
+                    Err(failed(&format!("it wants {}", schemes.join(" or ").escape_debug()), fix))
+                }
+                Err(Fault::ProxyWants(_)) => {
                     Err(failed("status 407", "Put the right USER:PASSWORD@ into the proxy's URL."))
                 }
                 Err(Fault::Status(code)) => Err(failed(

@@ -3,8 +3,10 @@
 use std::fmt::Display;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use relayd_common::limits::dial::STEP;
 use relayd_common::shortage::{self, is_shortage};
 use tokio::net::TcpStream;
@@ -15,6 +17,9 @@ use crate::{Error, Step};
 
 /// How long one of a name's addresses is tried while another is waiting.
 const ADDRESS_ATTEMPT: Duration = Duration::from_secs(2);
+
+/// How long a name may take to resolve when an address of it is known.
+const LOOKUP: Duration = Duration::from_secs(1);
 
 pub(crate) async fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>, Error> {
     if let Ok(ip) = host.parse() {
@@ -38,7 +43,33 @@ fn unresolved(host: &str, cause: impl Display) -> Error {
 
 /// Looks the host up and tries its addresses in turn.
 pub async fn connect_tcp(host: &str, port: u16) -> Result<TcpStream, Error> {
-    let addresses = resolve(host, port).await?;
+    connect_to(host, &resolve(host, port).await?).await
+}
+
+/// The address at which a host last answered. Where the connection carries DNS, that is down whenever it must be dialled again.
+#[derive(Clone, Default)]
+pub(crate) struct KnownAddress(Arc<Mutex<Option<SocketAddr>>>);
+
+impl KnownAddress {
+    pub fn get(&self) -> Option<SocketAddr> {
+        *self.0.lock()
+    }
+
+    /// As [`connect_tcp`], with this address if the lookup fails or is slow.
+    pub async fn connect(&self, host: &str, port: u16) -> Result<TcpStream, Error> {
+        let addresses = match self.get() {
+            None => resolve(host, port).await?,
+            Some(known) => {
+                timeout(LOOKUP, resolve(host, port)).await.ok().and_then(Result::ok).unwrap_or(vec![known])
+            }
+        };
+        let stream = connect_to(host, &addresses).await?;
+        *self.0.lock() = stream.peer_addr().ok();
+        Ok(stream)
+    }
+}
+
+async fn connect_to(host: &str, addresses: &[SocketAddr]) -> Result<TcpStream, Error> {
     let attempts = async {
         let mut failure = unresolved(host, "it has no address");
         for (tried, address) in addresses.iter().enumerate() {
@@ -62,14 +93,19 @@ pub async fn connect_tcp(host: &str, port: u16) -> Result<TcpStream, Error> {
     Step::Connect.bounded(attempts).await
 }
 
-/// `EADDRNOTAVAIL` means either no free port or no source address of that family. Connecting a UDP socket, which
-/// sends nothing, fails only in the second case.
+/// `EADDRNOTAVAIL` means either no free port or no source address of that family. Only in the second case is there no route.
 fn lacks_local_port(error: &io::Error, address: &SocketAddr) -> bool {
-    let any: IpAddr =
-        if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let has_source = || match UdpSocket::bind((any, 0)) {
-        Ok(socket) => socket.connect(address).is_ok(),
+    let has_source = || match source_address(*address) {
+        Ok(_) => true,
         Err(error) => is_shortage(&error) || error.kind() == io::ErrorKind::AddrInUse,
     };
     matches!(error.kind(), io::ErrorKind::AddrNotAvailable | io::ErrorKind::AddrInUse) && has_source()
+}
+
+/// The address from which this host would now send to `to`. Connecting a UDP socket sends nothing.
+pub fn source_address(to: SocketAddr) -> io::Result<IpAddr> {
+    let any: IpAddr = if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0))?;
+    socket.connect(to)?;
+    socket.local_addr().map(|address| address.ip())
 }

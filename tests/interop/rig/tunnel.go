@@ -17,6 +17,8 @@ type Tunnel struct {
 	NodeKey string
 	// Local is the address that stands for the peer.
 	Local netip.AddrPort
+	// Log is the tunnel's, once it has started.
+	Log *Log
 
 	host    *Host
 	keyFile string
@@ -28,7 +30,7 @@ func NewTunnel(t testing.TB, host *Host) *Tunnel {
 	printed, err := Command(program(), "keygen", keyFile).Output()
 	Check(t, err)
 	local := netip.AddrPortFrom(Loopback, FreePort())
-	return &Tunnel{StartWireGuard(t, host), strings.TrimSpace(string(printed)), local, host, keyFile}
+	return &Tunnel{StartWireGuard(t, host), strings.TrimSpace(string(printed)), local, nil, host, keyFile}
 }
 
 // Start runs the tunnel to one peer through a DERP server.
@@ -37,5 +39,6 @@ func (tn *Tunnel) Start(server *tailcfg.DERPNode, peer *Tunnel) {
 	command := tn.host.Command(program(), "tunnel", fmt.Sprintf("https://%s:%d", server.HostName, server.DERPPort),
 		"--pin", server.CertName, "--key", tn.keyFile, "--peer", fmt.Sprint(peer.NodeKey, "=", tn.Local),
 		"--to", netip.AddrPortFrom(Loopback, tn.Port).String())
-	StartProcess(tn.t, command, func() bool { return true }).Log.Await(tn.t, tn.Local.String())
+	tn.Log = StartProcess(tn.t, command, func() bool { return true }).Log
+	tn.Log.Await(tn.t, tn.Local.String())
 }

@@ -79,6 +79,17 @@ fn the_map_says_what_the_options_say() {
 }
 
 #[test]
+fn a_file_of_keys_gets_the_tunnels_line_and_no_word_of_headscale() {
+    let home = Home::new();
+    home.write("keys", "");
+    let steps = succeeds(&mut init(&home, "--hostname 2001:db8::7 --listen :8443 --allow-keys-file keys"));
+    assert!(steps.contains("relayd tunnel https://[2001:db8::7]:8443 --pin sha256-raw:"), "{steps}");
+    assert!(!steps.contains("Headscale"), "{steps}");
+    let steps = succeeds(&mut init(&home, "--listen off --force"));
+    assert!(steps.contains("does nothing while DERP is off") && !steps.contains("relayd tunnel"), "{steps}");
+}
+
+#[test]
 fn a_rotation_says_what_it_lacks() {
     let home = Home::new();
     home.write("keys", "");

@@ -98,6 +98,22 @@ fn keygen_makes_a_private_file_and_never_replaces_one() {
 }
 
 #[test]
+fn the_relays_options_are_neither_listed_nor_taken() {
+    let home = Home::new();
+    for asking in ["tunnel --help", "help tunnel"] {
+        let help = succeeds(&mut home.relayd(asking));
+        assert!(
+            help.contains("--peer") && help.contains("--log-level") && !help.contains("--region-id"),
+            "{help}"
+        );
+    }
+    let tunnel = "tunnel https://127.0.0.1 --key key --peer peer";
+    for line in [format!("{tunnel} --region-id 901"), format!("--region-id 901 {tunnel}")] {
+        fails(&mut home.relayd(&line), 2, &["--region-id"]);
+    }
+}
+
+#[test]
 fn each_peer_has_a_port_and_replies_follow_the_last_sender() {
     let (home, relay) = (Home::new(), relay());
     let [a, b, c] = ["a", "b", "c"].map(|file| keygen(&home, file));

@@ -62,3 +62,52 @@ async fn the_proxy_resolves_the_name_and_its_refusals_are_named() {
         assert!(message.contains(cause) && !message.contains("sesame"), "{message}");
     }
 }
+
+/// Reads each request's head, and either answers it or passes the connection on to `relay`.
+async fn start_front(relay: SocketAddr, answer: fn(&str) -> Option<&'static str>) -> SocketAddr {
+    let listener = TcpListener::bind(any_port()).await.unwrap();
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(async move {
+        loop {
+            let (mut client, mut head) = (BufReader::new(listener.accept().await.unwrap().0), String::new());
+            while !head.ends_with("\r\n\r\n") {
+                assert!(client.read_line(&mut head).await.unwrap() > 0);
+            }
+            if let Some(reply) = answer(&head) {
+                client.write_all(reply.as_bytes()).await.unwrap();
+                continue;
+            }
+            let mut server = TcpStream::connect(relay).await.unwrap();
+            server.write_all(head.as_bytes()).await.unwrap();
+            tokio::spawn(async move { copy_bidirectional(&mut client, &mut server).await });
+        }
+    });
+    address
+}
+
+#[tokio::test]
+async fn a_scheme_that_it_lacks_is_named() {
+    let wants_ntlm = |_: &str| {
+        Some("HTTP/1.1 407 No\r\nProxy-Authenticate: NTLM\r\nproxy-authenticate: Negotiate abc\r\n\r\n")
+    };
+    let proxy = format!("ann:right@{}", start_front(any_port(), wants_ntlm).await);
+    let refusal =
+        Client::builder("http://relay.invalid", SecretKey::generate()).http_proxy(&proxy).connect().await;
+    assert!(refusal.unwrap_err().to_string().contains("it wants NTLM or Negotiate."));
+}
+
+#[tokio::test]
+async fn a_front_that_passes_only_websockets_carries_the_largest_payload() {
+    let relay = derp_only().tls(relayd::Tls::Off).start().unwrap();
+    let refuses_others = |head: &str| (!head.contains("websocket")).then_some("HTTP/1.1 426 No\r\n\r\n");
+    let front = start_front(relay.addresses().derp.unwrap(), refuses_others).await;
+    let secret = SecretKey::generate();
+    let key = secret.public_key();
+    let a =
+        User { key, client: Client::builder(&format!("http://{front}"), secret).connect().await.unwrap() };
+    let (b, payload) = (User::of(&relay).await, vec![7; 65_536]);
+    for (from, to) in [(&a, &b), (&b, &a)] {
+        from.client.send(to.key, &payload).await.unwrap();
+        assert!(to.next().await == (from.key, payload.clone()));
+    }
+}

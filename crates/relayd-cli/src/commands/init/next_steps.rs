@@ -5,7 +5,7 @@ use std::path::Path;
 
 use relayd::{DerpMap, DerpMapFormat};
 
-use super::plan::{TAILSCALE, first};
+use super::plan::{ADMISSION, TAILSCALE, first};
 use crate::commands::derp_map::caveats;
 use crate::config::Layer;
 use crate::options::{Options, TlsMode};
@@ -39,7 +39,12 @@ pub fn describe(
         .then(|| options.builder().map_err(Failure::Usage)?.derp_map().map_err(Failure::from))
         .transpose()?;
     let control = first(written, "control-url");
-    steps.extend(control_steps(control.as_deref(), map.as_ref()));
+    let has_keys = written.contains_key("allow-keys-file");
+    // A file of keys alone is for tunnels, which need no control server.
+    let is_for_tailnets =
+        !has_keys || ADMISSION.iter().any(|&name| name != "allow-keys-file" && written.contains_key(name));
+    steps.extend(control_steps(control.as_deref(), map.as_ref().filter(|_| is_for_tailnets)));
+    steps.extend(map.as_ref().filter(|_| has_keys).and_then(|map| tunnel_step(written, map, options)));
     steps.extend(wireguard_steps(written));
     steps.push(format!("Start the relay: {start}"));
     if control.is_some() && !written.contains_key("auth-key-file") {
@@ -58,6 +63,9 @@ pub fn describe(
     text.extend(caveats(options).filter(|_| has_map).map(|caveat| format!("Note: {caveat}.\n")));
     if control.is_some() && !has_map && first(written, "peer-relay").is_some_and(|value| value == "off") {
         text += "Note: DERP and the peer relay are off. For the tailnet, take listen, stun and peer-relay out of the config.\n";
+    }
+    if has_keys && !has_map {
+        text += "Note: the file of keys does nothing while DERP is off. For tunnels, take listen and peer-relay out of the config.\n";
     }
     text.extend(steps.iter().zip(1..).map(|(step, number)| format!("\n{number}. {}\n", step.trim_end())));
     Ok(text)
@@ -118,9 +126,28 @@ fn control_steps(control: Option<&str>, map: Option<&DerpMap>) -> Vec<String> {
     policy.into_iter().chain(map).collect()
 }
 
-fn wireguard_steps(written: &Layer) -> Vec<String> {
+fn tunnel_step(written: &Layer, map: &DerpMap, options: &Options) -> Option<String> {
+    let listens_at = values(written, "listen").find_map(listener).map(|address| address.port());
+    let port = options.derp_map.public_derp_port.or(listens_at).filter(|&port| port != 443);
+    // Without TLS of its own it stands behind a proxy that has.
+    let url = format!("https://{}{}", host(written), port.map(|port| format!(":{port}")).unwrap_or_default());
+    let pin = map.pin().map(|pin| format!(" --pin {pin}")).unwrap_or_default();
+    Some(format!(
+        "On each host of a tunnel, run `relayd keygen relay.key`, and add the key that it prints to {}.\n   \
+         Then run this there, with the other host's key, and give WireGuard 127.0.0.1:51821 as that peer's Endpoint.\n\n\
+         relayd tunnel {url}{pin} --key relay.key --peer PEER_KEY=127.0.0.1:51821 --to 127.0.0.1:51820",
+        first(written, "allow-keys-file")?
+    ))
+}
+
+/// As it stands before a port.
+fn host(written: &Layer) -> String {
     let host = first(written, "hostname").unwrap_or_default();
-    let host = if host.contains(':') { format!("[{host}]") } else { host };
+    if host.contains(':') { format!("[{host}]") } else { host }
+}
+
+fn wireguard_steps(written: &Layer) -> Vec<String> {
+    let host = host(written);
     let lines =
         |address: SocketAddr| format!("Endpoint = {host}:{}\nPersistentKeepalive = 25", address.port());
     let hub = values(written, "wireguard-hub").filter_map(listener).map(|address| {

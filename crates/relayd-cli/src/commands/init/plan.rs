@@ -12,7 +12,7 @@ use crate::config::file::Contents;
 use crate::values::{auth_key, text};
 
 pub const TAILSCALE: &str = "https://controlplane.tailscale.com";
-const ADMISSION: [&str; 4] = ["control-url", "allow-keys-file", "verify-url", "tailscaled-socket"];
+pub const ADMISSION: [&str; 4] = ["control-url", "allow-keys-file", "verify-url", "tailscaled-socket"];
 const WIREGUARD: [&str; 3] = ["wireguard-hub", "wireguard-forward", "udp-forward"];
 
 pub struct Plan {

@@ -73,7 +73,7 @@ impl Tunnel {
     }
 
     fn start_client(&self, url: &ServerUrl, key: SecretKey) -> Result<Client, Failure> {
-        let mut builder = Client::builder(&self.url, key);
+        let mut builder = Client::builder(&self.url, key).drop_stale(true);
         if let Some(pin) = &self.pin {
             builder = builder.pin(pin);
         }
