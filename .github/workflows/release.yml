@@ -26,7 +26,7 @@ jobs:
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.runner }}
-          path: target/dist/relayd_*
+          path: target/dist/relayd[-_]*
 
   publish:
     needs: build
@@ -37,7 +37,7 @@ jobs:
       - uses: actions/download-artifact@v4
         with:
           merge-multiple: true
-      - run: sha256sum relayd_* >SHA256SUMS
-      - run: gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --draft relayd_* SHA256SUMS
+      - run: sha256sum relayd[-_]* >SHA256SUMS
+      - run: gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --draft relayd[-_]* SHA256SUMS
         env:
           GH_TOKEN: ${{ github.token }}

@@ -27,7 +27,11 @@ func startBridged(t *testing.T, shape rig.Shape) bridged {
 	tailnet.AwaitRelay()
 	host, link := internet.AttachBy(shape)
 	b := bridged{relay, tailnet.JoinDaemon(internet.Attach(), "server"), tailnet.JoinDaemon(host, "viewer"), link}
-	b.server.AwaitPath(b.viewer, true)
+	b.server.AwaitHome(b.viewer)
+	// A ping over DERP would keep the half bridge from starting.
+	if !shape.NoUDP {
+		b.server.AwaitPath(b.viewer, true)
+	}
 	return b
 }
 

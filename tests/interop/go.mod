@@ -135,6 +135,7 @@ require (
 )
 
 tool (
+	golang.zx2c4.com/wireguard
 	tailscale.com/cmd/derper
 	tailscale.com/cmd/derpprobe
 	tailscale.com/cmd/tailscaled

@@ -13,6 +13,8 @@ const DERPER_VARIABLE: &str = "INTEROP_DERPER";
 /// Tailscale's monitor of DERP regions, likewise.
 const DERPPROBE_VARIABLE: &str = "INTEROP_DERPPROBE";
 const TAILSCALED_VARIABLE: &str = "INTEROP_TAILSCALED";
+/// wireguard-go, for `wg-quick`.
+const WIREGUARD_VARIABLE: &str = "INTEROP_WIREGUARD";
 /// The network namespace that the tests must not find themselves in.
 const OUTER_NAMESPACE_VARIABLE: &str = "INTEROP_OUTER_NETNS";
 
@@ -53,23 +55,24 @@ fn go_test(package: &str, profile: Profile) -> Result<Command> {
         Some(given) => path::absolute(given).map_err(|error| format!("{BINARY_VARIABLE}: {error}"))?,
         None => workspace::build_relayd(profile)?,
     };
-    let derper = build_tool("derper")?;
+    let derper = build_tool("tailscale.com/cmd/derper")?;
     let mut command = go(package);
     command
         .env(BINARY_VARIABLE, relayd)
         .env(DERPER_VARIABLE, derper)
-        .env(DERPPROBE_VARIABLE, build_tool("derpprobe")?)
-        .env(TAILSCALED_VARIABLE, build_tool("tailscaled")?)
+        .env(DERPPROBE_VARIABLE, build_tool("tailscale.com/cmd/derpprobe")?)
+        .env(TAILSCALED_VARIABLE, build_tool("tailscale.com/cmd/tailscaled")?)
+        .env(WIREGUARD_VARIABLE, build_tool("golang.zx2c4.com/wireguard")?)
         .env(OUTER_NAMESPACE_VARIABLE, outer_namespace)
         // `-exec` wraps only the test binary, so the compiler can still download modules.
         .args(["test", "-count=1", "-vet=off", "-exec", &unshare]);
     Ok(command)
 }
 
-/// Builds one of Tailscale's commands, and returns its path.
-fn build_tool(name: &str) -> Result<path::PathBuf> {
-    let program = workspace::target_directory()?.join(name);
-    workspace::run(go(".").args(["build", "-o"]).arg(&program).arg(format!("tailscale.com/cmd/{name}")))?;
+/// Builds one of the tools of `go.mod`, and returns its path.
+fn build_tool(package: &str) -> Result<path::PathBuf> {
+    let program = workspace::target_directory()?.join(package.rsplit('/').next().unwrap_or(package));
+    workspace::run(go(".").args(["build", "-o"]).arg(&program).arg(package))?;
     Ok(program)
 }
 

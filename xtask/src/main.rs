@@ -20,8 +20,10 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Build a Debian package, a static binary and an OCI image in target/dist
+    /// Build a Debian package, a static binary, an OCI image and the small client in target/dist
     Dist,
+    /// Check that the client library and the small client compile for macOS and Windows
+    Portable,
     /// Check that each of those, `cargo install --git` and the packaged library give a working relay
     InstallTest,
     /// Run each fuzz target under libFuzzer
@@ -93,6 +95,7 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Dist => dist::build(),
+        Task::Portable => dist::check_portable(),
         Task::InstallTest => dist::install_test(),
         Task::Fuzz { filter, seconds } => fuzz::run(seconds, &filter),
         Task::Soak { minutes, seconds, hostile, io } => {

@@ -25,19 +25,19 @@ pub fn cargo() -> Command {
 
 /// Builds the binary and returns its path.
 pub fn build_relayd(profile: Profile) -> Result<PathBuf> {
-    build_relayd_for(profile, None)
+    build("relayd", profile, None)
 }
 
-pub fn build_relayd_for(profile: Profile, target: Option<&str>) -> Result<PathBuf> {
+pub fn build(program: &str, profile: Profile, target: Option<&str>) -> Result<PathBuf> {
     let (name, directory) = match profile {
         Profile::Debug => ("dev", "debug"),
         Profile::Release => ("release", "release"),
     };
     // With no package named, the features are those of a plain `cargo build`, whose work is reused.
     run(cargo()
-        .args(["build", "--bin", "relayd", "--profile", name])
+        .args(["build", "--bin", program, "--profile", name])
         .args(target.map(|it| format!("--target={it}"))))?;
-    Ok(target_directory()?.join(target.unwrap_or_default()).join(directory).join("relayd"))
+    Ok(target_directory()?.join(target.unwrap_or_default()).join(directory).join(program))
 }
 
 /// Cargo's target directory, wherever it is: this program is two levels below it.

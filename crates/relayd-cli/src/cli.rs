@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::parser::ValueSource;
 use clap::{Arg, Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::commands::{bench, derp_map, doctor, init, keygen, kick, reload, rotate, tunnel, usage};
+use crate::commands::{bench, derp_map, doctor, init, invite, kick, reload, rotate, usage};
 use crate::config::{Layer, file, read_variables, variable_name, with_defaults};
 use crate::options::{Options, TABLES, Table};
 use crate::values::text::{ADMIN_TOKEN_VARIABLE, variable};
@@ -55,8 +55,10 @@ pub enum Action {
     Doctor(doctor::Doctor),
     /// Set a relay up: write its config and its secret, make its certificate, and print what is left to do
     Init(init::Init),
+    /// Invite a host to a tunnel, list the members, or remove one
+    Invite(invite::Invite),
     /// Make a private key for `relayd tunnel`, and print its public key
-    Keygen(keygen::Keygen),
+    Keygen(relayd_command::key_file::Keygen),
     /// End a machine's connections and flows now, and keep it out for a time
     Kick(kick::Kick),
     /// Print the manual page, in roff
@@ -71,8 +73,8 @@ pub enum Action {
         #[arg(long)]
         json: bool,
     },
-    /// Carry local UDP, such as WireGuard's, to peers through a relay: over UDP or else TLS
-    Tunnel(tunnel::Tunnel),
+    /// Carry WireGuard or a TCP port to peers through a relay: over UDP or else TLS
+    Tunnel(Box<relayd_tunnel::Tunnel>),
     /// Show what each machine and tenant has sent in a month
     Usage(usage::Usage),
 }
@@ -116,8 +118,12 @@ fn load_tunnel() -> Result<Cli, String> {
         option.global(is_global)
     });
     let flags = with_defaults(command, &read_variables(&shared)?).get_matches();
-    let is_given =
-        |option: &&Arg| flags.value_source(option.get_id().as_str()) == Some(ValueSource::CommandLine);
+    // An option of the tunnel's that has the same name shows here too.
+    let tunnel = <relayd_tunnel::Tunnel as clap::Args>::augment_args(Command::new("tunnel"));
+    let is_given = |option: &&Arg| {
+        tunnel.get_arguments().all(|own| own.get_id() != option.get_id())
+            && flags.value_source(option.get_id().as_str()) == Some(ValueSource::CommandLine)
+    };
     if let Some(option) = Cli::command().get_arguments().filter(|option| !is_shared(option)).find(is_given) {
         let name = option.get_long().unwrap_or_default();
         return Err(format!("--{name} is an option of the relay; `relayd tunnel --help` lists the tunnel's"));

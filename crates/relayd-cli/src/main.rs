@@ -9,10 +9,10 @@ mod options;
 mod process;
 mod values;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::CommandFactory;
+use relayd_command::{block_on, exit};
 
 use crate::cli::{Action, Cli};
 use crate::commands::{derp_map, derper, manual, serve, status};
@@ -20,16 +20,7 @@ use crate::process::logging::{self, LogLevel};
 use crate::process::{Failure, output};
 
 fn main() -> ExitCode {
-    let outcome = run();
-    logging::flush();
-    let (code, message) = match outcome {
-        Ok(()) => return ExitCode::SUCCESS,
-        Err(Failure::Usage(message)) => (2, message),
-        Err(Failure::Other(message)) => (1, message),
-    };
-    // Unlike `eprintln!`, this does not panic on a closed pipe.
-    let _ = writeln!(io::stderr(), "error: {message}");
-    ExitCode::from(code)
+    exit(run())
 }
 
 fn run() -> Result<(), Failure> {
@@ -38,7 +29,7 @@ fn run() -> Result<(), Failure> {
         return derper::run(arguments, inherited);
     }
     let Cli { action, options } = cli::load().map_err(Failure::Usage)?;
-    logging::init(options.log_level, options.log_format);
+    logging::init(options.log_level, options.log_format, process::drop_loading_capabilities);
     config::warn_of_misspelt_variables(&Cli::command());
     if matches!(action, None | Some(Action::Check { .. })) {
         values::auth_key::warn_of_unused_secrets();
@@ -63,6 +54,7 @@ fn run() -> Result<(), Failure> {
         Some(Action::DerpMap { format }) => derp_map::run(&options, format),
         Some(Action::Doctor(doctor)) => block_on(doctor.run(&options)),
         Some(Action::Init(init)) => init.run(cli::given().map_err(Failure::Usage)?, &options, cli::load_file),
+        Some(Action::Invite(invite)) => block_on(invite.run(&options)),
         Some(Action::Man) => output(&manual::render(cli::command())),
         Some(Action::Rotate(rotate)) => rotate.run(&options),
         Some(Action::Keygen(keygen)) => keygen.run(),
@@ -70,17 +62,8 @@ fn run() -> Result<(), Failure> {
         Some(Action::Usage(usage)) => block_on(usage.run(&options)),
         Some(Action::Reload(reload)) => block_on(reload.run()),
         Some(Action::Status { json }) => block_on(status::run(&options, json)),
-        Some(Action::Tunnel(tunnel)) => block_on(tunnel.run()),
+        Some(Action::Tunnel(tunnel)) => block_on(tunnel.run("relayd tunnel")),
     }
-}
-
-fn block_on(command: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = runtime.map_err(|cause| Failure::Other(format!("cannot start: {cause}")))?;
-    let outcome = runtime.block_on(command);
-    // A look-up of a name may be under way, and cannot be cancelled.
-    runtime.shutdown_background();
-    outcome
 }
 
 /// The same flags and variables, over what the files hold now.

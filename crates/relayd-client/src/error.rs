@@ -13,9 +13,9 @@ pub struct Error {
 pub enum ErrorKind {
     /// A setting or an argument is wrong.
     Invalid,
-    /// The server was not reached, was not trusted, or closed the connection without a reason.
+    /// The server or the peer was not reached, was not trusted, or closed the connection without a reason.
     Connect,
-    /// The server said that it does not admit this key.
+    /// The server said that it does not admit this key, or the peer that it does not allow it.
     Refused,
     /// The client was closed, or the tokio runtime on which it was started has shut down.
     Stopped,
@@ -26,6 +26,10 @@ pub enum ErrorKind {
 impl Error {
     pub(crate) fn invalid(message: impl ToString) -> Self {
         Self { kind: ErrorKind::Invalid, message: message.to_string() }
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: String) -> Self {
+        Self { kind, message }
     }
 
     pub(crate) fn of_dial(error: &relayd_dial::Error) -> Self {

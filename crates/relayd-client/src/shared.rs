@@ -1,60 +1,78 @@
-//! Joins the path logic to the clock, the sockets and the DERP connection.
+//! Joins the path logic to the clock, the sockets and the queues.
 
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+use std::{io, iter};
 
 use parking_lot::Mutex;
-use relayd_common::{Moment, Reason, Tally, reasons};
-use relayd_wire::derp::{HEADER_LEN, kind, put_frame};
-use relayd_wire::key::{KEY_LEN, NodeKey};
-use socket2::SockRef;
-use tokio::net::UdpSocket;
-use tokio::sync::{Notify, mpsc};
-use tokio::time::{Instant, sleep};
+use relayd_common::Moment;
+use relayd_dial::{Arrivals, TrainSocket};
+use relayd_wire::derp::{MAX_PACKET_LEN, kind};
+use relayd_wire::key::NodeKey;
+use tokio::sync::Notify;
+use tokio::task::yield_now;
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::paths::{Output, Paths};
+use crate::inbox::Inbox;
+use crate::losses::{Loss, Losses};
+use crate::outbox::{Outbox, Overflow};
+use crate::paths::{Output, Paths, Relays, Route};
+use crate::status::RelayStatus;
 
-/// What each UDP socket asks of the kernel, in each direction.
-const SOCKET_BYTES: usize = 2 << 20;
-/// Between looks at the timers, while there is a peer.
-pub(crate) const TICK: Duration = Duration::from_millis(50);
+/// Between looks at the timers, while a peer is busy and while none is.
+pub(crate) const TICK: Duration = relayd_steering::LOOK;
+const IDLE_TICK: Duration = Duration::from_secs(30);
+/// The pause after a failed read from a UDP socket.
+const READ_ERROR_PAUSE: Duration = Duration::from_millis(10);
+/// Starts each packet of a secure connection.
+pub(crate) const STREAM_MARK: &[u8] = b"\xffrelaydQ";
 
-reasons! {
-    /// Why the client dropped a datagram.
-    pub(crate) enum Loss {
-        Disconnected = "disconnected",
-        Stale = "stale",
-        ReceiveQueueFull = "receive_queue_full",
-        ControlQueueFull = "control_queue_full",
-    }
-}
-
-pub(crate) fn packet_frame(to: &NodeKey, packet: &[u8]) -> Vec<u8> {
-    let mut frame = Vec::with_capacity(HEADER_LEN + KEY_LEN + packet.len());
-    put_frame(&mut frame, kind::SEND_PACKET, [to.as_bytes(), packet]);
-    frame
+pub(crate) struct Link {
+    pub outbox: Outbox,
+    pub status: Mutex<RelayStatus>,
 }
 
 pub(crate) struct Shared {
-    pub sockets: Sockets,
+    /// One for each relay.
+    pub links: Vec<Link>,
+    pub inbox: Arc<Inbox>,
+    /// Set once the caller uses secure connections. Until then, every payload is the caller's.
+    pub stream_inbox: OnceLock<Inbox>,
+    pub losses: Arc<Losses>,
+    /// For IPv4 and for IPv6. Neither is tied to a local address, so both outlive a change of network.
+    pub sockets: [Option<TrainSocket>; 2],
     paths: Mutex<Paths>,
-    control: mpsc::Sender<Vec<u8>>,
     started: Instant,
-    first_peer: Notify,
-    losses: Tally<Loss>,
+    woken: Notify,
+}
+
+/// Goes without a family that the host lacks.
+pub(crate) fn open_sockets() -> [Option<TrainSocket>; 2] {
+    let opened =
+        [(Ipv4Addr::UNSPECIFIED, 0).into(), (Ipv6Addr::UNSPECIFIED, 0).into()].map(TrainSocket::bind);
+    if let [Err(error), Err(_)] = &opened {
+        tracing::warn!("using DERP alone, because no UDP socket opens: {error}");
+    }
+    opened.map(Result::ok)
 }
 
 impl Shared {
-    pub fn new(paths: Paths, sockets: Sockets, control: mpsc::Sender<Vec<u8>>) -> Self {
+    pub fn new(paths: Paths, sockets: [Option<TrainSocket>; 2], urls: impl Iterator<Item = String>) -> Self {
+        let losses = Arc::<Losses>::default();
+        let link = |url| Link {
+            outbox: Outbox::new(losses.clone()),
+            status: Mutex::new(RelayStatus { url, ..RelayStatus::default() }),
+        };
         Self {
+            links: urls.map(link).collect(),
+            inbox: Arc::default(),
+            stream_inbox: OnceLock::new(),
+            losses,
             sockets,
             paths: Mutex::new(paths),
-            control,
             started: Instant::now(),
-            first_peer: Notify::new(),
-            losses: Tally::default(),
+            woken: Notify::new(),
         }
     }
 
@@ -65,98 +83,136 @@ impl Shared {
     /// Runs `act`, and then sends the control packets that it queued.
     pub fn with_paths<T>(&self, act: impl FnOnce(&mut Paths, Moment) -> T) -> T {
         let mut paths = self.paths.lock();
-        let was_idle = paths.is_idle();
-        let outcome = act(&mut paths, self.now());
-        if was_idle && !paths.is_idle() {
-            self.first_peer.notify_one();
+        let now = self.now();
+        let was_busy = paths.is_busy(now);
+        let outcome = act(&mut paths, now);
+        if !was_busy && paths.is_busy(now) {
+            self.woken.notify_one();
         }
         let output = paths.take_output();
         drop(paths);
         for message in output {
             match message {
-                Output::Derp(to, packet) => self.send_control(packet_frame(&to, &packet)),
-                Output::Udp(to, datagram) => self.sockets.send_probe(to, &datagram),
+                Output::Derp(relays, to, packet) => {
+                    for outbox in self.outboxes(relays) {
+                        outbox.push_control(kind::SEND_PACKET, [to.as_bytes(), &packet]);
+                    }
+                }
+                // Binds and probes are repeated anyway.
+                Output::Udp(to, datagram) => {
+                    drop(self.socket(to).map(|socket| socket.try_send(to, &datagram)))
+                }
             }
         }
         outcome
     }
 
-    /// Queues a frame ahead of the caller's.
-    pub fn send_control(&self, frame: Vec<u8>) {
-        if self.control.try_send(frame).is_err() {
-            self.count(Loss::ControlQueueFull);
-        }
-    }
-
-    /// Logs at each power of two.
-    pub fn count(&self, loss: Loss) {
-        self.losses.add(loss, 1);
-        let total = self.losses.get(loss);
-        if total.is_power_of_two() {
-            tracing::debug!(reason = loss.label(), total, "datagrams dropped");
-        }
-    }
-
-    /// Sets no timer while there is no peer.
-    pub async fn run_timers(self: Arc<Self>) {
+    pub async fn run_timers(&self) {
         loop {
-            self.first_peer.notified().await;
-            loop {
+            if self.with_paths(|paths, now| paths.tick(now)) {
                 sleep(TICK).await;
-                self.with_paths(Paths::tick);
-                if self.paths.lock().is_idle() {
-                    break;
-                }
+            } else {
+                let _ = timeout(IDLE_TICK, self.woken.notified()).await;
             }
         }
     }
-}
 
-// One socket for each address family. Neither is tied to a local address, so both outlive a change of network.
+    fn socket(&self, to: SocketAddr) -> Option<&TrainSocket> {
+        self.sockets[usize::from(to.is_ipv6())].as_ref()
+    }
 
-/// For IPv4, and for IPv6.
-#[derive(Default)]
-pub(crate) struct Sockets([Option<Arc<UdpSocket>>; 2]);
+    fn outboxes(&self, relays: Relays) -> impl Iterator<Item = &Outbox> {
+        let links = self.links.iter().enumerate();
+        links.filter(move |&(relay, _)| relays.has(relay)).map(|(_, link)| &link.outbox)
+    }
 
-impl Sockets {
-    /// Goes without a family that the host lacks.
-    pub fn open() -> Self {
-        let opened = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()].map(bind);
-        if let [Err(error), Err(_)] = &opened {
-            tracing::warn!("using DERP alone, because no UDP socket opens: {error}");
+    fn route(&self, to: NodeKey, payload: &[u8]) -> Route {
+        self.with_paths(|paths, now| paths.route(to, payload.len(), now))
+    }
+
+    // Sending. What a UDP socket refuses for any reason but room goes by DERP.
+
+    pub async fn send(&self, to: NodeKey, payload: &[u8]) {
+        let Route { udp, relays } = self.route(to, payload);
+        if let Some(addr) = udp
+            && let Some(socket) = self.socket(addr.address)
+            && socket.send(addr.address, &addr.header(), payload).await.is_ok()
+        {
+            return;
         }
-        Self(opened.map(|socket| socket.ok().map(Arc::new)))
-    }
-
-    pub fn each(&self) -> impl Iterator<Item = &Arc<UdpSocket>> {
-        self.0.iter().flatten()
-    }
-
-    fn towards(&self, address: SocketAddr) -> io::Result<&UdpSocket> {
-        self.0[usize::from(address.is_ipv6())].as_deref().ok_or(io::ErrorKind::NetworkUnreachable.into())
-    }
-
-    pub async fn send(&self, to: SocketAddr, datagram: &[u8]) -> io::Result<usize> {
-        self.towards(to)?.send_to(datagram, to).await
-    }
-
-    pub fn try_send(&self, to: SocketAddr, datagram: &[u8]) -> io::Result<usize> {
-        self.towards(to)?.try_send_to(datagram, to)
-    }
-
-    /// For binds and probes, which are repeated anyway.
-    pub fn send_probe(&self, to: SocketAddr, datagram: &[u8]) {
-        if let Err(error) = self.try_send(to, datagram) {
-            tracing::trace!(%to, %error, "a probe was not sent");
+        // One relay that has stalled must not hold up the others.
+        if !self.try_queue(relays, to, payload, Overflow::Waits)
+            && let Some(outbox) = self.outboxes(relays).next()
+        {
+            outbox.push(&to, payload, || self.now()).await;
         }
     }
-}
 
-fn bind(any: IpAddr) -> io::Result<UdpSocket> {
-    let socket = std::net::UdpSocket::bind((any, 0))?;
-    socket.set_nonblocking(true)?;
-    // If this fails the default sizes stay, which only drop more in a burst.
-    let _ = SockRef::from(&socket).set_recv_buffer_size(SOCKET_BYTES);
-    let _ = SockRef::from(&socket).set_send_buffer_size(SOCKET_BYTES);
-    UdpSocket::from_std(socket)
+    /// Returns how many found no room.
+    pub fn try_send_all<'a>(
+        &self,
+        to: NodeKey,
+        payloads: impl Iterator<Item = &'a [u8]>,
+        overflow: Overflow,
+    ) -> u64 {
+        let fits = |payload: &&[u8]| {
+            let fits = payload.len() <= MAX_PACKET_LEN;
+            if !fits {
+                self.losses.add(Loss::TooLarge, Some(to), 1);
+            }
+            fits
+        };
+        let mut routed = payloads.filter(fits).map(|payload| (self.route(to, payload), payload)).peekable();
+        let mut refused = 0;
+        while let Some(&(route, _)) = routed.peek() {
+            let run = iter::from_fn(|| Some(routed.next_if(|(next, _)| *next == route)?.1));
+            let queue = |payload: &[u8]| self.try_queue(route.relays, to, payload, overflow);
+            match route.udp.and_then(|addr| Some((addr, self.socket(addr.address)?))) {
+                Some((addr, socket)) => {
+                    socket.try_send_all(addr.address, &addr.header(), run, |error, payload| {
+                        refused += u64::from(error.kind() == io::ErrorKind::WouldBlock || !queue(payload));
+                    })
+                }
+                None => refused += run.filter(|payload| !queue(payload)).count() as u64,
+            }
+        }
+        refused
+    }
+
+    fn try_queue(&self, relays: Relays, to: NodeKey, payload: &[u8], overflow: Overflow) -> bool {
+        let now = self.now();
+        self.outboxes(relays).filter(|outbox| outbox.try_push(&to, payload, overflow, now)).count() > 0
+    }
+
+    // Receiving.
+
+    /// Where a payload belongs, and what goes there.
+    pub fn inbox_for<'p>(&self, payload: &'p [u8]) -> (&Inbox, &'p [u8]) {
+        self.stream_inbox.get().zip(payload.strip_prefix(STREAM_MARK)).unwrap_or((&self.inbox, payload))
+    }
+
+    /// Reads a UDP socket. It never waits for the caller, because probes come on the same socket.
+    pub async fn receive(self: Arc<Self>, family: usize) {
+        let Some(socket) = &self.sockets[family] else { return };
+        let mut arrivals = Arrivals::default();
+        loop {
+            // Some systems report an ICMP error for an earlier datagram here.
+            if socket.readable().await.and_then(|()| socket.try_receive(&mut arrivals)).is_err() {
+                sleep(READ_ERROR_PAUSE).await;
+                continue;
+            }
+            for (source, datagram) in arrivals.iter() {
+                let source = SocketAddr::new(source.ip().to_canonical(), source.port());
+                if let Some((from, payload)) =
+                    self.with_paths(|paths, now| paths.on_udp(source, datagram, now))
+                    && let (inbox, payload) = self.inbox_for(payload)
+                    && !inbox.try_push(from, payload)
+                {
+                    self.losses.add(Loss::ReceiveQueueFull, Some(from), 1);
+                }
+            }
+            // One read can fill half the inbox.
+            yield_now().await;
+        }
+    }
 }

@@ -18,6 +18,10 @@ pub(crate) struct Staleness {
 }
 
 impl Staleness {
+    pub fn since(short_at: Moment) -> Self {
+        Self { short_at }
+    }
+
     /// Call it for each datagram that leaves the queue.
     pub fn is_stale(&mut self, queued: Moment, now: Moment) -> bool {
         let waited = now.since(queued);

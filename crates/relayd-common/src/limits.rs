@@ -26,6 +26,10 @@ pub mod admission {
     pub const SOURCES: usize = 256;
     /// A file of keys: room for 200,000, and little enough to refuse a wrong path in a small container.
     pub const KEYS_FILE_BYTES: usize = 16 << 20;
+    /// Members of tunnels and open invitations together. They share one /24.
+    pub const MEMBERS: usize = 254;
+    /// The longest that an invitation lasts.
+    pub const INVITATION_TIME: Duration = Duration::from_secs(30 * 24 * 3600);
     /// The name of a tenant.
     pub const TENANT_BYTES: usize = 64;
     /// One question to a verifier, from the dial to the end of the reply. derper allows the same.
@@ -74,6 +78,8 @@ pub mod certificate {
 pub mod client {
     /// Datagrams that wait for the DERP connection. While it is up senders then wait, and else the oldest goes.
     pub const SEND_QUEUE: usize = 256;
+    /// Relays of one client.
+    pub const RELAYS: usize = 8;
     /// Peers for which UDP is tried. Further ones use DERP.
     pub const PEERS: usize = 1024;
     /// The largest payload for which a path is probed: it fills an IPv4 packet of 1,500 bytes.
@@ -253,8 +259,10 @@ pub mod tailnet {
 
 /// `relayd tunnel` and its key file.
 pub mod tunnel {
-    /// Peers of one tunnel. Each has a local socket and a buffer for one datagram.
+    /// Peers of one tunnel. Each has a local socket.
     pub const PEERS: usize = 256;
+    /// Forwarded TCP connections of one tunnel, in each direction. Each may hold 4 MiB that is not yet read.
+    pub const FORWARDS: usize = 128;
 }
 
 /// STUN and the peer relay.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use relayd_common::{Bucket, Moment, Pool, Rate};
 use relayd_sessions::{Connection, Destinations, Table};
 use relayd_wire::derp::{Gone, HEADER_LEN, Header, MAX_PACKET_LEN, PING_LEN, kind, split_key};
-use relayd_wire::disco::{DISCO_PACKET_BYTES, PONG_LEN, looks_like_disco};
+use relayd_wire::disco::{self, DISCO_PACKET_BYTES, PONG_LEN, looks_like_disco};
 use relayd_wire::key::{KEY_LEN, NodeKey};
 
 use crate::mesh::MeshState;
@@ -195,6 +195,9 @@ impl Router {
         };
         if payload.len() == PONG_LEN && returns_by_udp(&source, destination, payload, turn) {
             return;
+        }
+        if payload.len() == disco::PING_LEN && looks_like_disco(payload) {
+            self.connection.account.await_pong(*destination, None, turn.now);
         }
         let own_tenant = self.connection.account.tenant_id();
         let is_foreign = tenant != 0 && tenant != own_tenant;

@@ -1,4 +1,4 @@
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -54,6 +54,18 @@ impl Dialer {
     /// Has [`Self::dial`] go through a proxy, if one is given.
     pub fn through(self, proxy: Option<HttpProxy>) -> Self {
         Self { proxy, ..self }
+    }
+
+    /// Gives the server's address, for a first dial without DNS. A proxy looks the name up itself.
+    pub fn known_at(self, ip: Option<IpAddr>) -> Self {
+        if let Some(ip) = ip.filter(|_| self.proxy.is_none()) {
+            self.known.set((ip, self.url.port).into());
+        }
+        self
+    }
+
+    pub fn url(&self) -> &ServerUrl {
+        &self.url
     }
 
     /// Connects, upgrades and logs in as an ordinary client.

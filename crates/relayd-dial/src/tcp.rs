@@ -55,6 +55,10 @@ impl KnownAddress {
         *self.0.lock()
     }
 
+    pub fn set(&self, address: SocketAddr) {
+        *self.0.lock() = Some(address);
+    }
+
     /// As [`connect_tcp`], with this address if the lookup fails or is slow.
     pub async fn connect(&self, host: &str, port: u16) -> Result<TcpStream, Error> {
         let addresses = match self.get() {

@@ -6,18 +6,25 @@ use std::io;
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt, TryStreamExt};
 use relayd_common::limits::dial::STEP;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_tungstenite::client_async_with_config;
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::tungstenite::{ClientRequestBuilder, Message};
 use tokio_util::io::{CopyToBytes, SinkWriter, StreamReader};
 
-use crate::{ServerUrl, Stream, Transport};
+use crate::ServerUrl;
 
 /// A message from the server.
 const MESSAGE_BYTES: usize = 1 << 20;
 
 /// `None` if the server does not take it. Each write becomes one message.
-pub(crate) async fn upgrade(transport: Transport, url: &ServerUrl) -> Option<impl Stream + use<>> {
+pub(crate) async fn upgrade<S>(
+    transport: S,
+    url: &ServerUrl,
+) -> Option<impl AsyncRead + AsyncWrite + Send + Unpin + use<S>>
+where
+    S: AsyncRead + AsyncWrite + Send + Unpin,
+{
     let request = ClientRequestBuilder::new(format!("ws://{}/derp", url.authority()).parse().ok()?)
         .with_sub_protocol("derp");
     let config =

@@ -11,11 +11,11 @@ use relayd_common::offload::TRAIN_TAIL;
 use relayd_common::{Moment, UdpPath};
 use relayd_sessions::metering::{Limiter, Refusal};
 use relayd_sessions::{Bindings, Endpoint, Endpoints, Way};
+use relayd_steering::{ACKNOWLEDGEMENT_BYTES, BULK_BYTES};
 use relayd_wire::disco::{self, PING_LEN, looks_like_disco};
 use relayd_wire::geneve::{HEADER_LEN, Header};
 use relayd_wire::wireguard;
 
-use crate::steering::{ACKNOWLEDGEMENT_BYTES, BULK_BYTES};
 use crate::{Binder, PeerDrop, Verdict};
 
 /// How often a busy shard lets go of the endpoints that have ended.

@@ -2,7 +2,6 @@
 
 mod forwarder;
 mod handshake;
-pub mod steering;
 mod stun;
 
 pub use forwarder::Forwarder;

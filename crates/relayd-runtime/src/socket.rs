@@ -9,13 +9,17 @@ use std::task::{Context, Poll};
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+#[cfg(uring)]
 use tokio_uring::buf::BoundedBuf;
 
 use crate::Driver;
 use crate::ktls_socket::KernelSocket;
-use crate::nonblocking::{Filled, poll_read, poll_send, send_now, would_block};
+use crate::nonblocking::{Filled, poll_read, poll_send};
+#[cfg(uring)]
+use crate::nonblocking::{send_now, would_block};
 
 /// The largest write that goes by the ring while its socket has room: one full-size packet.
+#[cfg(uring)]
 const RING_WRITE_BYTES: usize = 1600;
 /// Other connections that must be about to write, for a write to go by the ring.
 pub const RING_WRITERS: usize = 32;
@@ -161,12 +165,14 @@ impl Watch {
 // write, or only a few, it would just add a round trip. Reads go by readiness on both drivers: a ring's read
 // must be armed anew each time, and holds a buffer while it waits.
 
+#[cfg(uring)]
 pub(crate) struct RingSocket {
     /// First, so that it is dropped while the descriptor is open.
     pub watch: Watch,
     pub socket: tokio_uring::net::TcpStream,
 }
 
+#[cfg(uring)]
 impl RingSocket {
     pub fn new(socket: socket2::Socket) -> io::Result<Self> {
         // On a non-blocking socket older kernels fail an operation instead of waiting.
@@ -205,6 +211,7 @@ impl RingSocket {
     }
 }
 
+#[cfg(uring)]
 impl AsFd for RingSocket {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {

@@ -24,6 +24,8 @@ const ACCOUNT_BYTES: usize = 512;
 
 /// Pings of one key that the half bridge has carried and that wait for their pongs. The oldest makes room.
 const AWAITED_PONGS: usize = 64;
+/// The same for a key that is on no half bridge.
+const AWAITED_OVER_DERP: usize = 4;
 /// How long a stock client waits for a pong.
 const PONG_TIME: Duration = Duration::from_secs(5);
 
@@ -62,7 +64,7 @@ struct State {
     uplinks: Vec<Route>,
     recipients: Recipients,
     /// Whom it has pinged through the half bridge, by which VNI, and when.
-    awaited_pongs: Vec<(NodeKey, u32, Moment)>,
+    awaited_pongs: Vec<(NodeKey, Option<u32>, Moment)>,
     /// As admission knows it, and as the options do.
     machine: Option<Machine>,
     default_machine: Option<Machine>,
@@ -320,21 +322,32 @@ impl Account {
         self.stripe.strong_count() > 0
     }
 
-    /// Notes that its ping came by the endpoint `vni`, and went on to `peer` over DERP.
-    pub fn await_pong(&self, peer: NodeKey, vni: u32, now: Moment) {
+    /// Notes that its ping has gone on to `peer` over DERP. It came by the endpoint `vni`, or else over DERP too.
+    ///
+    /// Pongs are sealed, so with pings of both kinds under way all return over DERP. A client that got the pong for a DERP ping by
+    /// UDP would take DERP's made-up address for a UDP path, in `handlePongConnLocked`, and send its data there.
+    pub fn await_pong(&self, peer: NodeKey, vni: Option<u32>, now: Moment) {
         let awaited = &mut self.state.lock().awaited_pongs;
-        if awaited.len() >= AWAITED_PONGS {
+        awaited.retain(|&(.., at)| now.since(at) < PONG_TIME);
+        if awaited.len()
+            >= if awaited.iter().any(|(_, vni, _)| vni.is_some()) { AWAITED_PONGS } else { AWAITED_OVER_DERP }
+        {
             awaited.remove(0);
         }
         awaited.push((peer, vni, now));
+        if awaited.iter().any(|&(key, other, _)| key == peer && other != vni) {
+            for (_, vni, _) in awaited.iter_mut().filter(|(key, ..)| *key == peer) {
+                *vni = None;
+            }
+        }
     }
 
-    /// The VNI by which a pong from `peer` must return, if one is awaited.
+    /// The VNI by which a pong from `peer` must return, if it must.
     pub fn take_awaited_pong(&self, peer: &NodeKey, now: Moment) -> Option<u32> {
         let awaited = &mut self.state.lock().awaited_pongs;
         awaited.retain(|&(.., at)| now.since(at) < PONG_TIME);
         let place = awaited.iter().position(|(key, ..)| key == peer)?;
-        Some(awaited.remove(place).1)
+        awaited.remove(place).1
     }
 
     pub(crate) fn with_recipients(&self, act: impl FnOnce(&mut Recipients)) {

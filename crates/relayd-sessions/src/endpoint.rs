@@ -9,6 +9,7 @@ use std::time::Duration;
 use relayd_common::limits::udp::{BIND_LIFETIME, STEADY_STATE_LIFETIME};
 use relayd_common::sync::{AtomicU64, Mutex};
 use relayd_common::{Counter, Moment, UdpPath, Volume};
+use relayd_steering::Way;
 use relayd_wire::key::{DiscoKey, NodeKey, SecretKey, SharedKey};
 
 use crate::{Account, Activity, Flow, FlowKind, Flows, Journal, Leg, Match, OpenFlow, Protocol};
@@ -21,17 +22,6 @@ relayd_common::reasons! {
         Disconnected = "disconnected",
         Revoked = "revoked",
     }
-}
-
-/// How one side's datagrams go to the other.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Way {
-    #[default]
-    Udp,
-    /// By UDP, but through the shard, which looks at each.
-    Watched,
-    /// The large ones go over the receiver's DERP connection.
-    Bridged,
 }
 
 /// What the shards have seen of one side's WireGuard messages while they looked at each.

@@ -7,6 +7,7 @@ pub mod finding;
 pub mod geneve;
 pub mod key;
 pub mod machine;
+pub mod members;
 pub mod month;
 pub mod status;
 pub mod stun;

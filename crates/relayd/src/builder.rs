@@ -250,6 +250,12 @@ impl Builder {
         self
     }
 
+    /// Admits the hosts that the admin API invites to a tunnel, and tells each of the others. Needs a state directory.
+    pub fn invitations(mut self, invite: bool) -> Self {
+        self.0.invitations = invite;
+        self
+    }
+
     /// Lets clients whom no source of admission knows ask for peer-relay endpoints, as `relayd-client` does.
     ///
     /// A key that a tailnet admitted still needs that tailnet's grant, and one that got in only because its

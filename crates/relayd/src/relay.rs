@@ -197,7 +197,7 @@ impl Relay {
         let reloaded = hold_back(&mut settings, &applied)?;
         let config = Config::parse(&settings)?;
         check_ports(&config)?;
-        let sources = Sources::load(&config.admission, config.has_tailnets())?;
+        let sources = Sources::load(&config.admission, &config.state, config.has_tailnets())?;
         services.control.admission.check_stays_private(&sources)?;
         #[cfg(feature = "tailnet")]
         let nodes = services.tailnet.tailnets.prepare(&config.tailnets, &config.state)?;

@@ -57,7 +57,21 @@ func (n *Tailnet) JoinDaemon(host *Host, name string) *Daemon {
 // AwaitPath pings until the pong comes via a peer relay, or via DERP.
 func (d *Daemon) AwaitPath(peer *Daemon, viaPeerRelay bool) (pong *ipnstate.PingResult) {
 	d.t.Helper()
-	// A node that calls before it knows its peer's home looks for a relay again only after 30 s.
+	d.AwaitHome(peer)
+	what := fmt.Sprint("a pong with peer-relay ", viaPeerRelay)
+	poll(d.t, what, Patience+pathDiscoveryInterval, 100*time.Millisecond, func() bool {
+		ctx, cancel := context.WithTimeout(d.t.Context(), time.Second)
+		defer cancel()
+		var err error
+		pong, err = d.Client.Ping(ctx, peer.IP, tailcfg.PingDisco)
+		return err == nil && pong.Err == "" && pong.Endpoint == "" && (pong.PeerRelay != "") == viaPeerRelay
+	})
+	return pong
+}
+
+// AwaitHome waits until the node knows its peer's home. One that calls sooner looks for a relay again only after 30 s.
+func (d *Daemon) AwaitHome(peer *Daemon) {
+	d.t.Helper()
 	Eventually(d.t, "the peer's home", func() bool {
 		status, err := d.Client.Status(d.t.Context())
 		Check(d.t, err)
@@ -68,15 +82,6 @@ func (d *Daemon) AwaitPath(peer *Daemon, viaPeerRelay bool) (pong *ipnstate.Ping
 		}
 		return false
 	})
-	what := fmt.Sprint("a pong with peer-relay ", viaPeerRelay)
-	poll(d.t, what, Patience+pathDiscoveryInterval, 100*time.Millisecond, func() bool {
-		ctx, cancel := context.WithTimeout(d.t.Context(), time.Second)
-		defer cancel()
-		var err error
-		pong, err = d.Client.Ping(ctx, peer.IP, tailcfg.PingDisco)
-		return err == nil && pong.Err == "" && pong.Endpoint == "" && (pong.PeerRelay != "") == viaPeerRelay
-	})
-	return pong
 }
 
 // KeepPinging gives the node something to send until the test ends.

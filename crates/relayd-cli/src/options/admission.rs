@@ -21,6 +21,11 @@ pub struct Admission {
     #[arg(long, value_name = "[TENANT=]PATH")]
     tailscaled_socket: Vec<PathBuf>,
 
+    /// Admit the hosts that `relayd invite` lets join, and introduce them to each other
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    invitations: Option<bool>,
+
     /// Admit everyone while a verify URL cannot be reached
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
@@ -48,6 +53,7 @@ impl Admission {
         builder = self.verify_url.iter().fold(builder, Builder::verify_url);
         builder = self.tailscaled_socket.iter().fold(builder, Builder::tailscaled_socket);
         builder
+            .invitations(self.invitations == Some(true))
             .admit_anyone(self.admit_anyone == Some(true))
             .allocate_for_anyone(self.allocate_for_anyone == Some(true))
             .fail_open(self.fail_open == Some(true))

@@ -1,45 +1,12 @@
 //! What the process says to its surroundings: its failure, standard output, the log, and systemd.
 
-pub mod logging;
-
-use std::io::{self, Write};
 use std::net::TcpListener;
 
 use caps::{CapSet, Capability};
 use listenfd::ListenFd;
 use relayd::Relay;
+pub use relayd_command::{Failure, logging, output, print};
 use sd_notify::NotifyState;
-
-/// Why the command stops, in words for the operator.
-#[derive(Debug)]
-pub enum Failure {
-    /// The options are wrong, so trying again cannot help.
-    Usage(String),
-    Other(String),
-}
-
-impl From<relayd::Error> for Failure {
-    fn from(error: relayd::Error) -> Self {
-        match error.kind() {
-            relayd::ErrorKind::Invalid => Self::Usage(error.to_string()),
-            _ => Self::Other(error.to_string()),
-        }
-    }
-}
-
-/// Prints a command's result.
-pub fn output(text: &str) -> Result<(), Failure> {
-    print(text).map_err(|cause| Failure::Other(format!("cannot write to standard output: {cause}")))
-}
-
-/// Writes to standard output. A reader that has gone, as `head` does, is no fault.
-pub fn print(text: &str) -> io::Result<()> {
-    let mut stdout = io::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => result,
-    }
-}
 
 /// Takes from the calling thread what the systemd unit grants only to load the kernel's program. The relay's own
 /// threads do that for themselves. Root keeps all, since it could take them back.

@@ -1,6 +1,6 @@
 use std::fs;
-use std::io::{self, BufRead, BufReader, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 use std::thread;
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use relayd::Relay;
 
-use crate::rig::{Home, Process, eventually, fails, succeeds};
+use crate::rig::{Home, LOCAL, Process, eventually, fails, field, start, succeeds};
 
 const WIREGUARD_KEY: &str = "AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE=";
 
@@ -213,4 +213,160 @@ fn a_mistake_is_named_at_start_and_no_secret_is_repeated() {
         );
     }
     fails(&mut home.relayd(&format!("tunnel {url} --key missing {good}")), 2, &["cannot read missing"]);
+}
+
+fn config(relay: &Relay, key_file: &str, rest: &str) -> String {
+    let (address, map) = (relay.addresses().derp.unwrap(), relay.derp_map().unwrap());
+    format!(
+        "\u{feff}key = '../{key_file}'\r\n[[relay]]\r\nurl = 'https://{address}'\r\npin = '{}'\r\n{rest}",
+        map.pin().unwrap()
+    )
+}
+
+fn status(home: &Home, config: &str) -> serde_json::Value {
+    serde_json::from_str(&succeeds(&mut home.relayd(&format!("tunnel status --json --config {config}"))))
+        .unwrap()
+}
+
+#[test]
+fn a_reload_adds_a_peer_without_a_new_login_and_a_wrong_file_changes_nothing() {
+    let (home, relay) = (Home::new(), relay());
+    let [a, b, c] = ["a", "b", "c"].map(|file| keygen(&home, file));
+    let peer = |name, key| format!("[[peer]]\nname = '{name}'\nkey = '{key}'\nlocal = '127.0.0.1:0'\n");
+    let (server, client) = (application(), application());
+    home.write("etc/a.toml", config(&relay, "a", &peer("bee", &b)));
+    fails(&mut home.relayd("tunnel status --config etc/a.toml"), 1, &["no tunnel runs"]);
+    let host = Tunnel::start(&mut home.relayd("tunnel --config etc/a.toml"));
+    fails(&mut command(&home, &relay, "a", &[&b]), 1, &["another tunnel runs with this key"]);
+    let _far = Tunnel::start(
+        command(&home, &relay, "c", &[&a]).arg(format!("--to={}", server.local_addr().unwrap())),
+    );
+
+    home.write("etc/a.toml", config(&relay, "a", "http-proxy = 'me:sesame@proxy'"));
+    assert!(
+        !fails(&mut home.relayd("tunnel reload --key a"), 1, &["line 5", "http-proxy"]).contains("sesame")
+    );
+    home.write("etc/a.toml", config(&relay, "a", &(peer("bee", &b) + &peer("Sea", &c))));
+    host.process.signal("HUP");
+    let added = eventually(|| status(&home, "etc/a.toml")["peers"][1]["local"].as_str()?.parse().ok());
+    pass(&client, added, &server, b"to the new peer");
+
+    let peers = &status(&home, "etc/a.toml")["peers"];
+    assert_eq!((&peers[0]["local"], &peers[1]["path"]), (&host.port(&b).to_string().into(), &"tls".into()));
+    assert!(
+        peers[1]["sent"].as_u64() > Some(0)
+            && succeeds(&mut home.relayd("tunnel status --key a")).contains("  sea ")
+    );
+    assert_eq!(relay.stats().derp_logins, 2);
+}
+
+/// A tunnel that offers the listener's port to `b`, and the address at which `b` reaches it.
+fn forwarded(home: &Home, relay: &Relay, listener: &TcpListener) -> ([Process; 2], SocketAddr) {
+    let ([a, b], port) = (["a", "b"].map(|file| keygen(home, file)), listener.local_addr().unwrap().port());
+    let offer =
+        Tunnel::start(command(home, relay, "a", &[]).args(["offer", &port.to_string(), "--allow", &b]));
+    let mut reach =
+        Process(command(home, relay, "b", &[]).args(["reach", &a, "--listen", "0"]).spawn().unwrap());
+    let mut lines = BufReader::new(reach.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let address = lines.find_map(|line| line.strip_prefix("listening on ")?.parse().ok()).unwrap();
+    ([offer.process, reach], address)
+}
+
+#[test]
+fn a_forwarded_port_pushes_back_and_passes_each_end_and_a_reset_on() {
+    let (home, relay, listener) = (Home::new(), relay(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (_tunnels, address) = forwarded(&home, &relay, &listener);
+    let connect = || (TcpStream::connect(address).unwrap(), listener.accept().unwrap().0);
+
+    let (mut near, mut far) = connect();
+    near.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
+    let mut written = 0;
+    while let Ok(length) = near.write(&[7; 1 << 16]) {
+        written += length as u64;
+        assert!(written < 200 << 20, "nothing pushes back");
+    }
+    near.shutdown(Shutdown::Write).unwrap();
+    // The connection that is stuck holds up no other.
+    let (mut second, mut other) = connect();
+    (other.write_all(b"first").unwrap(), other.shutdown(Shutdown::Write).unwrap());
+    assert_eq!(io::read_to_string(&second).unwrap(), "first");
+    second.write_all(b"still open").unwrap();
+    other.read_exact(&mut [0; 10]).unwrap();
+
+    assert_eq!(io::copy(&mut far, &mut io::sink()).unwrap(), written);
+    far.write_all(b"after the end").unwrap();
+    drop(far);
+    assert_eq!(io::read_to_string(near).unwrap(), "after the end");
+
+    let (near, far) = connect();
+    socket2::SockRef::from(&far).set_linger(Some(Duration::ZERO)).unwrap();
+    drop(far);
+    assert_eq!(io::read_to_string(near).unwrap_err().kind(), io::ErrorKind::ConnectionReset);
+}
+
+#[test]
+fn standard_streams_reach_a_port_and_a_refusal_says_why() {
+    let (home, relay, listener) = (Home::new(), relay(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (_tunnels, _) = forwarded(&home, &relay, &listener);
+    let (a, port) = (keygen(&home, "a"), listener.local_addr().unwrap().port());
+    let reach = |target: &str| {
+        let mut command = command(&home, &relay, "b", &[]);
+        command.args(["reach", target]).stdin(std::process::Stdio::piped());
+        command
+    };
+    let mut process = Process(reach(&format!("{a}:{port}")).spawn().unwrap());
+    let mut far = listener.accept().unwrap().0;
+    (far.write_all(b"no newline").unwrap(), far.shutdown(Shutdown::Write).unwrap());
+    assert_eq!(io::read_to_string(process.0.stdout.take().unwrap()).unwrap(), "no newline");
+    process.0.stdin.take().unwrap().write_all(b"the reply").unwrap();
+    assert_eq!(io::read_to_string(far).unwrap(), "the reply");
+    assert_eq!(process.finish().0, Some(0));
+
+    fails(&mut reach(&format!("{a}:1")), 1, &["refused", &format!("[{port}]")]);
+    fails(&mut reach("nobody"), 1, &["no peer is called nobody"]);
+    drop(listener);
+    fails(&mut reach(&a), 1, &["nothing answers at port"]);
+}
+
+#[test]
+fn invited_hosts_join_once_learn_of_each_other_and_can_be_removed() {
+    let home = Home::new();
+    let (_relay, summary) = start(&mut home.relayd(&format!("{LOCAL} --invitations --peer-relay off")));
+    let admin = |line: &str| home.relayd(&format!("invite {line} --admin {}", field(&summary, "admin")));
+    let invite = |name| succeeds(&mut admin(name)).split_whitespace().last().unwrap().to_owned();
+    let join = |invitation: &str, host: &str| {
+        home.relayd(&format!("tunnel join {invitation} --config {host}/tunnel.toml"))
+    };
+    let (first, second) = (invite("Home"), invite("laptop"));
+
+    fails(&mut join(&first[..first.len() - 3], "home"), 2, &["cut short"]);
+    assert!(succeeds(&mut join(&first, "home")).contains("home, at 10.77.0.1"));
+    fails(&mut join(&first, "thief"), 1, &["open invitation"]);
+    fails(&mut join(&second, "home"), 2, &["left unused"]);
+    // The usual ports may be taken, and this host has no namespace of its own.
+    let (file, port) = (home.path("home/tunnel.toml"), application().local_addr().unwrap().port() - 2);
+    fs::write(&file, fs::read_to_string(&file).unwrap().replace("27700", &port.to_string())).unwrap();
+    let _running = Tunnel::start(home.relayd("tunnel --config home/tunnel.toml").env("PATH", ""));
+
+    // A join that stops after the invitation is spent goes on where it stopped.
+    fails(join(&second, "laptop").args(["--exit", "office"]), 2, &["no other member is called"]);
+    succeeds(join(&second, "laptop").args(["--exit", "home"]));
+    let wg_quick = fs::read_to_string(home.path("laptop/relayd0.conf")).unwrap();
+    assert!(
+        wg_quick.contains("rule add to 127.0.0.1 ") && wg_quick.contains("AllowedIPs = 0.0.0.0/0"),
+        "{wg_quick}"
+    );
+    assert_eq!(fs::metadata(home.path("laptop/relayd0.conf")).unwrap().permissions().mode() & 0o777, 0o600);
+    eventually(|| (status(&home, "home/tunnel.toml")["peers"][0]["name"] == "laptop").then_some(()));
+    assert!(
+        fs::read_to_string(home.path("home/relayd0.peers")).unwrap().contains("AllowedIPs = 10.77.0.2/32")
+    );
+
+    fails(&mut admin("home"), 1, &["has joined already"]);
+    succeeds(&mut admin("home --revoke"));
+    eventually(|| {
+        status(&home, "home/tunnel.toml")["relays"][0]["problem"].as_str()?.contains("private").then_some(())
+    });
+    let listed = succeeds(&mut admin(""));
+    assert!(listed.contains("laptop  10.77.0.2  joined") && !listed.contains("home"), "{listed}");
 }

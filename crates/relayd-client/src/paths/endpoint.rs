@@ -9,8 +9,10 @@ use relayd_common::Moment;
 use relayd_common::limits::udp::MAX_ADVERTISED;
 use relayd_wire::allocation::Response;
 use relayd_wire::disco::{CHALLENGE_LEN, Handshake, Step};
-use relayd_wire::geneve::{Header, PROTOCOL_DISCO, PROTOCOL_WIREGUARD};
-use relayd_wire::key::{DiscoKey, NodeKey, SecretKey, SharedKey};
+use relayd_wire::geneve::{HEADER_LEN, Header, PROTOCOL_DISCO, PROTOCOL_WIREGUARD};
+use relayd_wire::key::{DiscoKey, SharedKey};
+
+use super::local::{Local, Output};
 
 /// How long an endpoint is kept that neither works nor is offered again.
 const ENDPOINT_KEPT: Duration = Duration::from_secs(60);
@@ -24,8 +26,8 @@ const PATH_TRUSTED: Duration = Duration::from_millis(2500);
 const EARLY_BIND: Duration = Duration::from_millis(500);
 /// The first and the longest pause between binds and probes on a path that does not work.
 const SEARCH: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];
-/// The payload that any UDP path is taken to carry: it fits IPv6's minimum MTU.
-pub(super) const SAFE_PAYLOAD: usize = 1200;
+/// The payload that any UDP path is taken to carry: it fills IPv6's minimum MTU.
+pub(super) const SAFE_PAYLOAD: usize = 1224;
 
 pub(super) struct Endpoint {
     server: DiscoKey,
@@ -47,6 +49,14 @@ pub(super) struct Endpoint {
     /// The largest probe above [`SAFE_PAYLOAD`] that was answered, and until when that is trusted.
     path_mtu: (usize, Moment),
     offered: Moment,
+    /// Of the probes since this host last moved.
+    pub round_trips: Option<RoundTrips>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct RoundTrips {
+    pub least: Duration,
+    pub latest: Duration,
 }
 
 impl Endpoint {
@@ -66,6 +76,7 @@ impl Endpoint {
             trusted_until: now,
             path_mtu: (0, now),
             offered: now,
+            round_trips: None,
         };
         endpoint.renew(response, now);
         endpoint
@@ -139,6 +150,11 @@ impl Endpoint {
         true
     }
 
+    /// This host's address has changed, so the relay's answers go astray until it binds again.
+    pub fn moved(&mut self, now: Moment) {
+        (self.trusted_until, self.bind_at, self.round_trips) = (self.trusted_until.min(now), now, None);
+    }
+
     /// The peer's ping arrived, so the path may work again: probe it soon.
     pub fn on_ping(&mut self, now: Moment) {
         if now >= self.trusted_until {
@@ -153,6 +169,9 @@ impl Endpoint {
             return;
         }
         if sent + PATH_TRUSTED > self.trusted_until {
+            let latest = now.since(sent);
+            let least = self.round_trips.map_or(latest, |before| before.least.min(latest));
+            self.round_trips = Some(RoundTrips { least, latest });
             self.trusted_until = sent + PATH_TRUSTED;
             self.probe_at = sent + PROBE;
         }
@@ -170,39 +189,12 @@ pub(crate) struct EndpointAddr {
 }
 
 impl EndpointAddr {
-    pub fn datagram(self, payload: &[u8]) -> Vec<u8> {
-        self.wrap(PROTOCOL_WIREGUARD, payload)
+    /// What goes in front of a payload.
+    pub fn header(self) -> [u8; HEADER_LEN] {
+        Header { control: false, protocol: PROTOCOL_WIREGUARD, vni: self.vni }.to_bytes()
     }
 
     pub fn probe(self, message: &[u8]) -> Vec<u8> {
-        self.wrap(PROTOCOL_DISCO, message)
+        [&Header { control: false, protocol: PROTOCOL_DISCO, vni: self.vni }.to_bytes()[..], message].concat()
     }
-
-    fn wrap(self, protocol: u16, body: &[u8]) -> Vec<u8> {
-        [&Header { control: false, protocol, vni: self.vni }.to_bytes()[..], body].concat()
-    }
-}
-
-// This client's own keys, its allocator, and the packets that it has yet to send.
-
-/// A control packet that is to be sent.
-#[derive(Debug)]
-pub(crate) enum Output {
-    Derp(NodeKey, Vec<u8>),
-    Udp(SocketAddr, Vec<u8>),
-}
-
-/// What every peer's logic needs of this client.
-pub(super) struct Local {
-    pub node: SecretKey,
-    pub disco: SecretKey,
-    /// Set while logged in to a server that gives endpoints.
-    pub allocator: Option<Allocator>,
-    pub output: Vec<Output>,
-}
-
-pub(super) struct Allocator {
-    pub server: NodeKey,
-    pub key: DiscoKey,
-    pub shared: SharedKey,
 }

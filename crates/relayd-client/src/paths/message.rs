@@ -22,8 +22,8 @@ pub(super) enum Message {
     Hello { disco: DiscoKey, wants_reply: bool },
     /// Over DERP: an endpoint that the author was given for the two, like disco's `CallMeMaybeVia`.
     Offer(Response),
-    /// Over an endpoint.
-    Ping { token: u64 },
+    /// Over an endpoint. `sent` counts the small payloads that the author has sent by UDP.
+    Ping { token: u64, sent: u64 },
     /// Over an endpoint. `size` is the length of the ping as it arrived.
     Pong { token: u64, size: u16 },
 }
@@ -48,7 +48,7 @@ impl Message {
                 [&[HELLO, u8::from(*wants_reply)][..], disco.as_bytes()].concat()
             }
             Self::Offer(response) => [&[OFFER][..], &response.to_bytes()].concat(),
-            Self::Ping { token } => [&[PING][..], &token.to_be_bytes()].concat(),
+            Self::Ping { token, sent } => [&[PING][..], &token.to_be_bytes(), &sent.to_be_bytes()].concat(),
             Self::Pong { token, size } => [&[PONG][..], &token.to_be_bytes(), &size.to_be_bytes()].concat(),
         };
         // A box opens in both directions, so the author is named inside it too.
@@ -74,7 +74,11 @@ impl Message {
                 wants_reply: flags & 1 != 0,
             }),
             [OFFER, rest @ ..] => Response::parse(rest).map(Self::Offer),
-            [PING, rest @ ..] => Some(Self::Ping { token: u64::from_be_bytes(*rest.first_chunk()?) }),
+            [PING, rest @ ..] => {
+                let (token, rest) = rest.split_first_chunk()?;
+                let sent = rest.first_chunk().copied().map_or(0, u64::from_be_bytes);
+                Some(Self::Ping { token: u64::from_be_bytes(*token), sent })
+            }
             [PONG, rest @ ..] => {
                 let (token, rest) = rest.split_first_chunk()?;
                 Some(Self::Pong {

@@ -4,12 +4,16 @@ use std::time::Duration;
 
 use relayd_common::limits::client::LARGEST_UDP_PAYLOAD;
 use relayd_common::{Bucket, Moment, Rate};
+use relayd_steering::{Reach, Way};
 use relayd_wire::allocation::{Request, Response, UNASKED};
 use relayd_wire::disco;
 use relayd_wire::key::{DiscoKey, NodeKey, SharedKey};
 
-use super::endpoint::{Endpoint, EndpointAddr, Local, Output, SAFE_PAYLOAD};
+use super::endpoint::{Endpoint, EndpointAddr, RoundTrips, SAFE_PAYLOAD};
+use super::local::{Local, Output, Relays, Transport};
+use super::meeting::Meeting;
 use super::message::Message;
+use super::traffic::Traffic;
 
 /// Hellos and offers from one peer that are acted on.
 const PEER_MESSAGES: Rate = Rate::new(10, 20);
@@ -24,7 +28,7 @@ const ASKS_UNTIL_LOGGED: u32 = 3;
 /// How long after the last payload above the safe size that size is still probed.
 const SIZE_PROBED: Duration = Duration::from_secs(30);
 
-/// Who told of an endpoint. In a mesh each side's server may give one, so each has a slot.
+/// Who asked for an endpoint. In a mesh or with several relays each side may get its own, so each has a slot.
 #[derive(Clone, Copy)]
 enum Source {
     Server,
@@ -39,6 +43,8 @@ pub(super) struct Peer {
     pub chosen: bool,
     /// When a payload last passed, either way.
     pub active: Moment,
+    pub meeting: Meeting,
+    pub traffic: Traffic,
     disco: Option<DiscoKey>,
     endpoints: [Option<Endpoint>; 2],
     /// An offer that waits until the caller sends to the peer.
@@ -61,6 +67,8 @@ impl Peer {
             shared,
             chosen: false,
             active: now,
+            meeting: Meeting::default(),
+            traffic: Traffic::new(now),
             disco: None,
             endpoints: [None, None],
             pending_offer: None,
@@ -82,6 +90,28 @@ impl Peer {
         self.endpoints.iter().flatten().any(|endpoint| endpoint.addr() == Some(addr))
     }
 
+    pub fn round_trips(&self) -> Option<RoundTrips> {
+        self.endpoints
+            .iter()
+            .flatten()
+            .filter_map(|endpoint| endpoint.round_trips)
+            .min_by_key(|times| times.least)
+    }
+
+    /// A payload of this size has come for the caller.
+    pub fn on_payload(&mut self, size: usize, by_udp: bool, local: &mut Local, now: Moment) {
+        self.active = now;
+        self.traffic.on_received(size, by_udp, now);
+        local.busy_until = local.busy_until.max(self.traffic.busy_until);
+    }
+
+    pub fn moved(&mut self, now: Moment) {
+        self.traffic.moved();
+        for endpoint in self.endpoints.iter_mut().flatten() {
+            endpoint.moved(now);
+        }
+    }
+
     /// The caller sends a payload of this size.
     pub fn route(&mut self, size: usize, local: &mut Local, now: Moment) -> Option<EndpointAddr> {
         self.active = now;
@@ -94,20 +124,42 @@ impl Peer {
             if let Some(offer) = self.pending_offer.take() {
                 self.adopt(&offer, Source::Peer, local, now);
             }
+            self.traffic.wake(now);
             self.poll(local, now);
         }
-        self.addr_for(size, now)
+        let addr =
+            self.addr_for(size, now).filter(|_| self.traffic.allows_udp(size) || !local.is_connected());
+        self.traffic.on_sent(size, addr.is_some(), now);
+        // UDP is then the only way that there may be.
+        if !local.is_connected() {
+            self.traffic.wake(now);
+        }
+        local.busy_until = local.busy_until.max(self.traffic.busy_until);
+        addr
     }
 
-    /// Sends the binds, pings and allocation requests that are due.
+    /// Sends the greetings, binds, pings and allocation requests that are due. A peer that is not busy gets none.
     pub fn poll(&mut self, local: &mut Local, now: Moment) {
+        if !self.traffic.is_busy(now) {
+            (self.logged_up, self.traffic.way) = (false, Way::Udp);
+            return;
+        }
+        local.busy_until = local.busy_until.max(self.traffic.busy_until);
+        let relies_on_answers = local.logins.len() > 1 || self.traffic.way != Way::Udp;
+        if self.chosen && relies_on_answers && self.meeting.greets(now) {
+            self.greet(true, self.meeting.relays(local, now), local);
+        }
+        if local.transport == Transport::Derp {
+            return;
+        }
         for slot in &mut self.endpoints {
             slot.take_if(|endpoint| endpoint.is_abandoned(now));
             let Some((addr, token)) = slot.as_mut().and_then(|endpoint| endpoint.poll(local, now)) else {
                 continue;
             };
             for size in std::iter::once(0).chain((now < self.mtu_probe.1).then_some(self.mtu_probe.0)) {
-                let ping = Message::Ping { token }.seal(&local.node.node_key(), &self.shared, size);
+                let ping = Message::Ping { token, sent: self.traffic.small_sent };
+                let ping = ping.seal(&local.node.node_key(), &self.shared, size);
                 local.output.push(Output::Udp(addr.address, addr.probe(&ping)));
             }
         }
@@ -126,6 +178,22 @@ impl Peer {
         }
     }
 
+    /// Without UDP there is nothing to compare. But a try goes on through a pause, as a policer causes.
+    pub fn steer(&mut self, local: &Local, now: Moment) {
+        let has_choice = self.addr_for(0, now).is_some() || self.traffic.way != Way::Udp;
+        let steers = local.transport == Transport::Steered && self.traffic.is_busy(now) && has_choice;
+        let Some(round_trips) = self.round_trips().filter(|_| steers) else {
+            self.traffic.way = Way::Udp;
+            return;
+        };
+        let answers = local.is_connected() && !self.meeting.is_unanswered(now);
+        let was_bridged = self.traffic.way == Way::Bridged;
+        self.traffic.steer(round_trips, if answers { Reach::Here(0) } else { Reach::Nowhere }, now);
+        if was_bridged != (self.traffic.way == Way::Bridged) {
+            tracing::debug!(peer = %self.key, way = ?self.traffic.way, "steered");
+        }
+    }
+
     pub fn reset_backoff(&mut self, local: &Local, now: Moment) {
         let yields = self.disco.is_some() && local.node.node_key() > self.key;
         self.ask_at = if yields { now + ASK_TIE_BREAK } else { now };
@@ -135,11 +203,13 @@ impl Peer {
 
     /// It sends a hello every time, because the peer may have restarted with another disco key.
     fn ask(&mut self, local: &mut Local, now: Moment) {
-        if local.allocator.is_none() {
+        let relays = self.meeting.relays(local, now);
+        let allocates = |&relay: &usize| local.login(relay).is_some_and(|login| login.allocator.is_some());
+        let Some(relay) = (0..local.logins.len()).filter(|&relay| relays.has(relay)).find(allocates) else {
             return;
-        }
+        };
         if self.disco.is_some() {
-            self.send_request(local);
+            self.send_request(relay, local);
             if self.unanswered == ASKS_UNTIL_LOGGED {
                 tracing::info!(
                     peer = %self.key,
@@ -148,40 +218,48 @@ impl Peer {
             }
             self.unanswered = self.unanswered.saturating_add(1);
         }
-        self.send_over_derp(&Message::Hello { disco: local.disco.disco_key(), wants_reply: true }, local);
+        self.greet(true, relays, local);
         self.ask_at = now + self.ask_pause;
         self.ask_pause = (self.ask_pause * 2).min(ASK[1]);
     }
 
-    fn send_request(&self, local: &mut Local) {
-        let Some((allocator, remote)) = local.allocator.as_ref().zip(self.disco) else { return };
+    fn send_request(&self, relay: usize, local: &mut Local) {
+        let Some((login, remote)) = local.login(relay).zip(self.disco) else { return };
+        let Some((_, shared)) = &login.allocator else { return };
         let own = local.disco.disco_key();
         let mut packet = Vec::new();
         let request = Request { clients: [own, remote], generation: self.generation };
-        disco::seal(&own, &allocator.shared, &request.to_bytes_naming(&self.key), &mut packet);
-        local.output.push(Output::Derp(allocator.server, packet));
+        disco::seal(&own, shared, &request.to_bytes_naming(&self.key), &mut packet);
+        local.output.push(Output::Derp(Relays::one(relay), login.server, packet));
     }
 
-    fn send_over_derp(&self, message: &Message, local: &mut Local) {
-        local.output.push(Output::Derp(self.key, message.seal(&local.node.node_key(), &self.shared, 0)));
+    fn greet(&self, wants_reply: bool, relays: Relays, local: &mut Local) {
+        self.send_over_derp(&Message::Hello { disco: local.disco.disco_key(), wants_reply }, relays, local);
+    }
+
+    fn send_over_derp(&self, message: &Message, relays: Relays, local: &mut Local) {
+        local.output.push(Output::Derp(
+            relays,
+            self.key,
+            message.seal(&local.node.node_key(), &self.shared, 0),
+        ));
     }
 
     /// A message that came over DERP.
-    pub fn on_message(&mut self, message: Message, local: &mut Local, now: Moment) {
+    pub fn on_message(&mut self, relay: usize, message: Message, local: &mut Local, now: Moment) {
+        self.meeting.on_heard(relay, local, now);
         if !self.message_rate.take(PEER_MESSAGES, now) {
             return;
         }
         match message {
             Message::Hello { disco, wants_reply } => {
                 if wants_reply {
-                    self.send_over_derp(
-                        &Message::Hello { disco: local.disco.disco_key(), wants_reply: false },
-                        local,
-                    );
+                    self.greet(false, Relays::one(relay), local);
                 }
                 if self.disco.replace(disco) != Some(disco) {
                     self.endpoints = [None, None];
                     self.pending_offer = None;
+                    self.traffic.wake(now);
                     self.reset_backoff(local, now);
                 }
             }
@@ -193,20 +271,21 @@ impl Peer {
     }
 
     /// An endpoint from this client's own server, which may be for another peer.
-    pub fn on_response(&mut self, response: &Response, local: &mut Local, now: Moment) {
+    pub fn on_response(&mut self, relay: usize, response: &Response, local: &mut Local, now: Moment) {
         if response.generation == self.generation {
             self.ask_at = self.ask_at.min(now + ASK_AGAIN);
             self.unanswered = 0;
-            self.send_over_derp(&Message::Offer(response.clone()), local);
+            self.send_over_derp(&Message::Offer(response.clone()), Relays::one(relay), local);
         } else if response.generation != UNASKED {
             return;
         }
         let knows = |peer: &Self| peer.endpoints.iter().flatten().any(|endpoint| endpoint.is(response));
         let was_known = knows(self);
-        self.adopt(response, Source::Server, local, now);
+        let is_own = response.generation != UNASKED || self.meeting.relay().is_none_or(|own| own == relay);
+        self.adopt(response, if is_own { Source::Server } else { Source::Peer }, local, now);
         // Only a request proves to the relay whose this side is. Until then the peer pays for what this client sends.
         if response.generation == UNASKED && !was_known && knows(self) {
-            self.send_request(local);
+            self.send_request(relay, local);
         }
         self.poll(local, now);
     }
@@ -248,7 +327,8 @@ impl Peer {
             return;
         };
         match *message {
-            Message::Ping { token } => {
+            Message::Ping { token, sent } => {
+                self.traffic.on_report(sent);
                 endpoint.on_ping(now);
                 let pong = Message::Pong { token, size: u16::try_from(size).unwrap_or_default() };
                 let pong = pong.seal(&local.node.node_key(), &self.shared, 0);

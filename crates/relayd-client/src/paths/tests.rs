@@ -87,7 +87,7 @@ fn udp_is_found_after_a_block_that_outlasts_every_lifetime() {
 #[test]
 fn a_new_address_is_bound_without_derp() {
     let mut world = on_udp([0, 0]);
-    world.hosts.iter_mut().for_each(|host| host.paths.logged_out());
+    world.hosts.iter_mut().for_each(|host| host.paths.logged_out(0));
     world.hosts[0].address.set_port(2);
     world.run(SECOND * 5 / 2, BOTH);
     assert_udp_works(&mut world);
@@ -101,9 +101,36 @@ fn udp_returns_after_the_relay_or_the_peer_restarts() {
     world.run(4 * SECOND, BOTH);
     assert_udp_works(&mut world);
 
-    world.hosts[1].paths = Paths::new(world.hosts[1].secret.clone(), true);
+    world.hosts[1].paths = Paths::new(world.hosts[1].secret.clone(), Transport::Steered, 1);
     world.log_in(1);
     world.run(5 * SECOND, &[0]);
+    assert_udp_works(&mut world);
+}
+
+#[test]
+fn keepalives_cost_no_probes_and_traffic_brings_udp_back() {
+    let mut world = on_udp([0, 0]);
+    world.run(30 * SECOND, &[]);
+    world.packets = 0;
+    for _ in 0..20 {
+        // As many as a keepalive each way and a handshake.
+        for side in [0, 1, 0, 1, 0] {
+            assert_eq!(world.pass(side, b"keepalive"), Some(Derp));
+        }
+        world.run(25 * SECOND, &[]);
+    }
+    assert_eq!(world.packets, 100);
+    world.run(SECOND, BOTH);
+    assert_udp_works(&mut world);
+}
+
+#[test]
+fn a_host_that_knows_of_its_move_loses_nothing_to_the_old_path() {
+    let mut world = on_udp([0, 0]);
+    world.hosts[0].address.set_port(2);
+    world.hosts[0].paths.moved(world.now);
+    assert_eq!(world.pass(0, b"moved"), Some(Derp));
+    world.run(SECOND / 10, BOTH);
     assert_udp_works(&mut world);
 }
 
@@ -132,11 +159,11 @@ fn a_large_payload_takes_udp_only_while_probes_of_its_size_do() {
 #[test]
 fn a_client_without_udp_hides_the_notes_and_keeps_nothing() {
     let mut world = World::new([0, 0]);
-    world.hosts[1].paths = Paths::new(world.hosts[1].secret.clone(), false);
+    world.hosts[1].paths = Paths::new(world.hosts[1].secret.clone(), Transport::Derp, 1);
     world.log_in(1);
     world.run(10 * SECOND, BOTH);
     assert!(world.hosts.iter().all(|host| host.received == vec![(Derp, b"talk".to_vec()); 200]));
-    assert!(world.hosts[1].paths.is_idle());
+    assert!(world.hosts[1].paths.peers.is_empty());
 }
 
 #[test]
@@ -144,13 +171,13 @@ fn a_plain_peer_gets_few_notes_and_may_echo_them() {
     let mut world = World::new([0, 0]);
     let (plain, paths, mut notes) = (world.key(1), &mut world.hosts[0].paths, 0);
     for now in (0..300).map(|seconds| Moment::START + seconds * SECOND) {
-        assert_eq!(paths.route(plain, 1, now), None);
+        assert_eq!([(); 2].map(|()| paths.route(plain, 1, now).udp), [None; 2]);
         paths.tick(now);
         for output in paths.take_output() {
-            let Output::Derp(_, mut note) = output else { panic!("{output:?}") };
-            assert!(disco::looks_like_disco(&note) && !paths.on_derp(plain, &note, now));
+            let Output::Derp(_, _, mut note) = output else { panic!("{output:?}") };
+            assert!(disco::looks_like_disco(&note) && !paths.on_derp(0, plain, &note, now));
             note[disco::MAGIC.len()..][..32].copy_from_slice(plain.as_bytes());
-            assert!(!paths.on_derp(plain, &note, now) && paths.take_output().is_empty());
+            assert!(!paths.on_derp(0, plain, &note, now) && paths.take_output().is_empty());
             notes += 1;
         }
     }
@@ -164,13 +191,13 @@ fn strangers_give_way_to_chosen_peers_and_the_idle_are_forgotten() {
     for stranger in (0..PEERS + 5).map(|_| SecretKey::generate()) {
         let hello = Message::Hello { disco: stranger.disco_key(), wants_reply: false };
         let packet = hello.seal(&stranger.node_key(), &stranger.shared_with(own.as_bytes()), 0);
-        assert!(!paths.on_derp(stranger.node_key(), &packet, now));
+        assert!(!paths.on_derp(0, stranger.node_key(), &packet, now));
     }
     let friend = SecretKey::generate().node_key();
     paths.route(friend, 1, now);
     assert_eq!((paths.peers.len(), paths.peers.values().filter(|peer| peer.chosen).count()), (PEERS, 2));
     paths.tick(now + PEER_IDLE);
-    assert!(paths.is_idle() && paths.senders.is_empty());
+    assert!(paths.peers.is_empty() && paths.senders.is_empty());
 }
 
 #[test]
@@ -183,7 +210,7 @@ fn a_pong_proves_nothing_beyond_the_time_of_its_ping() {
     let Some(Output::Udp(_, pong)) = b.paths.take_output().into_iter().next() else { panic!("no pong") };
     for (seconds, path) in [(0, Udp), (2, Udp), (3, Derp)] {
         a.paths.on_udp(relay, &pong, now + seconds * SECOND);
-        assert_eq!(a.paths.path(&b.secret.node_key(), now + seconds * SECOND), path);
+        assert_eq!(a.paths.status(&b.secret.node_key(), now + seconds * SECOND).path, path);
     }
 }
 
@@ -207,11 +234,11 @@ proptest! {
     #[test]
     fn no_note_of_a_peer_causes_a_panic(kind in 0..6u8, body in prop::collection::vec(any::<u8>(), 0..200)) {
         let (own, peer) = (SecretKey::generate(), SecretKey::generate());
-        let (mut paths, mut packet) = (Paths::new(own.clone(), true), Vec::new());
+        let (mut paths, mut packet) = (Paths::new(own.clone(), Transport::Steered, 1), Vec::new());
         paths.route(peer.node_key(), 1, Moment::START);
         let message = [&b"relayd-client"[..], peer.node_key().as_bytes(), &[kind, 9, 0], &body].concat();
         disco::seal(&peer.disco_key(), &peer.shared_with(own.node_key().as_bytes()), &message, &mut packet);
-        prop_assert!(!paths.on_derp(peer.node_key(), &packet, Moment::START));
+        prop_assert!(!paths.on_derp(0, peer.node_key(), &packet, Moment::START));
         prop_assert_eq!(paths.on_udp(([192, 0, 2, 1], 1).into(), &body, Moment::START), None);
     }
 
@@ -226,7 +253,7 @@ proptest! {
                 0 => world.hosts[side].largest[0] = 0,
                 1 => world.hosts[side].largest[1] = 0,
                 2 => world.hosts[side].address.set_port(number),
-                3 => world.hosts[side].paths = Paths::new(world.hosts[side].secret.clone(), true),
+                3 => world.hosts[side].paths = Paths::new(world.hosts[side].secret.clone(), Transport::Steered, 1),
                 _ => world.servers[side] = Server::new(side as u16 + 1),
             }
             (0..2).filter(|_| fault > 2).for_each(|side| world.log_in(side));

@@ -12,7 +12,7 @@ use relayd_wire::allocation::{Request, Response, UNASKED};
 use relayd_wire::disco;
 use relayd_wire::key::{NodeKey, SecretKey};
 
-use super::{Output, Paths};
+use super::{Output, Paths, Route, Transport};
 use crate::Path;
 use crate::shared::TICK;
 
@@ -58,6 +58,8 @@ pub struct World {
     pub hosts: [Host; 2],
     pub servers: [Server; 2],
     flights: VecDeque<(Moment, Flight)>,
+    /// All that the hosts have sent.
+    pub packets: usize,
 }
 
 impl World {
@@ -65,7 +67,7 @@ impl World {
         let hosts = [0, 1].map(|side: usize| {
             let secret = SecretKey::from_bytes([side as u8 + 1; 32]);
             Host {
-                paths: Paths::new(secret.clone(), true),
+                paths: Paths::new(secret.clone(), Transport::Steered, 1),
                 secret,
                 home: homes[side],
                 address: ([198, 51, 100, side as u8], 1).into(),
@@ -75,7 +77,8 @@ impl World {
             }
         });
         let (servers, flights) = ([1, 2].map(Server::new), VecDeque::new());
-        let mut world = Self { now: Moment::START, delay: Duration::ZERO, hosts, servers, flights };
+        let mut world =
+            Self { now: Moment::START, delay: Duration::ZERO, hosts, servers, flights, packets: 0 };
         for side in 0..2 {
             world.log_in(side);
         }
@@ -88,18 +91,20 @@ impl World {
 
     pub fn log_in(&mut self, side: usize) {
         let key = &self.servers[self.hosts[side].home].key;
-        self.hosts[side].paths.logged_in(key.node_key(), Some(key.disco_key()), self.now);
+        self.hosts[side].paths.logged_in(0, key.node_key(), Some(key.disco_key()), self.now);
     }
 
     pub fn paths(&self) -> [Path; 2] {
-        [0, 1].map(|side| self.hosts[side].paths.path(&self.key(1 - side), self.now))
+        [0, 1].map(|side| self.hosts[side].paths.status(&self.key(1 - side), self.now).path)
     }
 
     pub fn send(&mut self, side: usize, payload: &[u8]) {
         let to = self.key(1 - side);
         let output = match self.hosts[side].paths.route(to, payload.len(), self.now) {
-            Some(addr) => Output::Udp(addr.address, addr.datagram(payload)),
-            None => Output::Derp(to, payload.to_vec()),
+            Route { udp: Some(addr), .. } => {
+                Output::Udp(addr.address, [&addr.header()[..], payload].concat())
+            }
+            Route { relays, .. } => Output::Derp(relays, to, payload.to_vec()),
         };
         self.emit(side, output);
     }
@@ -142,7 +147,7 @@ impl World {
             let Some((_, flight)) = self.flights.pop_front_if(|(due, _)| *due <= now) else { return };
             match flight {
                 Flight::Derp { from, to, packet } => {
-                    if self.hosts[to].paths.on_derp(from, &packet, now) {
+                    if self.hosts[to].paths.on_derp(0, from, &packet, now) {
                         self.hosts[to].received.push((Path::Derp, packet));
                     }
                 }
@@ -156,12 +161,13 @@ impl World {
     }
 
     fn emit(&mut self, side: usize, output: Output) {
+        self.packets += 1;
         let host = &self.hosts[side];
         match output {
-            Output::Derp(to, packet) if to == self.key(1 - side) => {
+            Output::Derp(_, to, packet) if to == self.key(1 - side) => {
                 self.fly(Flight::Derp { from: self.key(side), to: 1 - side, packet });
             }
-            Output::Derp(_, packet) if host.may_allocate => self.allocate(side, &packet),
+            Output::Derp(_, _, packet) if host.may_allocate => self.allocate(side, &packet),
             Output::Udp(to, datagram) if datagram.len() <= host.largest[0] => {
                 self.fly(Flight::Udp { from: host.address, to, datagram });
             }

@@ -5,6 +5,7 @@ mod close;
 mod derp;
 mod polling;
 mod proxy;
-mod quic;
+mod relays;
 mod rig;
+mod streams;
 mod udp;

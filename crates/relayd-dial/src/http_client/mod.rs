@@ -7,5 +7,5 @@ mod proxies;
 
 pub use client::{HttpClient, Options, Via, trust_for};
 pub use error::HttpError;
-pub use proxies::{Proxies, https_proxy_for};
+pub use proxies::Proxies;
 pub use reqwest::{Method, RequestBuilder, StatusCode, Url, header};

@@ -3,8 +3,9 @@
 
 use std::net::IpAddr;
 
-use ipnet::IpNet;
 use reqwest::Url;
+
+use crate::proxy_variables::{in_either_case, is_exempt};
 
 /// It has no `Debug`, because a proxy's URL may hold a password.
 #[derive(Clone, Default)]
@@ -44,21 +45,6 @@ impl Proxies {
     }
 }
 
-/// `HTTPS_PROXY` as it is written, unless `NO_PROXY` names the server.
-pub fn https_proxy_for(host: &str, port: u16) -> Option<String> {
-    let read = |name| in_either_case(name, |name| std::env::var(name).ok());
-    let no_proxy = read("NO_PROXY").unwrap_or_default().to_lowercase();
-    read("HTTPS_PROXY").filter(|_| !is_exempt(&no_proxy, &host.to_lowercase(), port))
-}
-
-fn in_either_case(name: &str, lookup: impl Fn(&str) -> Option<String>) -> Option<String> {
-    [name, &name.to_lowercase()].into_iter().filter_map(lookup).find(|value| !value.is_empty())
-}
-
-fn is_exempt(no_proxy: &str, host: &str, port: u16) -> bool {
-    no_proxy.split(',').any(|entry| exempts(entry.trim(), host, port))
-}
-
 /// An IPv6 address comes without its brackets.
 pub(super) fn host_and_port(url: &Url) -> Option<(&str, u16)> {
     Some((url.host_str()?.trim_matches(['[', ']']), url.port_or_known_default()?))
@@ -67,29 +53,6 @@ pub(super) fn host_and_port(url: &Url) -> Option<(&str, u16)> {
 fn parse_proxy(text: &str) -> Option<Url> {
     let url = if text.contains("://") { Url::parse(text) } else { Url::parse(&format!("http://{text}")) };
     url.ok().filter(|url| matches!(url.scheme(), "http" | "https"))
-}
-
-/// Whether one entry of `NO_PROXY` matches.
-fn exempts(entry: &str, host: &str, port: u16) -> bool {
-    if entry == "*" {
-        return true;
-    }
-    let ip = host.parse::<IpAddr>().ok();
-    if let Ok(network) = entry.parse().or_else(|_| entry.parse::<IpAddr>().map(IpNet::from)) {
-        return ip.is_some_and(|ip| network.contains(&ip));
-    }
-    let name = match entry.rsplit_once(':') {
-        Some((name, listed)) if listed.parse() == Ok(port) => name,
-        Some(_) => return false,
-        None => entry,
-    };
-    if ip.is_some() {
-        return name.trim_matches(['[', ']']).parse().ok() == ip;
-    }
-    match name.strip_prefix("*.").or_else(|| name.strip_prefix('.')) {
-        Some(parent) => host.ends_with(&format!(".{parent}")),
-        None => !name.is_empty() && (host == name || host.ends_with(&format!(".{name}"))),
-    }
 }
 
 #[cfg(test)]

@@ -15,6 +15,7 @@ pub(crate) struct AdmissionOptions {
     pub tailscaled_sockets: Vec<Tenanted<PathBuf>>,
     pub verify_urls: Vec<Tenanted<String>>,
     pub hook: Option<Hook>,
+    pub invitations: bool,
     pub admit_anyone: bool,
     /// Never set without a verify URL.
     pub fail_open: bool,
@@ -25,7 +26,7 @@ impl AdmissionOptions {
     pub(super) fn parse(settings: &Settings) -> Result<Self, Error> {
         let paths = settings.keys_files.iter().chain(&settings.tailscaled_sockets).map(|path| &path.tenant);
         let tenants: Vec<_> = paths.chain(settings.verify_urls.iter().map(|url| &url.tenant)).collect();
-        let has_source = !tenants.is_empty() || settings.hook.is_some();
+        let has_source = !tenants.is_empty() || settings.hook.is_some() || settings.invitations;
         if tenants.len() > SOURCES {
             return Err(invalid(format!("too many sources of admission: configure at most {SOURCES}")));
         }
@@ -40,7 +41,7 @@ impl AdmissionOptions {
             return Err(invalid(format!(
                 "others can reach this relay ({how}), and nothing says who may use it. Add one line: control-url = \"URL\" \
                  for a tailnet's nodes, allow-keys-file = \"FILE\" for a list of keys, verify-url = \"URL\" to ask Headscale, \
-                 or admit-anyone = true (--admit-anyone) for a relay that is open to all"
+                 invitations = true for tunnels, or admit-anyone = true (--admit-anyone) for a relay that is open to all"
             )));
         }
         Ok(Self {
@@ -48,6 +49,7 @@ impl AdmissionOptions {
             tailscaled_sockets: settings.tailscaled_sockets.clone(),
             verify_urls: settings.verify_urls.clone(),
             hook: settings.hook.clone(),
+            invitations: settings.invitations,
             admit_anyone: settings.admit_anyone,
             fail_open: settings.fail_open && !settings.verify_urls.is_empty(),
             require_all: settings.require_all_checks,

@@ -90,6 +90,7 @@ settings! {
     hook: Option<Hook> = live_unnoticed,
     fail_open: bool = live("fail_open"),
     require_all_checks: bool = live("require_all_checks"),
+    invitations: bool = restart("invitations"),
     admit_anyone: bool = live("admit_anyone"),
     allocate_for_anyone: bool = live("allocate_for_anyone"),
     inherited: Vec<Arc<TcpListener>> = only_at_start,

@@ -1,4 +1,4 @@
-//! Gives peer-relay endpoints to users of the client library, who ask over DERP at the server's own key.
+//! Gives peer-relay endpoints to users of the client library, who ask over DERP at the server's own key. Invited hosts ask there too.
 
 use std::convert::Infallible;
 use std::hash::{BuildHasher, RandomState};
@@ -15,9 +15,11 @@ use relayd_wire::allocation::{Request, Response, UNASKED};
 use relayd_wire::derp::{kind, put_frame, split_key};
 use relayd_wire::disco::{self, DISCO_PACKET_BYTES};
 use relayd_wire::key::{SecretKey, SharedKey};
+use relayd_wire::members;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
+use super::admission::Admission;
 use super::directory::Directory;
 use crate::base::core::Core;
 use crate::dataplane::derp::Derp;
@@ -34,14 +36,24 @@ pub(super) const DENIALS_OPENED: Rate = Rate::new(50, 200);
 const HOME_WRITE: Duration = Duration::from_secs(10);
 
 /// Answers requests that are sent to `server`, until the relay stops.
-pub(crate) async fn serve(allocator: Arc<Allocator>, derp: Arc<Derp>, server: NodeKey) {
-    let Some(secret) = &allocator.secret else { return };
-    let mut handler = RequestHandler::new(&allocator, secret);
+pub(crate) async fn serve(
+    allocator: Arc<Allocator>,
+    admission: Arc<Admission>,
+    derp: Arc<Derp>,
+    server: SecretKey,
+) {
+    if allocator.secret.is_none() && !admission.has_invitations() {
+        return;
+    }
+    let mut handler = RequestHandler::new(&allocator);
     let flags = ConnectionFlags { internal: true, ..ConnectionFlags::default() };
     while !derp.core.stopping.is_cancelled() {
-        let problem = match derp.attach(server, None, flags).await {
+        let problem = match derp.attach(server.node_key(), None, flags).await {
             Ok(stream) => {
-                let answer = |from, packet: &[u8]| handler.answer(from, packet);
+                let answer = |from, packet: &[u8]| match packet.starts_with(members::MAGIC) {
+                    true => handler.answer_member(&admission, &server, from, packet),
+                    false => handler.answer(from, packet),
+                };
                 let Err(problem) =
                     answer_packets(stream, Vec::new(), Vec::new(), Duration::MAX, answer).await;
                 problem
@@ -122,7 +134,6 @@ fn denial(why: Refusal, fix: &str) -> Denial {
 
 pub(super) struct RequestHandler<'a> {
     allocator: &'a Allocator,
-    secret: &'a SecretKey,
     /// Keys that may not allocate have a bucket of their own, so they cannot crowd out those that may.
     denials_opened: Bucket,
     requests: Bucket,
@@ -131,10 +142,9 @@ pub(super) struct RequestHandler<'a> {
 }
 
 impl<'a> RequestHandler<'a> {
-    pub fn new(allocator: &'a Allocator, secret: &'a SecretKey) -> Self {
+    pub fn new(allocator: &'a Allocator) -> Self {
         Self {
             allocator,
-            secret,
             denials_opened: Bucket::default(),
             requests: Bucket::default(),
             requests_by_key: vec![Bucket::default(); KEY_BUCKETS],
@@ -160,6 +170,22 @@ impl<'a> RequestHandler<'a> {
         })
     }
 
+    fn answer_member(
+        &mut self,
+        admission: &Arc<Admission>,
+        server: &SecretKey,
+        from: NodeKey,
+        packet: &[u8],
+    ) -> Vec<(NodeKey, Vec<u8>)> {
+        let own = self.hasher.hash_one(from) as usize % KEY_BUCKETS;
+        let answers = match self.requests_by_key[own].take(REQUESTS_PER_KEY, self.allocator.core.clock.now())
+        {
+            true => admission.answer_member(server, from, packet).ok_or(Refusal::NotARequest),
+            false => Err(Refusal::RateLimited),
+        };
+        answers.inspect_err(|&why| self.allocator.refusals.add(why, 1)).unwrap_or_default()
+    }
+
     fn decide(&mut self, account: &Arc<Account>, packet: &[u8]) -> Result<Vec<(NodeKey, Vec<u8>)>, Denial> {
         let allocator = self.allocator;
         let from = account.key;
@@ -176,7 +202,8 @@ impl<'a> RequestHandler<'a> {
             }
             _ => {}
         }
-        let request = AllocationRequest::open(self.secret, packet).ok_or((Refusal::NotARequest, None))?;
+        let request = allocator.secret.as_ref().and_then(|secret| AllocationRequest::open(secret, packet));
+        let request = request.ok_or((Refusal::NotARequest, None))?;
         // The request proves whose a side is, also from a key that may make no endpoint itself.
         let existing = allocator.core.table.endpoints.of_pair(request.message.clients);
         if let Some(made) = existing.filter(|_| request.other_side().is_some() && account.pass().is_some()) {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use relayd_common::Moment;
-use relayd_peer::steering::Why;
 use relayd_sessions::{Account, Endpoint, Table, Way};
+use relayd_steering::Why;
 
 use crate::dataplane::peer_relay::PeerRelay;
 use crate::{Link, NodeKey};

@@ -65,7 +65,12 @@ impl FrontDoor {
     fn spawn_tasks(&self) {
         let Services { identity, derp, control: Control { admission, allocator, .. }, udp, .. } =
             &*self.services;
-        tokio::spawn(vital(allocator::serve(allocator.clone(), derp.clone(), identity.key.node_key())));
+        tokio::spawn(vital(allocator::serve(
+            allocator.clone(),
+            admission.clone(),
+            derp.clone(),
+            identity.key.clone(),
+        )));
         tokio::spawn(vital(identity.clone().maintain(self.services.addresses)));
         tokio::spawn(vital(derp.clone().announce_quotas()));
         tokio::spawn(vital(admission.clone().keep_checking()));

@@ -28,7 +28,7 @@ impl Plan {
     pub fn new(settings: &Settings) -> Result<Self, Error> {
         let config = Config::parse(settings)?;
         check_ports(&config)?;
-        let sources = Sources::load(&config.admission, config.has_tailnets())?;
+        let sources = Sources::load(&config.admission, &config.state, config.has_tailnets())?;
         // Last, because these two make the files that are missing.
         let identity = Identity::load(&config.identity, &config.state)?;
         #[cfg(feature = "tailnet")]

@@ -125,6 +125,27 @@ fn the_half_bridge_returns_one_pong_for_each_ping() {
 }
 
 #[test]
+fn a_pong_that_may_answer_a_ping_over_derp_never_returns_by_udp() {
+    let relay = vouching().start().unwrap();
+    let [mut a, mut b] = pair(&relay, 2);
+    a.udp.bind(&relay);
+    let (ping, pong) = (a.disco(PING_LEN), b.disco(PONG_LEN));
+    for order in [[true, false], [false, true]] {
+        for by_udp in order {
+            if by_udp {
+                a.send(&ping);
+            } else {
+                a.asker.client.send(b.asker.client.key, &ping);
+            }
+            assert_eq!(b.asker.client.receive().1, ping);
+        }
+        for _ in order {
+            b.asker.client.pass(&mut a.asker.client, &pong);
+        }
+    }
+}
+
+#[test]
 fn it_reaches_a_receiver_at_another_server_of_the_mesh() {
     let far = member("a").start().unwrap();
     let near = always().mesh_key("a".repeat(64)).mesh_with(entry(&far)).start().unwrap();

@@ -56,7 +56,7 @@ pub fn run(arguments: Vec<OsString>, inherited: Vec<TcpListener>) -> Result<(), 
     }
     let verbose = variable("DERP_DEBUG_LOGS").and_then(|value| flags::boolean(value.to_str()?));
     let level = if verbose == Some(true) { LogLevel::Debug } else { LogLevel::Info };
-    logging::init(level, LogFormat::Text);
+    logging::init(level, LogFormat::Text, crate::process::drop_loading_capabilities);
     if let Some(position) = flags.stray {
         // Not quoted, since it may be a secret.
         tracing::warn!(

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use relayd::{DerpMap, DerpMapFormat};
 
-use super::plan::{ADMISSION, TAILSCALE, first};
+use super::plan::{ADMISSION, TAILSCALE, first, is_true};
 use crate::commands::derp_map::caveats;
 use crate::config::Layer;
 use crate::options::{Options, TlsMode};
@@ -40,9 +40,10 @@ pub fn describe(
         .transpose()?;
     let control = first(written, "control-url");
     let has_keys = written.contains_key("allow-keys-file");
-    // A file of keys alone is for tunnels, which need no control server.
-    let is_for_tailnets =
-        !has_keys || ADMISSION.iter().any(|&name| name != "allow-keys-file" && written.contains_key(name));
+    let invites = first(written, "invitations").is_some_and(|value| is_true(&value));
+    // A file of keys or invitations alone are for tunnels, which need no control server.
+    let is_for_tailnets = !(has_keys || invites)
+        || ADMISSION.iter().any(|&name| name != "allow-keys-file" && written.contains_key(name));
     steps.extend(control_steps(control.as_deref(), map.as_ref().filter(|_| is_for_tailnets)));
     steps.extend(map.as_ref().filter(|_| has_keys).and_then(|map| tunnel_step(written, map, options)));
     steps.extend(wireguard_steps(written));
@@ -52,6 +53,12 @@ pub fn describe(
             "Open the login link that `relayd status` shows, and give the new machine the tag tag:relay."
                 .into(),
         );
+    }
+    if invites && has_map {
+        steps.push(format!(
+            "Invite each host, and run there what this prints: relayd invite NAME --config {}",
+            config.display()
+        ));
     }
     steps.push(format!("Check it: relayd doctor --config {}", config.display()));
 
@@ -64,8 +71,8 @@ pub fn describe(
     if control.is_some() && !has_map && first(written, "peer-relay").is_some_and(|value| value == "off") {
         text += "Note: DERP and the peer relay are off. For the tailnet, take listen, stun and peer-relay out of the config.\n";
     }
-    if has_keys && !has_map {
-        text += "Note: the file of keys does nothing while DERP is off. For tunnels, take listen and peer-relay out of the config.\n";
+    if (has_keys || invites) && !has_map {
+        text += "Note: a file of keys or an invitation does nothing while DERP is off. For tunnels, take listen and peer-relay out of the config.\n";
     }
     text.extend(steps.iter().zip(1..).map(|(step, number)| format!("\n{number}. {}\n", step.trim_end())));
     Ok(text)

@@ -25,6 +25,10 @@ pub fn first(layer: &Layer, name: &str) -> Option<String> {
     Some(layer.get(name)?.first()?.to_string_lossy().into_owned())
 }
 
+pub fn is_true(value: &str) -> bool {
+    ["true", "yes", "on", "1"].contains(&&*value.to_lowercase())
+}
+
 /// The options so far, over those that the file has.
 struct Draft<'a> {
     options: Layer,
@@ -34,6 +38,10 @@ struct Draft<'a> {
 impl Draft<'_> {
     fn get(&self, name: &str) -> Option<String> {
         first(&self.options, name).or_else(|| first(&self.existing.options, name))
+    }
+
+    fn is_on(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|value| is_true(&value))
     }
 
     fn has_any(&self, names: &[&str]) -> bool {
@@ -66,10 +74,11 @@ impl Plan {
             choose_address(&mut draft, terminal)?;
         }
         let has_tables = existing.tables.iter().any(|(name, _)| name == "tailnet");
-        let is_open = draft
-            .get("admit-anyone")
-            .is_some_and(|value| ["true", "yes", "on", "1"].contains(&&*value.to_lowercase()));
-        if !has_tables && !is_open && !draft.has_any(&ADMISSION) {
+        if !has_tables
+            && !draft.is_on("admit-anyone")
+            && !draft.is_on("invitations")
+            && !draft.has_any(&ADMISSION)
+        {
             choose_service(&mut draft, terminal, key.is_some())?;
         }
         draft.set_default("state-dir", state);
@@ -131,10 +140,14 @@ fn choose_address(draft: &mut Draft<'_>, terminal: Option<Terminal>) -> Result<(
 fn choose_service(draft: &mut Draft<'_>, terminal: Option<Terminal>, has_key: bool) -> Result<(), String> {
     if let Some(terminal) = terminal.filter(|_| !draft.has_any(&WIREGUARD)) {
         loop {
-            let question = "Relay for tailscale, headscale, a WireGuard hub, or a WireGuard forward";
+            let question = "Relay for tailscale, headscale, tunnels, a WireGuard hub, or a WireGuard forward";
             match terminal.ask(question, "tailscale")?.to_lowercase().as_str() {
                 "tailscale" => {}
                 "headscale" => draft.set_default("control-url", terminal.ask("Headscale's URL", "")?),
+                "tunnels" | "tunnel" => {
+                    draft.set_default("invitations", "true");
+                    return Ok(());
+                }
                 "hub" => {
                     draft.set_default("wireguard-hub", ":51820");
                     let members = terminal.ask("Its members, as NAME=PUBLIC_KEY with spaces between", "")?;

@@ -157,6 +157,10 @@ impl Opinion {
             (_, Kind::KeysFile) => {
                 "this relay is private, and this node's key is not on its list. Ask its operator to add the key."
             }
+            (_, Kind::Invitation) => {
+                "this relay is private, and this key is neither a member's nor that of an open invitation. \
+                 `relayd invite NAME` on the relay makes one."
+            }
             (Outcome::Denied, Kind::VerifyUrl) => {
                 "this relay is private, and its admission server does not allow this node."
             }
@@ -224,6 +228,9 @@ fn look_up(
 ) -> Option<Opinion> {
     match &source.method {
         Method::KeysFile(file) => Some(Opinion::of_entry(source, file.entry(&applicant.key))),
+        Method::Members(members) => {
+            Some(Opinion::of_entry(source, members.entry(&applicant.key, admission.core.now())))
+        }
         Method::Tailnets => {
             let listed = admission.directory.tenant_of(&applicant.key).map(Some);
             (listed.is_some() || !has_grace).then(|| Opinion::of_entry(source, listed))
@@ -241,6 +248,9 @@ async fn ask(
 ) -> Opinion {
     match source.method.clone() {
         Method::KeysFile(file) => Opinion::of_entry(source, file.entry(&applicant.key)),
+        Method::Members(members) => {
+            Opinion::of_entry(source, members.entry(&applicant.key, admission.core.now()))
+        }
         Method::Tailnets => {
             Opinion::of_entry(source, admission.directory.await_tenant_of(applicant.key).await.map(Some))
         }
@@ -308,7 +318,6 @@ impl Admission {
         }
     }
 
-    #[cfg(feature = "tailnet")]
     pub fn recheck_soon(self: &Arc<Self>, account: Arc<Account>) {
         tokio::spawn(recheck(self.clone(), account));
     }

@@ -66,6 +66,7 @@ impl Admission {
         self.sources().list.iter().find_map(|source| match &source.method {
             Method::Tailnets => self.directory.machine_of(key),
             Method::KeysFile(file) => file.machine(key),
+            Method::Members(members) => members.name_of(key).map(|name| Machine::new(&name, None, &[])),
             Method::Verifier(verifier) => verifier.machine(key),
             Method::Hook(_) => None,
         })

@@ -7,16 +7,18 @@ use std::sync::Arc;
 use relayd_common::reasons;
 
 use super::keys_file::KeysFile;
+use super::members::Members;
 use super::verifier::{Service, Tailscaled, Verifier, VerifyUrl};
 use crate::Error;
 use crate::api::{Hook, invalid};
-use crate::config::{AdmissionOptions, Tenanted};
+use crate::config::{AdmissionOptions, StateOptions, Tenanted};
 
 #[derive(Clone)]
 pub(super) enum Method {
     /// All of them, which count as one source.
     Tailnets,
     KeysFile(Arc<KeysFile>),
+    Members(Arc<Members>),
     Verifier(Arc<Verifier>),
     Hook(Hook),
 }
@@ -47,6 +49,7 @@ impl fmt::Display for Source {
         match &self.method {
             Method::Tailnets => f.write_str("a tailnet's policy"),
             Method::KeysFile(file) => file.fmt(f),
+            Method::Members(_) => f.write_str("an invitation"),
             Method::Verifier(verifier) => verifier.service.fmt(f),
             Method::Hook(_) => f.write_str("the admission hook"),
         }
@@ -63,12 +66,20 @@ pub(crate) struct Sources {
 
 impl Sources {
     /// Reads the files and checks the URLs. Needs no network.
-    pub fn load(options: &AdmissionOptions, has_tailnets: bool) -> Result<Self, Error> {
+    pub fn load(options: &AdmissionOptions, state: &StateOptions, has_tailnets: bool) -> Result<Self, Error> {
         let mut list =
             Vec::from_iter(has_tailnets.then(|| Source::new(Kind::Tailnet, (), None, Method::Tailnets)));
         for Tenanted { tenant, value: path } in &options.keys_files {
             let file = KeysFile::read(path).map_err(invalid)?;
             list.push(Source::new(Kind::KeysFile, path, tenant.as_deref(), Method::KeysFile(Arc::new(file))));
+        }
+        if options.invitations {
+            list.push(Source::new(
+                Kind::Invitation,
+                (),
+                None,
+                Method::Members(Arc::new(Members::load(state)?)),
+            ));
         }
         for Tenanted { tenant, value: path } in &options.tailscaled_sockets {
             let service = Service::Tailscaled(Tailscaled::new(path).map_err(invalid)?);
@@ -93,12 +104,23 @@ impl Sources {
     pub(super) fn inherit(&mut self, before: &Self) {
         for source in &mut self.list {
             let same = before.list.iter().find(|old| old.id == source.id).map(|old| &old.method);
+            // A host may have joined since the file was read.
+            if let Some(members @ Method::Members(_)) = same {
+                source.method = members.clone();
+            }
             if let (Method::Verifier(new), Some(Method::Verifier(old))) = (&mut source.method, same)
                 && let Some(new) = Arc::get_mut(new)
             {
                 new.inherit(old);
             }
         }
+    }
+
+    pub(super) fn members(&self) -> Option<Arc<Members>> {
+        self.list.iter().find_map(|source| match &source.method {
+            Method::Members(members) => Some(members.clone()),
+            _ => None,
+        })
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -127,6 +149,7 @@ reasons! {
     pub(super) enum Kind {
         Tailnet = "tailnet",
         KeysFile = "keys_file",
+        Invitation = "invitation",
         VerifyUrl = "verify_url",
         Tailscaled = "tailscaled",
         Hook = "hook",

@@ -11,8 +11,8 @@ use hashlink::LruCache;
 use parking_lot::Mutex;
 use relayd_common::limits::udp::STEERED_ENDPOINTS;
 use relayd_common::{Counter, Moment, Volume};
-use relayd_peer::steering::{BULK_BYTES, Count, LOOK, Look, Losses, Memory, Reach, Steering, Why};
 use relayd_sessions::{Account, Bindings, Connection, Endpoint, Way};
+use relayd_steering::{BULK_BYTES, Count, LOOK, Look, Losses, Memory, Reach, Steering, Why};
 use tokio::sync::Notify;
 use tokio::time::{MissedTickBehavior, interval};
 

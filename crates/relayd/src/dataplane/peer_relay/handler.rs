@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use relayd_common::{Moment, Tally, UdpPath};
 use relayd_derp::Pong;
-use relayd_peer::steering::BULK_BYTES;
 use relayd_peer::{Forwarder, PeerDrop, StunServer, Verdict};
 use relayd_runtime::udp::{BatchSocket, Receiver, Sender, Train};
 use relayd_sessions::metering::Limiter;
 use relayd_sessions::{Endpoints, Route};
+use relayd_steering::BULK_BYTES;
 use relayd_wire::disco::looks_like_disco;
 use relayd_wire::geneve::{HEADER_LEN, Header, PROTOCOL_DISCO};
 use relayd_wire::stun::{BindingResponse, PADDED_LEN};
@@ -123,7 +123,7 @@ impl RelayHandler<'_> {
                     batch.discard(PeerDrop::PeerUnbound, datagram, segment);
                     continue;
                 }
-                sender.await_pong(receiver.key, vni, batch.now);
+                sender.await_pong(receiver.key, Some(vni), batch.now);
             }
             self.entrance.post(sender, receiver, derp, packet);
             packets += 1;

@@ -13,11 +13,14 @@ use hyper::{HeaderMap, Request, StatusCode};
 use relayd_common::Charge;
 use relayd_common::limits::admin::{BODY_BYTES, REQUEST_TIME};
 use relayd_common::limits::operator::GUEST_LIFETIME;
+use relayd_dial::ServerUrl;
+use relayd_wire::members::{Invitation, Invite, Invited, Revoke};
 use relayd_wire::status::{Guests, Kick, Kicked};
 use serde::Serialize;
 use tokio::time::timeout;
 
 use super::{guard, page};
+use crate::api::invalid;
 use crate::control::kick;
 use crate::report::metrics;
 use crate::report::problems::Monitor;
@@ -47,6 +50,8 @@ const SESSIONS: &str = "/v1/sessions";
 const STATUS: &str = "/v1/status";
 const USAGE: &str = "/v1/usage";
 const KICK: &str = "/v1/kick";
+const INVITATIONS: &str = "/v1/invitations";
+const REVOKE: &str = "/v1/invitations/revoke";
 const GUESTS: &str = "/v1/guests";
 const ENDPOINTS: &str = "/v1/peer-relay/endpoints";
 
@@ -96,13 +101,17 @@ pub(super) async fn answer(admin: &Admin, request: Request<Incoming>, is_local: 
                 &admin.observer.status(&admin.reporter, &admin.monitor, machines).await,
             )
         }
+        ("GET" | "HEAD", INVITATIONS) => respond_result(admin.reporter.control.admission.invited()),
+        ("POST", INVITATIONS) => with_body(admin, body, invite).await,
+        ("POST", REVOKE) => with_body(admin, body, revoke).await,
         ("POST", GUESTS) => add_guests(admin),
         (_, "/" | HEALTH | METRICS | SESSIONS | STATUS | USAGE) => only("GET, HEAD"),
-        (_, ENDPOINTS | GUESTS | KICK) => only("POST"),
+        (_, ENDPOINTS | GUESTS | KICK | REVOKE) => only("POST"),
+        (_, INVITATIONS) => only("GET, HEAD, POST"),
         _ => error(
             StatusCode::NOT_FOUND,
             &format!(
-                "the routes are /, {HEALTH}, {METRICS}, {STATUS}, {SESSIONS}, {USAGE}, {KICK}, {GUESTS} and {ENDPOINTS}"
+                "the routes are /, {HEALTH}, {METRICS}, {STATUS}, {SESSIONS}, {USAGE}, {KICK}, {INVITATIONS}, {GUESTS} and {ENDPOINTS}"
             ),
         ),
     }
@@ -218,6 +227,40 @@ async fn kick(admin: &Admin, body: Bytes) -> Response {
     let kicked =
         off_thread(admin, move |reporter| kick::kick(&reporter.derp, &reporter.udp, &who, time)).await;
     respond_result(kicked.map(|machines| Kicked { machines }))
+}
+
+async fn invite(admin: &Admin, body: Bytes) -> Response {
+    let Ok(invite) = serde_json::from_slice::<Invite>(&body) else {
+        let why = r#"send {"name":"NAME","seconds":3600}"#;
+        return refuse(admin, Refusal::Malformed, StatusCode::BAD_REQUEST, why);
+    };
+    let invited = off_thread(admin, move |reporter| {
+        let snapshot = reporter.snapshot(Detail::Process);
+        let pin = snapshot.pin.map(|pin| format!("#{pin}")).unwrap_or_default();
+        let relay = invite.url.clone().or(snapshot.derp_url.map(|url| url + &pin));
+        let relay = relay
+            .ok_or_else(|| invalid("a tunnel needs DERP, which is off; take listen out of the config"))?;
+        relay
+            .split('#')
+            .next()
+            .unwrap_or_default()
+            .parse::<ServerUrl>()
+            .map_err(|error| invalid(error.to_string()))?;
+        let (secret, address) = reporter.control.admission.invite(&invite)?;
+        let invitation = Invitation { relay, server: reporter.facts.server_key, secret };
+        Ok(Invited { invitation: invitation.expose_text(), address })
+    });
+    respond_result(invited.await)
+}
+
+async fn revoke(admin: &Admin, body: Bytes) -> Response {
+    let Ok(revoke) = serde_json::from_slice::<Revoke>(&body) else {
+        return refuse(admin, Refusal::Malformed, StatusCode::BAD_REQUEST, r#"send {"name":"NAME"}"#);
+    };
+    let revoked = off_thread(admin, move |reporter| {
+        reporter.control.admission.revoke_member(&revoke.name).map(|()| revoke)
+    });
+    respond_result(revoked.await)
 }
 
 fn respond_result<T: Serialize>(result: Result<T, Error>) -> Response {

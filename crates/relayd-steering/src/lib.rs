@@ -1,6 +1,7 @@
 //! Chooses between UDP and DERP for one direction of one endpoint.
 //!
-//! The relay sees no loss on its way out, and cannot read the inner stream. So it tries:
+//! The relay steers what it sends on, and the client library what it sends to the relay. Neither sees a loss on its way out,
+//! or can read the inner stream. So it tries:
 //!
 //! 1. It waits for a transfer that loss seems to hold back: large packets that are acknowledged, few in flight, at a rate
 //!    that has fallen or is stuck. A full link keeps its rate level, and so does a stream of a fixed rate. A call has no acknowledgements.
@@ -15,7 +16,6 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use relayd_common::Moment;
-use relayd_sessions::Way;
 
 /// Between two looks at a busy endpoint.
 pub const LOOK: Duration = Duration::from_millis(50);
@@ -60,6 +60,17 @@ const MEMORY: Duration = Duration::from_secs(10 * 60);
 /// The half bridge is refused to a sender that loses this much below this many bytes a second.
 const HALF_BRIDGE_LOSS: f64 = 0.01;
 const HALF_BRIDGE_RATE: f64 = 6e6;
+
+/// How one side's datagrams go to the other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Way {
+    #[default]
+    Udp,
+    /// By UDP, but each is looked at.
+    Watched,
+    /// The large ones go over DERP.
+    Bridged,
+}
 
 /// All that is known of a direction at one time. Every count is a total.
 #[derive(Clone, Copy, Debug, Default)]

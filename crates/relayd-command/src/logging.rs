@@ -21,9 +21,6 @@ use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, fmt, reload};
 
-use super::drop_loading_capabilities;
-use crate::values::text::variable;
-
 /// Between two reports of lines that were left out.
 const LOG_REPORT: Duration = Duration::from_secs(1);
 /// How long the last log lines may hold up the exit.
@@ -48,15 +45,19 @@ pub enum LogFormat {
 
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 
-pub fn init(level: LogLevel, format: LogFormat) {
+/// `prepare` runs first on the log's thread.
+pub fn init(level: LogLevel, format: LogFormat, prepare: fn()) {
     let (filter, handle) = reload::Layer::new(targets(level));
     FILTER.get_or_init(|| handle);
     // Internal errors would go straight to standard error, and panic if that is closed.
-    let lines = fmt::layer().with_writer(start()).with_target(false).log_internal_errors(false);
+    let lines = fmt::layer().with_writer(start(prepare)).with_target(false).log_internal_errors(false);
     let lines = match format {
-        LogFormat::Text => {
-            lines.with_ansi(io::stderr().is_terminal() && variable("NO_COLOR").is_none()).boxed()
-        }
+        LogFormat::Text => lines
+            .with_ansi(
+                io::stderr().is_terminal()
+                    && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()),
+            )
+            .boxed(),
         LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
     };
     tracing_subscriber::registry().with(filter).with(Throttle::default()).with(lines).init();
@@ -84,7 +85,7 @@ fn targets(level: LogLevel) -> Targets {
 // Lines on their way to standard error, which may be a pipe that nobody reads.
 
 /// Lines that were left out and are not yet reported.
-pub(super) static OVER_RATE: AtomicU64 = AtomicU64::new(0);
+static OVER_RATE: AtomicU64 = AtomicU64::new(0);
 static OVER_BACKLOG: AtomicU64 = AtomicU64::new(0);
 
 static QUEUE: OnceLock<SyncSender<Entry>> = OnceLock::new();
@@ -95,7 +96,7 @@ enum Entry {
 }
 
 /// Takes each write for one whole line, which is how the formatter makes them.
-pub(super) struct Lines;
+struct Lines;
 
 impl Write for Lines {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
@@ -109,9 +110,9 @@ impl Write for Lines {
     }
 }
 
-pub(super) fn start() -> fn() -> Lines {
+fn start(prepare: fn()) -> fn() -> Lines {
     let (queue, entries) = mpsc::sync_channel(LOG_BACKLOG);
-    if thread::Builder::new().name("relayd-log".into()).spawn(move || write_all(&entries)).is_ok() {
+    if thread::Builder::new().name("relayd-log".into()).spawn(move || write_all(&entries, prepare)).is_ok() {
         QUEUE.get_or_init(|| queue);
     }
     || Lines
@@ -126,8 +127,8 @@ pub fn flush() {
     }
 }
 
-fn write_all(entries: &Receiver<Entry>) {
-    drop_loading_capabilities();
+fn write_all(entries: &Receiver<Entry>, prepare: fn()) {
+    prepare();
     // A line is only ever lost soon after another, so a quiet log needs no timer.
     while let Ok(first) = entries.recv() {
         let due = Instant::now() + LOG_REPORT;
@@ -153,7 +154,7 @@ fn report_losses() {
 
 // Rate-limits each call site separately, so that a flood of one message hides no other.
 
-pub(super) struct Throttle {
+struct Throttle {
     start: Instant,
     buckets: Mutex<HashMap<Identifier, Bucket>>,
 }
