@@ -288,7 +288,8 @@ fn a_forwarded_port_pushes_back_and_passes_each_end_and_a_reset_on() {
     near.shutdown(Shutdown::Write).unwrap();
     // The connection that is stuck holds up no other.
     let (mut second, mut other) = connect();
-    (other.write_all(b"first").unwrap(), other.shutdown(Shutdown::Write).unwrap());
+    other.write_all(b"first").unwrap();
+    other.shutdown(Shutdown::Write).unwrap();
     assert_eq!(io::read_to_string(&second).unwrap(), "first");
     second.write_all(b"still open").unwrap();
     other.read_exact(&mut [0; 10]).unwrap();
@@ -316,7 +317,8 @@ fn standard_streams_reach_a_port_and_a_refusal_says_why() {
     };
     let mut process = Process(reach(&format!("{a}:{port}")).spawn().unwrap());
     let mut far = listener.accept().unwrap().0;
-    (far.write_all(b"no newline").unwrap(), far.shutdown(Shutdown::Write).unwrap());
+    far.write_all(b"no newline").unwrap();
+    far.shutdown(Shutdown::Write).unwrap();
     assert_eq!(io::read_to_string(process.0.stdout.take().unwrap()).unwrap(), "no newline");
     process.0.stdin.take().unwrap().write_all(b"the reply").unwrap();
     assert_eq!(io::read_to_string(far).unwrap(), "the reply");
