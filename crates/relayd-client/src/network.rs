@@ -59,7 +59,11 @@ impl Network {
             Err(error) if relayd_common::shortage::is_shortage(&error) => return None,
             source => source.ok(),
         };
-        let (earlier_relay, earlier) = self.route.replace((relay.ip(), source))?;
-        (earlier_relay == relay.ip() && earlier != source).then_some(Change::Route([earlier, source]))
+        let earlier = match self.route.replace((relay.ip(), source)) {
+            Some((earlier_relay, earlier)) if earlier_relay == relay.ip() => earlier,
+            // The route may have changed since the connection, before this first look.
+            _ => Some(dialer.last_source()?),
+        };
+        (earlier != source).then_some(Change::Route([earlier, source]))
     }
 }

@@ -101,6 +101,11 @@ impl Dialer {
         self.known.get()
     }
 
+    /// The address that it came from.
+    pub fn last_source(&self) -> Option<IpAddr> {
+        self.known.source()
+    }
+
     async fn connect(&self) -> Result<TcpStream, Error> {
         match &self.proxy {
             Some(proxy) => proxy.open(&self.url, &self.known).await,

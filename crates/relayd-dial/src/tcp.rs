@@ -48,15 +48,20 @@ pub async fn connect_tcp(host: &str, port: u16) -> Result<TcpStream, Error> {
 
 /// The address at which a host last answered. Where the connection carries DNS, that is down whenever it must be dialled again.
 #[derive(Clone, Default)]
-pub(crate) struct KnownAddress(Arc<Mutex<Option<SocketAddr>>>);
+pub(crate) struct KnownAddress(Arc<Mutex<[Option<SocketAddr>; 2]>>);
 
 impl KnownAddress {
     pub fn get(&self) -> Option<SocketAddr> {
-        *self.0.lock()
+        self.0.lock()[0]
+    }
+
+    /// This host's own, on that connection.
+    pub fn source(&self) -> Option<IpAddr> {
+        self.0.lock()[1].map(|address| address.ip())
     }
 
     pub fn set(&self, address: SocketAddr) {
-        *self.0.lock() = Some(address);
+        *self.0.lock() = [Some(address), None];
     }
 
     /// As [`connect_tcp`], with this address if the lookup fails or is slow.
@@ -68,7 +73,7 @@ impl KnownAddress {
             }
         };
         let stream = connect_to(host, &addresses).await?;
-        *self.0.lock() = stream.peer_addr().ok();
+        *self.0.lock() = [stream.peer_addr().ok(), stream.local_addr().ok()];
         Ok(stream)
     }
 }
