@@ -49,6 +49,20 @@ groups:
         annotations:
           description: "Clients of different servers cannot reach each other. `relayd doctor` gives the cause."
 
+      - alert: RelaydRegionSplit
+        expr: relayd_problems{kind="region_split"} > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          description: "The mesh lacks a server of the region. `relayd status` says which, and the fix."
+
+      - alert: RelaydDatabaseUnreachable
+        expr: relayd_problems{kind="database_unreachable"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          description: "Kicks and usage are not shared. `relayd status` gives the cause."
+
       - alert: RelaydTailnetNotConnected
         expr: sum by (job, instance) (relayd_tailnets{state!="connected"}) > 0
         for: 10m
@@ -72,6 +86,13 @@ groups:
         labels: {severity: warning}
         annotations:
           description: "Over 90% of a monthly quota is used. Raise it and send SIGHUP, or traffic will stop."
+
+      - alert: RelaydLimitNearlyUsed
+        expr: relayd_limit_monthly_usage_bytes / relayd_limit_monthly_quota_bytes > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          description: "Over 90% of the quota of limit {{ $labels.limit }} is used. `relayd status` says whose it is."
 
       - alert: RelaydUsageNotStored
         expr: increase(relayd_usage_save_failures_total[10m]) > 0

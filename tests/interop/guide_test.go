@@ -22,12 +22,12 @@ import (
 
 // operator types commands on the relay's host. The config and the state go to a directory of the test.
 type operator struct {
-	t         *testing.T
+	t         testing.TB
 	host      *rig.Host
 	directory string
 }
 
-func newOperator(t *testing.T, host *rig.Host) operator {
+func newOperator(t testing.TB, host *rig.Host) operator {
 	o := operator{t, host, t.TempDir()}
 	rig.Check(t, os.Symlink(rig.Native(), filepath.Join(o.directory, "relayd")))
 	return o
@@ -56,7 +56,7 @@ func (o operator) start(line string) *rig.Process {
 	return rig.StartProcess(o.t, o.command(line), func() bool { return o.command("relayd status").Run() == nil })
 }
 
-func find(t *testing.T, text, pattern string) string {
+func find(t testing.TB, text, pattern string) string {
 	t.Helper()
 	match := regexp.MustCompile(pattern).FindStringSubmatch(text)
 	if match == nil {
@@ -66,7 +66,7 @@ func find(t *testing.T, text, pattern string) string {
 }
 
 // headscaleMap reads it as Headscale does.
-func headscaleMap(t *testing.T, printed string) (derpMap *tailcfg.DERPMap) {
+func headscaleMap(t testing.TB, printed string) (derpMap *tailcfg.DERPMap) {
 	rig.Check(t, yaml.UnmarshalStrict([]byte(find(t, printed, `(?s)(regions:.*?)(\n\n|$)`)), &derpMap))
 	return derpMap
 }

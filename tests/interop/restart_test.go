@@ -1,6 +1,7 @@
 package interop
 
 import (
+	"context"
 	"fmt"
 	"net/netip"
 	"os"
@@ -204,7 +205,9 @@ func BenchmarkInterruptions(b *testing.B) {
 			time.Sleep(saveTime)
 			for _, interruption := range interruptions {
 				gap := make(chan time.Duration)
-				go func() { gap <- longestGap(traffic.delivered, 3500*time.Millisecond) }()
+				watch, cancel := context.WithTimeout(b.Context(), 3500*time.Millisecond)
+				defer cancel()
+				go func() { gap <- longestGapUntil(traffic.delivered, watch.Done()) }()
 				began := time.Now()
 				interruption.cause(traffic.relay)
 				b.ReportMetric(time.Since(began).Seconds()*1e3, interruption.name+"-took-ms")
@@ -218,16 +221,6 @@ func BenchmarkInterruptions(b *testing.B) {
 		b.ReportMetric(roam(b).Seconds(), "s-past-keep-alive")
 		b.ReportMetric(0, "ns/op")
 	})
-}
-
-func longestGap(count func() int64, within time.Duration) (longest time.Duration) {
-	last, lastAt := count(), time.Now()
-	for end := lastAt.Add(within); time.Now().Before(end) || time.Since(lastAt) > time.Second; time.Sleep(2 * time.Millisecond) {
-		if now := count(); now != last || time.Since(lastAt) > rig.Patience {
-			last, lastAt, longest = now, time.Now(), max(longest, time.Since(lastAt))
-		}
-	}
-	return longest
 }
 
 // benchmarkRestore compares a start with 10,000 bound endpoints with one that has none.

@@ -1,7 +1,7 @@
 //! What users install: a Debian package, a static binary, an OCI image and the small client. The scripts in `packaging` make them.
 
 use std::env::consts::ARCH;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::workspace::{self, Profile, Result, build_relayd, cargo, output, root, run, target_directory};
@@ -43,6 +43,14 @@ pub fn install_test() -> Result<()> {
         "install-test",
         &[&build_relayd(Profile::Debug)?, &workspace::build("relayd", Profile::Debug, Some(&musl()))?],
     )
+}
+
+/// The image, of a debug build. Returns its archive.
+pub fn debug_image() -> Result<PathBuf> {
+    let binary = workspace::build("relayd", Profile::Debug, Some(&musl()))?;
+    let beside = target_directory()?.join("debug");
+    let mut build = Command::new("packaging/image/build");
+    Ok(output(build.arg(binary).current_dir(root()).env("CARGO_TARGET_DIR", beside))?.trim().into())
 }
 
 fn musl() -> String {

@@ -31,8 +31,18 @@ pub fn bench_clients(benchmark: &str, go_test_args: &[OsString]) -> Result<()> {
     )
 }
 
-pub fn bench_restarts() -> Result<()> {
-    workspace::run(go_test(".", Profile::Release)?.args(["-run=^$", "-bench=Interruptions", "-benchtime=1x"]))
+pub fn bench_beside_tests(benchmark: &str) -> Result<()> {
+    workspace::run(go_test(".", Profile::Release)?.args([
+        "-run=^$",
+        "-bench",
+        benchmark,
+        "-benchtime=1x",
+        "-timeout=0",
+    ]))
+}
+
+pub fn cluster(image: &path::Path) -> Result<()> {
+    workspace::run(go_test("cluster", Profile::Debug)?.args(["-v", "-timeout=30m", "-image"]).arg(image))
 }
 
 pub fn bench_link(benchmark: &str) -> Result<()> {

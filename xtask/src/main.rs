@@ -72,6 +72,10 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         go_test_args: Vec<OsString>,
     },
+    /// Install the Helm chart on a real Kubernetes of three nodes, in namespaces, and use it with tailscaled
+    ClusterTest,
+    /// Measure what stock clients feel when a server of a region drains, is upgraded or is lost, and how soon kicks and quotas spread
+    BenchFleet,
     /// Measure BBR and CUBIC through relayd over a lossy link, and one flow over a long one
     BenchCongestion,
     /// Measure how long traffic stops over a restart, a kill, a reload and a change of address
@@ -106,7 +110,9 @@ fn main() -> ExitCode {
         Task::VmTest { kernel, test_args } => vm::test(&kernel, &test_args),
         Task::Interop { go_test_args } => interop::test(&go_test_args),
         Task::BenchCongestion => interop::bench_link("Congestion"),
-        Task::BenchRestarts => interop::bench_restarts(),
+        Task::ClusterTest => dist::debug_image().and_then(|image| interop::cluster(&image)),
+        Task::BenchFleet => interop::bench_beside_tests("Fleet"),
+        Task::BenchRestarts => interop::bench_beside_tests("Interruptions"),
         Task::BenchUdpBuffers => interop::bench_link("UDPBuffers"),
         Task::BenchLinks { go_test_args } => interop::bench_clients("Links", &go_test_args),
         Task::BenchClients { go_test_args } => interop::bench_clients("Stream", &go_test_args),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::parser::ValueSource;
 use clap::{Arg, Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::commands::{bench, derp_map, doctor, init, invite, kick, reload, rotate, usage};
+use crate::commands::{bench, derp_map, doctor, drain, init, invite, kick, reload, rotate, usage};
 use crate::config::{Layer, file, read_variables, variable_name, with_defaults};
 use crate::options::{Options, TABLES, Table};
 use crate::values::text::{ADMIN_TOKEN_VARIABLE, variable};
@@ -50,9 +50,14 @@ pub enum Action {
         /// Who reads it
         #[arg(long, ignore_case = true, default_value = "headscale")]
         format: derp_map::Format,
+        /// Also ask these servers of the region for their entries, by the mesh key
+        #[arg(long, value_name = "HOST[:PORT]", value_delimiter = ',')]
+        with: Vec<String>,
     },
     /// Test a relay step by step, and say how to fix what is broken
     Doctor(doctor::Doctor),
+    /// Take no new clients, and move those that are here to the region's other servers
+    Drain(drain::Drain),
     /// Set a relay up: write its config and its secret, make its certificate, and print what is left to do
     Init(init::Init),
     /// Invite a host to a tunnel, list the members, or remove one
@@ -72,6 +77,9 @@ pub enum Action {
         /// Print the admin listener's JSON
         #[arg(long)]
         json: bool,
+        /// Only show to which relay of a fleet the machines are connected whose name or key starts so
+        #[arg(long, value_name = "NAME")]
+        machine: Option<String>,
     },
     /// Carry WireGuard or a TCP port to peers through a relay: over UDP or else TLS
     Tunnel(Box<relayd_tunnel::Tunnel>),

@@ -24,6 +24,7 @@ fn main() -> ExitCode {
 }
 
 fn run() -> Result<(), Failure> {
+    process::use_permitted_capabilities();
     let inherited = process::inherited_listeners().map_err(Failure::Usage)?;
     if let Some(arguments) = derper::arguments()? {
         return derper::run(arguments, inherited);
@@ -51,8 +52,9 @@ fn run() -> Result<(), Failure> {
         Some(Action::Derper { .. }) => Err(Failure::Usage(
             "derper must be the first argument, since it takes none of relayd's options".to_owned(),
         )),
-        Some(Action::DerpMap { format }) => derp_map::run(&options, format),
+        Some(Action::DerpMap { format, with }) => block_on(derp_map::run(&options, format, &with)),
         Some(Action::Doctor(doctor)) => block_on(doctor.run(&options)),
+        Some(Action::Drain(drain)) => block_on(drain.run(&options)),
         Some(Action::Init(init)) => init.run(cli::given().map_err(Failure::Usage)?, &options, cli::load_file),
         Some(Action::Invite(invite)) => block_on(invite.run(&options)),
         Some(Action::Man) => output(&manual::render(cli::command())),
@@ -61,7 +63,7 @@ fn run() -> Result<(), Failure> {
         Some(Action::Kick(kick)) => block_on(kick.run(&options)),
         Some(Action::Usage(usage)) => block_on(usage.run(&options)),
         Some(Action::Reload(reload)) => block_on(reload.run()),
-        Some(Action::Status { json }) => block_on(status::run(&options, json)),
+        Some(Action::Status { json, machine }) => block_on(status::run(&options, json, machine.as_deref())),
         Some(Action::Tunnel(tunnel)) => block_on(tunnel.run("relayd tunnel")),
     }
 }

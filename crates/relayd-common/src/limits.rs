@@ -143,12 +143,34 @@ pub mod memory {
     pub const DESCRIPTOR_RESERVE: usize = 1280;
 }
 
+/// Relays that share a database.
+pub mod fleet {
+    use std::time::Duration;
+
+    /// Those whose sums count, the latest heard first.
+    pub const RELAYS: usize = 1024;
+    /// Between two exchanges of sums, kicks and blocks.
+    pub const EXCHANGE: Duration = Duration::from_secs(1);
+    /// Between two writes of the usage by machine.
+    pub const PUSH_USAGE: Duration = Duration::from_secs(30);
+    /// Between two reports of how a relay is doing, and who is connected to it.
+    pub const REPORT: Duration = Duration::from_secs(3);
+    /// Rows in one statement.
+    pub const PAGE: usize = 2000;
+    /// After this long without a word a relay is listed as silent.
+    pub const SILENCE: Duration = Duration::from_secs(15);
+    /// How long the blocks in a relay's options hold on the others after its last word.
+    pub const BLOCKS_OUTLAST: Duration = Duration::from_secs(5 * 60);
+}
+
 /// The other DERP servers of a region.
 pub mod mesh {
     use std::time::Duration;
 
     /// Peers in the configuration.
     pub const PEERS: usize = 64;
+    /// Mesh keys that are accepted at once.
+    pub const KEYS: usize = 4;
     /// Addresses of one peer's name that get a link.
     pub const ADDRESSES_PER_PEER: usize = 64;
     /// How long a link may go unacknowledged before its routes are withdrawn.
@@ -191,6 +213,8 @@ pub mod operator {
 
     use crate::Rate;
 
+    /// The longest that a drain may take.
+    pub const DRAIN_TIME: Duration = Duration::from_secs(3600);
     /// A config file, or a file that holds a token or a secret.
     pub const CONFIG_FILE_BYTES: usize = 1 << 20;
     /// Log lines of one kind, at level `info` and above. Further ones are counted and left out.

@@ -49,12 +49,12 @@ impl Login {
     }
 
     /// The server-info frame, which tells the client that it is in: derpserver's `sendServerInfo`.
-    pub fn welcome(&self, allocator: Option<DiscoKey>) -> Vec<u8> {
+    pub fn welcome(&self, allocator: Option<DiscoKey>, takes_mesh_key: bool) -> Vec<u8> {
         let mut frame = Vec::new();
         put_frame(
             &mut frame,
             kind::SERVER_INFO,
-            [&seal_info(&self.shared, &ServerInfo { version: PROTOCOL_VERSION, allocator })],
+            [&seal_info(&self.shared, &ServerInfo { version: PROTOCOL_VERSION, allocator, takes_mesh_key })],
         );
         frame
     }

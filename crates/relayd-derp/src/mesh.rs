@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::hash::BuildHasher;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use relayd_common::limits::mesh::REMOTE_KEYS;
@@ -25,6 +26,9 @@ const NOTED_PAIRS: usize = 1024;
 const NOTED_FOR: Duration = Duration::from_secs(1);
 /// Disco rates that the senders behind one peer are hashed into.
 const REMOTE_DISCO_BUCKETS: usize = 256;
+/// Senders of which a peer's connection remembers whether they are kept out, and for how long.
+const SCREENED: usize = 256;
+const SCREENED_FOR: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Default)]
 pub(crate) struct MeshState {
@@ -35,6 +39,8 @@ pub(crate) struct MeshState {
     /// Secret, so that a sender cannot choose whose queue flow and disco rate it shares.
     hasher: foldhash::quality::RandomState,
     disco: Vec<Bucket>,
+    /// The last verdicts on senders, and when each was given.
+    screened: Vec<Option<(NodeKey, bool, Moment)>>,
 }
 
 impl MeshState {
@@ -56,6 +62,18 @@ impl MeshState {
         for (_, account) in self.remote.drain() {
             outbox.announce_gone(&account, uplink, table);
         }
+    }
+
+    /// Whether this server keeps out a sender whom another has let in.
+    #[inline]
+    pub fn is_kept_out(&mut self, source: &NodeKey, table: &Table, now: Moment) -> bool {
+        let Some(screen) = table.screen.get().filter(|_| table.has_blocks.load(Relaxed)) else {
+            return false;
+        };
+        self.screened.resize(SCREENED, None);
+        let slot = &mut self.screened[self.hasher.hash_one(source) as usize % SCREENED];
+        slot.take_if(|(key, _, at)| key != source || now.since(*at) > SCREENED_FOR);
+        slot.get_or_insert_with(|| (*source, screen(source), now)).1
     }
 
     /// A remote sender's pseudo-route in the queues, and its disco rate.

@@ -17,6 +17,8 @@ reasons! {
         ControlLaneFull = "control_lane_full",
         /// The monthly quota is used up.
         OverQuota = "over_quota",
+        /// Its sender is kept out here, and came by another server.
+        Blocked = "blocked",
     }
 }
 
@@ -55,6 +57,7 @@ reasons! {
         OutOfResources = "out_of_resources",
         MemoryBudget = "memory_budget",
         OpenFileLimit = "open_file_limit",
+        Drained = "drained",
         Shutdown = "shutdown",
     }
 }

@@ -229,10 +229,13 @@ impl Router {
                 looks_like_disco(payload),
             );
         };
+        let mesh = self.mesh.get_or_insert_default();
+        if mesh.is_kept_out(source, turn.table, turn.now) {
+            return turn.counters.discards.add_of_kind(Discard::Blocked, 1, looks_like_disco(payload));
+        }
         if payload.len() == PONG_LEN && returns_by_udp(source, destination, payload, turn) {
             return;
         }
-        let mesh = self.mesh.get_or_insert_default();
         mesh.note_recipient(source, destination, turn.table, turn.now);
         let (from, disco) = mesh.sender(source);
         turn.outbox.post(from, to, lane(payload, disco, turn.now), [source, destination], payload, pool);

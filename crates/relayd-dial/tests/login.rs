@@ -23,7 +23,10 @@ fn script(kind: u8, body: &[u8]) -> Vec<u8> {
 
 fn welcome_from(sealer: u8) -> Vec<u8> {
     let shared = key(sealer).shared_with(key(2).node_key().as_bytes());
-    script(kind::SERVER_INFO, &seal_info(&shared, &ServerInfo { version: 2, allocator: None }))
+    script(
+        kind::SERVER_INFO,
+        &seal_info(&shared, &ServerInfo { version: 2, allocator: None, takes_mesh_key: false }),
+    )
 }
 
 async fn dial(script: &[u8], cut: usize) -> Result<Welcome, Error> {

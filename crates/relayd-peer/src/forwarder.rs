@@ -32,6 +32,8 @@ pub struct Forwarder<'a> {
     pub limiter: Option<&'a Limiter>,
     /// Set for each batch, unless the bridge is off.
     pub may_bridge: bool,
+    /// Set for each batch. Without pongs clients leave a path, and their data passes until they have.
+    pub is_draining: bool,
     /// Endpoints that have begun to carry large packets, for the bridge to take.
     pub busy: Vec<Arc<Endpoint>>,
     cache: HashMap<u32, CachedEndpoint>,
@@ -65,6 +67,7 @@ impl<'a> Forwarder<'a> {
             binder,
             limiter: None,
             may_bridge: false,
+            is_draining: false,
             busy: Vec::new(),
             cache: HashMap::default(),
             used: Vec::new(),
@@ -148,6 +151,9 @@ impl<'a> Forwarder<'a> {
         let paths = &cached.bindings.paths;
         let is_source = |path: &Option<UdpPath>| path.as_ref().is_some_and(|path| path.remote == from.remote);
         let side = paths.iter().position(is_source).ok_or(PeerDrop::UnboundSource)?;
+        if self.is_draining && looks_like_disco(first) {
+            return Err(PeerDrop::Draining);
+        }
         let (has_moved, udp) = (paths[side] != Some(*from), paths[1 - side]);
         let mut verdict = udp.map(Verdict::Forward);
         if self.may_bridge && cached.bindings.is_tied {

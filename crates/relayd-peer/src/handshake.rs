@@ -186,5 +186,7 @@ relayd_common::reasons! {
         OverRate = "over_rate",
         /// Data after the monthly quota is used up.
         OverQuota = "over_quota",
+        /// A ping or a pong while the relay drains.
+        Draining = "draining",
     }
 }

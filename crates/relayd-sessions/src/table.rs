@@ -1,4 +1,5 @@
-use std::sync::{Arc, Weak};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock, Weak};
 
 use relayd_common::Share;
 use relayd_wire::key::NodeKey;
@@ -18,7 +19,13 @@ pub struct Table {
     /// Pays for what keys remember of their peers.
     pub peer_memory: Share,
     pub journal: Journal,
+    /// Says whether a key that is connected to another server is kept out of this one.
+    pub screen: OnceLock<Box<Screen>>,
+    /// Whether anybody is.
+    pub has_blocks: AtomicBool,
 }
+
+pub type Screen = dyn Fn(&NodeKey) -> bool + Send + Sync;
 
 impl Default for Table {
     fn default() -> Self {
@@ -32,7 +39,15 @@ impl Table {
         let flows = Flows::default();
         let journal = Journal::default();
         let endpoints = Endpoints::new(most_endpoints, flows.clone(), journal.clone());
-        Self { stripes, endpoints, flows, peer_memory, journal }
+        Self {
+            stripes,
+            endpoints,
+            flows,
+            peer_memory,
+            journal,
+            screen: OnceLock::new(),
+            has_blocks: false.into(),
+        }
     }
 
     fn stripe(&self, key: &NodeKey) -> &Arc<Stripe> {

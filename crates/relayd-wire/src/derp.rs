@@ -91,6 +91,12 @@ impl MeshKey {
     pub fn matches(&self, other: &Self) -> bool {
         subtle::ConstantTimeEq::ct_eq(&self.0[..], &other.0[..]).into()
     }
+
+    /// For boxes that only the servers of a region can make or open.
+    pub fn shared(&self) -> SharedKey {
+        let secret = crate::key::SecretKey::from_bytes(self.0);
+        secret.shared_with(secret.node_key().as_bytes())
+    }
 }
 
 impl std::str::FromStr for MeshKey {
@@ -152,6 +158,9 @@ pub struct ServerInfo {
     /// Set if requests for peer-relay endpoints, sealed to this key, are taken at the server's own.
     #[serde(rename = "relaydAllocator", skip_serializing_if = "Option::is_none")]
     pub allocator: Option<DiscoKey>,
+    /// Whether the client's mesh key was taken.
+    #[serde(rename = "relaydMeshPeer", skip_serializing_if = "std::ops::Not::not")]
+    pub takes_mesh_key: bool,
 }
 
 /// `info` as JSON in a box, which is how both login frames carry it.

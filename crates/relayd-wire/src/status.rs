@@ -67,6 +67,8 @@ pub struct Status {
     /// In this month.
     pub machines: Vec<UsageRow>,
     pub blocks: Vec<Block>,
+    /// With a shared database that answers.
+    pub fleet: Option<Fleet>,
 }
 
 /// The findings about the host also have their texts as `name`, `summary` and `problem`.
@@ -156,6 +158,59 @@ pub struct Kicked {
     pub machines: Vec<String>,
 }
 
+/// The body of `POST /v1/drain`. Without a time, the relay serves again.
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Drain {
+    #[serde(deserialize_with = "Option::deserialize")]
+    pub seconds: Option<u64>,
+}
+
+/// Its answer, and that of `GET`: what is still here.
+#[derive(Deserialize, Serialize)]
+pub struct Drained {
+    pub draining: bool,
+    pub clients: usize,
+    pub endpoints: usize,
+}
+
+/// What the shared database says of the relays that use it.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Fleet {
+    pub servers: Vec<FleetServer>,
+    /// The newest, of those that were asked for.
+    pub connections: Vec<FleetConnection>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct FleetServer {
+    /// As in the DERP map.
+    pub name: String,
+    pub version: String,
+    /// `ready`, why it is not, `stopped`, or `silent` if it has not been heard of lately.
+    pub health: String,
+    pub heard_seconds_ago: u64,
+    pub clients: u64,
+    pub endpoints: u64,
+    pub bytes_per_second: f64,
+    /// All that it has carried since its start.
+    pub bytes: u64,
+    pub mesh_links_up: usize,
+    /// The addresses of the rest.
+    pub mesh_links_down: Vec<String>,
+    /// Their kinds.
+    pub problems: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+pub struct FleetConnection {
+    pub key: NodeKey,
+    pub name: String,
+    pub tenant: Option<String>,
+    pub server: String,
+}
+
 /// In the state directory: the admin token that the relay makes if none is set.
 pub const ADMIN_TOKEN_FILE: &str = "admin.token";
 
@@ -168,6 +223,9 @@ pub struct UsageReport {
     pub months: Vec<String>,
     /// The heaviest first.
     pub machines: Vec<UsageRow>,
+    /// Whether it is that of all relays which share a database.
+    #[serde(default)]
+    pub is_fleets: bool,
 }
 
 /// What one machine sent in one month.

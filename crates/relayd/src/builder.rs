@@ -117,7 +117,7 @@ impl Builder {
     }
 
     /// The secret that the servers of a region share: 64 hexadecimal digits. Whoever has it can see who is
-    /// connected, send under any key, and close any client.
+    /// connected, send under any key, and close any client. While it is being replaced, give the new one and the old on two lines.
     pub fn mesh_key(mut self, key: impl Into<String>) -> Self {
         self.0.mesh_key = Some(key.into());
         self
@@ -127,6 +127,19 @@ impl Builder {
     /// name gets a link, so one entry can stand for the whole region, this relay included.
     pub fn mesh_with(mut self, peer: impl Into<String>) -> Self {
         self.0.mesh_with.push(peer.into());
+        self
+    }
+
+    /// Shares usage, quotas, blocks and kicks with the other relays that use this PostgreSQL database:
+    /// `postgres://USER@HOST[:PORT]/NAME[?sslmode=…&sslrootcert=FILE]`. No packet and no login waits for it.
+    pub fn database(mut self, url: impl Into<String>) -> Self {
+        self.0.database = Some(url.into());
+        self
+    }
+
+    /// The password for [`Self::database`], in place of any in its URL.
+    pub fn database_password(mut self, password: impl Into<String>) -> Self {
+        self.0.database_password = Some(password.into());
         self
     }
 

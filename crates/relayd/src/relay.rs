@@ -111,6 +111,16 @@ impl Relay {
         kick::kick(&self.services.derp, &self.services.udp, who, time)
     }
 
+    /// Takes no new DERP clients or endpoints, and moves those that it has to the region's other servers over `time`. It returns at once.
+    pub fn drain(&self, time: Duration) -> Result<(), Error> {
+        crate::control::drain::set(&self.services.derp, Some(time))
+    }
+
+    /// Ends a drain.
+    pub fn resume(&self) -> Result<(), Error> {
+        crate::control::drain::set(&self.services.derp, None)
+    }
+
     /// Makes a peer-relay endpoint for two clients, or returns the one that they have.
     pub fn allocate(&self, a: DiscoKey, b: DiscoKey) -> Result<Endpoint, Error> {
         self.services.udp.peer_relay.allocate([a, b], None)
@@ -218,7 +228,10 @@ impl Relay {
         services.control.allocator.set_for_anyone(config.allocate_for_anyone);
         services.udp.peer_relay.bridge.mode.store(config.bridge);
         services.metering.replace(&config.metering);
-        services.control.mesh.set_peers(config.mesh.peers);
+        services.control.mesh.replace(config.mesh);
+        for (fleet, address) in services.control.fleet.iter().zip(config.database) {
+            fleet.set_address(address);
+        }
         services.reporter.edge.proxies.replace(config.proxies);
         services.admin_token.replace(config.admin.as_ref());
         for (hub, options) in services.udp.hub.iter().zip(&config.hub) {
@@ -245,15 +258,9 @@ impl Relay {
 fn hold_back(settings: &mut Settings, applied: &Settings) -> Result<Reloaded, Error> {
     // These may wait for a restart, and a fault in them should not.
     SiteOptions::parse(settings)?;
-    MeshOptions::parse(settings)?;
     HubOptions::parse(settings)?;
 
     let mut held_back = Vec::new();
-    // New peers would refuse the key that is in use.
-    if settings.mesh_key != applied.mesh_key && settings.mesh_with != applied.mesh_with {
-        settings.mesh_with.clone_from(&applied.mesh_with);
-        held_back.push("mesh_with");
-    }
     // The new socket could not be bound beside the old one, and a refusal would hold up every revocation.
     let overlaps = |new: SocketAddr, old: SocketAddr| {
         new != old
@@ -289,6 +296,15 @@ impl Builder {
     /// Makes the server key and the self-signed certificate if they are missing, as the first start would.
     pub fn prepare(&self) -> Result<(), Error> {
         Identity::load(&IdentityOptions::parse(&self.0)?, &StateOptions::of(&self.0)).map(drop)
+    }
+
+    /// [`Self::derp_map`], with the other servers of the region, which must be running. Each is named as for [`Self::mesh_with`], and is
+    /// believed for knowing the mesh key. Needs a tokio runtime.
+    pub async fn region_map(&self, servers: &[String]) -> Result<DerpMap, Error> {
+        let options = MeshOptions::parse(&Settings { mesh_with: servers.to_vec(), ..self.0.clone() })?;
+        let mut map = self.derp_map()?;
+        map.others = crate::control::mesh::introduction::gather(&options, map.region).await?;
+        Ok(map)
     }
 
     /// The DERP map entry of a relay started with these settings. Opens no port and writes no file.

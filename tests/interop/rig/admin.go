@@ -26,7 +26,7 @@ func (r *Relay) ask(method, path string, body []byte) ([]byte, error) {
 	if body != nil {
 		request.Header.Set("Content-Type", "application/json")
 	}
-	response, err := r.host.httpClient().Do(request)
+	response, err := r.host.HTTPClient().Do(request)
 	if err != nil {
 		return nil, err
 	}

@@ -66,6 +66,25 @@ func (h *Host) Attach() *Host {
 	return child
 }
 
+// AttachAt returns a new host that has this address beside its private one, and that other hosts can reach there.
+func (h *Host) AttachAt(address netip.Addr) *Host {
+	child := h.Attach()
+	h.run("1", "tee", "/proc/sys/net/ipv4/ip_forward")
+	h.ip("route add %v via %v", address, child.Address)
+	child.ip("address add %v dev uplink\nroute replace default via %v src %[1]v", address, child.gateway)
+	child.Address = address
+	return child
+}
+
+// Unplug makes an attached host vanish, with no word to anybody.
+func (h *Host) Unplug() {
+	h.nft(`add table inet unplugged
+		add chain inet unplugged in { type filter hook prerouting priority raw; }
+		add chain inet unplugged out { type filter hook postrouting priority filter; }
+		add rule inet unplugged in iifname != lo drop
+		add rule inet unplugged out oifname != lo drop`)
+}
+
 // AttachAgain adds a second link to an attached host, which calls it "spare". It returns the name on this side, where
 // the link has an address of no use but to make it routable.
 func (h *Host) AttachAgain(child *Host) string {
@@ -202,7 +221,8 @@ func (h *Host) Listen(address netip.AddrPort) (listener net.Listener, err error)
 	return listener, err
 }
 
-func (h *Host) httpClient() *http.Client {
+// HTTPClient makes its requests from the host.
+func (h *Host) HTTPClient() *http.Client {
 	dial := func(ctx context.Context, network, address string) (conn net.Conn, err error) {
 		err = h.inside(func() error {
 			conn, err = new(net.Dialer).DialContext(ctx, network, address)

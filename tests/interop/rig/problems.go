@@ -21,10 +21,25 @@ type Problem struct{ Kind, Check, Severity, Seen, Cause, Fix string }
 type Status struct {
 	Problems []Problem
 	Machines []Machine
-	Pairs    []struct {
+	Mesh     []struct{ State string }
+	Fleet    struct {
+		Servers     []struct{ Name, Health, Version string }
+		Connections []struct{ Name, Server string }
+	}
+	Pairs []struct {
 		Names [2]string
 		Path  string
 	}
+}
+
+// LinksUp counts the mesh links that work.
+func (s Status) LinksUp() (count int) {
+	for _, link := range s.Mesh {
+		if link.State == "up" {
+			count++
+		}
+	}
+	return count
 }
 
 // Status asks the relay about itself.
@@ -65,9 +80,15 @@ func (r *Relay) AwaitCleared(kind string) {
 // Run runs one of relayd's commands with the relay's own options, and returns what it prints.
 func (r *Relay) Run(args ...string) string {
 	r.t.Helper()
-	printed, err := r.host.Command(program(), append(args, r.args...)...).CombinedOutput()
+	printed, err := r.Try(args...)
 	if err != nil {
 		r.t.Fatalf("relayd %v: %v: %s", args, err, printed)
 	}
-	return string(printed)
+	return printed
+}
+
+// Try is Run for a command that may fail.
+func (r *Relay) Try(args ...string) (string, error) {
+	printed, err := r.host.Command(program(), append(args, r.args...)...).CombinedOutput()
+	return string(printed), err
 }

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -92,6 +93,32 @@ func (d *Daemon) KeepPinging(peer *Daemon) {
 			socket.Write(make([]byte, 1000))
 		}
 	}()
+}
+
+// Metronome sends a small datagram to the peer every 20 ms until the test ends, and counts those that arrive.
+func (d *Daemon) Metronome(to *Daemon) (arrived func() int64) {
+	address := netip.AddrPortFrom(to.IP, FreePort())
+	listener, socket, count := to.Host.ListenUDP(address), d.Host.DialUDP(address), new(atomic.Int64)
+	go func() {
+		for ; d.t.Context().Err() == nil; time.Sleep(20 * time.Millisecond) {
+			socket.Write(make([]byte, 100))
+		}
+	}()
+	go func() {
+		for packet := make([]byte, 100); ; count.Add(1) {
+			if _, err := listener.Read(packet); err != nil {
+				return
+			}
+		}
+	}()
+	return count.Load
+}
+
+// AwaitMore waits until a count, such as a metronome's, has grown by 25.
+func AwaitMore(t testing.TB, what string, count func() int64) {
+	t.Helper()
+	before := count()
+	Eventually(t, what, func() bool { return count() > before+25 })
 }
 
 // Stream returns the receiving end of a TCP connection that this node keeps full with a repeated chunk.

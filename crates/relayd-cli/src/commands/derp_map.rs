@@ -24,8 +24,12 @@ impl From<Format> for relayd::DerpMapFormat {
     }
 }
 
-pub fn run(options: &Options, format: Format) -> Result<(), Failure> {
-    let map = options.builder().map_err(Failure::Usage)?.derp_map()?;
+pub async fn run(options: &Options, format: Format, others: &[String]) -> Result<(), Failure> {
+    let builder = options.builder().map_err(Failure::Usage)?;
+    let map = match others {
+        [] => builder.derp_map()?,
+        _ => options.mesh.configure(builder).map_err(Failure::Usage)?.region_map(others).await?,
+    };
     for caveat in caveats(options) {
         tracing::warn!("{caveat}");
     }

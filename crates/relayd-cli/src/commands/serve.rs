@@ -106,7 +106,7 @@ fn option_name(method: &str) -> String {
     match method {
         "derp" => "listen".to_owned(),
         "wireguard" => "wireguard-hub".to_owned(),
-        "admin_token" | "mesh_key" => format!("the {}", method.replace('_', " ")),
+        "admin_token" | "mesh_key" | "database_password" => format!("the {}", method.replace('_', " ")),
         _ => method.replace('_', "-"),
     }
 }

@@ -2,7 +2,7 @@
 
 use relayd_common::limits::operator::TOP_TALKERS;
 use relayd_wire::machine::Machine;
-use relayd_wire::status::{Sample, Status, Usage};
+use relayd_wire::status::{Fleet, FleetConnection, Sample, Status, Usage};
 
 use super::admin::Admin;
 use super::doctor;
@@ -14,8 +14,22 @@ use crate::process::{Failure, output};
 /// The newest samples, which fit one line.
 const SPARKLINE_SAMPLES: usize = 48;
 
-pub async fn run(options: &Options, json: bool) -> Result<(), Failure> {
+pub async fn run(options: &Options, json: bool, machine: Option<&str>) -> Result<(), Failure> {
     let admin = Admin::of(options).map_err(Failure::Usage)?;
+    if let Some(machine) = machine {
+        let query: String = form_urlencoded::byte_serialize(machine.as_bytes()).collect();
+        let fleet: Fleet = admin.get(&format!("/v1/fleet?machine={query}")).await.map_err(Failure::Other)?;
+        if fleet.connections.is_empty() {
+            return Err(Failure::Other(format!(
+                "no connected machine's name or key starts with {machine:?}"
+            )));
+        }
+        return output(&if json {
+            format!("{:#}\n", serde_json::json!(fleet.connections))
+        } else {
+            whereabouts(&fleet.connections)
+        });
+    }
     let status: Status = admin.get("/v1/status").await.map_err(Failure::Other)?;
     output(&if json { format!("{:#}\n", serde_json::json!(status)) } else { describe(&status, admin.page()) })
 }
@@ -40,6 +54,7 @@ fn describe(status: &Status, page: String) -> String {
         table(&title, None, facts.into_iter().chain([usage, ["page".into(), page]])),
         table("Problems", None, problems),
         table("Advice on this host", None, advice),
+        status.fleet.as_ref().map(fleet).unwrap_or_default(),
         traffic(&status.history),
         pairs_and_flows(status),
         links(status),
@@ -48,6 +63,35 @@ fn describe(status: &Status, page: String) -> String {
         tenants_and_peers(status),
     ]
     .concat()
+}
+
+fn fleet(Fleet { servers, connections }: &Fleet) -> String {
+    let rows = servers.iter().map(|it| {
+        let down = if it.mesh_links_down.is_empty() {
+            String::new()
+        } else {
+            format!(", down: {}", it.mesh_links_down.join(" "))
+        };
+        [
+            short_key(&it.name),
+            it.health.clone(),
+            it.version.clone(),
+            it.clients.to_string(),
+            it.endpoints.to_string(),
+            rate(it.bytes_per_second),
+            format!("{} up{down}", it.mesh_links_up),
+            it.problems.join(" "),
+        ]
+    });
+    let heads = ["SERVER", "HEALTH", "VERSION", "CLIENTS", "ENDPOINTS", "RATE", "MESH LINKS", "PROBLEMS"];
+    table("Fleet", Some(heads), rows) + &whereabouts(&connections[..connections.len().min(TOP_TALKERS)])
+}
+
+fn whereabouts(connections: &[FleetConnection]) -> String {
+    let rows = connections
+        .iter()
+        .map(|it| [short_key(&it.name), or_dash(it.tenant.as_ref()), short_key(&it.server)]);
+    table("Connected in the fleet, the newest first", Some(["MACHINE", "TENANT", "SERVER"]), rows)
 }
 
 fn named(machine: &Option<Machine>, otherwise: &str) -> String {

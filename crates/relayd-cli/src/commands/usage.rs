@@ -25,6 +25,9 @@ pub struct Usage {
     /// The same as --format json
     #[arg(long, conflicts_with = "format")]
     json: bool,
+    /// Only this relay's part, where several share a database
+    #[arg(long)]
+    local: bool,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -37,8 +40,9 @@ enum Format {
 impl Usage {
     pub async fn run(&self, options: &Options) -> Result<(), Failure> {
         let admin = Admin::of(options).map_err(Failure::Usage)?;
-        let query = self.month.as_ref().map(|month| format!("?month={month}")).unwrap_or_default();
-        let report: UsageReport = admin.get(&format!("/v1/usage{query}")).await.map_err(Failure::Other)?;
+        let month = self.month.as_ref().map(|month| format!("month={month}"));
+        let query = Vec::from_iter(month.into_iter().chain(self.local.then(|| "local".into()))).join("&");
+        let report: UsageReport = admin.get(&format!("/v1/usage?{query}")).await.map_err(Failure::Other)?;
         output(&match if self.json { Format::Json } else { self.format } {
             Format::Table => to_text(&report),
             Format::Json => format!("{:#}\n", serde_json::json!(report)),
@@ -66,7 +70,7 @@ pub(super) fn machine_table(title: &str, rows: &[UsageRow]) -> String {
     table(title, Some(heads), rows.iter().map(cells))
 }
 
-fn to_text(UsageReport { month, machines, .. }: &UsageReport) -> String {
+fn to_text(UsageReport { month, machines, is_fleets, .. }: &UsageReport) -> String {
     if machines.is_empty() {
         return format!("Nothing was sent in {month}.\n");
     }
@@ -81,8 +85,10 @@ fn to_text(UsageReport { month, machines, .. }: &UsageReport) -> String {
         let [derp, peer_relay, wireguard, all] = sums.map(size);
         [or_dash(tenant.as_ref()), derp, peer_relay, wireguard, all]
     });
-    machine_table(&format!("Sent by each machine in {month}"), machines)
-        + &table("By tenant", Some(["TENANT", "DERP", "PEER RELAY", "WIREGUARD", "TOTAL"]), tenants)
+    machine_table(
+        &format!("Sent by each machine in {month}{}", if *is_fleets { ", through all relays" } else { "" }),
+        machines,
+    ) + &table("By tenant", Some(["TENANT", "DERP", "PEER RELAY", "WIREGUARD", "TOTAL"]), tenants)
 }
 
 fn to_csv(report: &UsageReport) -> csv::Result<String> {

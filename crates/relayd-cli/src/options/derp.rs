@@ -110,13 +110,48 @@ impl Proxies {
 
 #[derive(Debug, Args)]
 pub struct Mesh {
-    /// A file with the secret that the servers of a region share: 64 hexadecimal digits
+    /// A file with the secret that the servers of a region share: 64 hexadecimal digits, and the old one on a second line while it is replaced
     #[arg(long, value_name = "FILE")]
     mesh_key_file: Option<PathBuf>,
 
     /// Another server of the region, or a name with the addresses of all; may be repeated
     #[arg(long, value_name = "HOST[:PORT][/DIAL_HOST][#PIN]", value_delimiter = ',')]
     mesh_with: Vec<String>,
+}
+
+#[derive(Debug, Args)]
+#[group(id = "shared")]
+pub struct Database {
+    /// The PostgreSQL database in which relays share usage, quotas, blocks and kicks
+    // Only the library checks it, because a parser's error here would repeat its password.
+    #[arg(long, value_name = "URL")]
+    database: Option<String>,
+
+    /// A file that holds its password, which PGPASSWORD may hold instead
+    #[arg(long, value_name = "FILE")]
+    database_password_file: Option<PathBuf>,
+}
+
+impl Database {
+    /// Reads the password.
+    pub fn configure(&self, builder: Builder) -> Result<Builder, String> {
+        let Some(url) = &self.database else { return Ok(builder) };
+        let user =
+            url.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@')).map_or("", |(user, _)| user);
+        let is_on_command_line =
+            || std::env::args_os().any(|word| word.to_string_lossy().ends_with(url.as_str()));
+        if (user.contains(':') || url.contains("password=")) && is_on_command_line() {
+            return Err("every user can read a command line; give the database's password in --database-password-file or PGPASSWORD".into());
+        }
+        let in_file = self.database_password_file.as_deref().map(text::read).transpose()?;
+        let password =
+            in_file.or_else(|| text::variable("PGPASSWORD").map(|word| word.to_string_lossy().into_owned()));
+        Ok(set(
+            builder.database(url),
+            Builder::database_password,
+            password.as_deref().map(|word| word.trim_end_matches('\n')),
+        ))
+    }
 }
 
 impl Mesh {

@@ -62,7 +62,10 @@ pub struct Options {
     admission: admission::Admission,
 
     #[command(flatten)]
-    mesh: derp::Mesh,
+    pub mesh: derp::Mesh,
+
+    #[command(flatten)]
+    database: derp::Database,
 
     #[command(flatten)]
     wireguard: wireguard::WireGuard,
@@ -117,6 +120,7 @@ impl Options {
             return Err(format!("this relayd was built without the tailnet feature; unset {name}"));
         }
         let builder = self.mesh.configure(builder)?;
+        let builder = self.database.configure(builder)?;
         let builder = self.certificates.with_secrets(builder)?;
         Ok(set(builder, Builder::admin_token, self.admin_token()?))
     }

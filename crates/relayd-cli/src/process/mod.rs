@@ -8,6 +8,13 @@ use relayd::Relay;
 pub use relayd_command::{Failure, logging, output, print};
 use sd_notify::NotifyState;
 
+/// The image's binary has capabilities that are only permitted, since with effective ones it could not run where one is withheld.
+/// Call it before any thread starts.
+pub fn use_permitted_capabilities() {
+    // Whatever needs one says so if it is missing.
+    let _ = caps::read(None, CapSet::Permitted).and_then(|all| caps::set(None, CapSet::Effective, &all));
+}
+
 /// Takes from the calling thread what the systemd unit grants only to load the kernel's program. The relay's own
 /// threads do that for themselves. Root keeps all, since it could take them back.
 pub fn drop_loading_capabilities() {

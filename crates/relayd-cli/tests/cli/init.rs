@@ -69,7 +69,7 @@ fn the_map_says_what_the_options_say() {
         "  901:\n",
         "regioncode: \"fra\"",
         "regionname: \"Frankfurt\"",
-        "name: \"901a\"",
+        "name: \"901-203.0.113.7-8443\"",
         "ipv6: \"2001:db8::7\"",
         "derpport: 8443",
         "stunport: 3479",

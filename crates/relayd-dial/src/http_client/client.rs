@@ -30,6 +30,8 @@ tokio::task_local! {
 pub enum Via {
     /// No proxy and no redirect.
     Direct,
+    /// The same, with this address for every name.
+    At(std::net::SocketAddr),
     /// Every request goes to this Unix socket.
     #[cfg(unix)]
     Unix(std::path::PathBuf),
@@ -151,6 +153,7 @@ impl HttpClient {
         }
         let next_hop = match &self.options.via {
             Via::Direct => url,
+            Via::At(_) => return failure,
             #[cfg(unix)]
             Via::Unix(_) => return failure,
             Via::Web { proxies, .. } => proxies.for_url(&url).unwrap_or(url),
@@ -174,7 +177,7 @@ fn build(options: &Options, idle_connections: usize, idle_time: Duration) -> Res
     let tls = options.tls.clone().map_or_else(no_roots, Ok).map_err(|error| HttpError::of(&error))?;
     let builder = Client::builder()
         .tls_backend_preconfigured(tls)
-        .dns_resolver(Resolver)
+        .dns_resolver(Resolver(None))
         .user_agent(concat!("relayd/", env!("CARGO_PKG_VERSION")))
         // It would show a token in the URL to the target of a redirect.
         .referer(false)
@@ -186,6 +189,7 @@ fn build(options: &Options, idle_connections: usize, idle_time: Duration) -> Res
         .no_proxy();
     let builder = match options.via.clone() {
         Via::Direct => builder,
+        Via::At(address) => builder.dns_resolver(Resolver(Some(address))),
         #[cfg(unix)]
         Via::Unix(path) => builder.unix_socket(path),
         Via::Web { proxies, https_only } => builder
@@ -199,11 +203,16 @@ fn build(options: &Options, idle_connections: usize, idle_time: Duration) -> Res
     builder.build().map_err(|error| HttpError::of(&error))
 }
 
-/// The system's resolver, with errors that tell a lack of descriptors from an unknown name.
-struct Resolver;
+/// One address, or else the system's resolver, with errors that tell a lack of descriptors from an unknown name.
+struct Resolver(Option<std::net::SocketAddr>);
 
 impl Resolve for Resolver {
     fn resolve(&self, name: Name) -> Resolving {
-        Box::pin(async move { Ok(Box::new(resolve(name.as_str(), 0).await?.into_iter()) as Addrs) })
+        let fixed = self.0;
+        Box::pin(async move {
+            let addresses =
+                if let Some(address) = fixed { vec![address] } else { resolve(name.as_str(), 0).await? };
+            Ok(Box::new(addresses.into_iter()) as Addrs)
+        })
     }
 }

@@ -1,8 +1,10 @@
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use relayd_dial::ServerUrl;
 use rustls::pki_types::DnsName;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::{Error, ErrorKind};
@@ -12,8 +14,8 @@ const REGION: u32 = 900;
 const REGION_CODE: &str = "relayd";
 const HTTPS_PORT: u16 = 443;
 
-/// A DERP map of one region and one node, which tells clients how to reach a relay.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A DERP map of one region, which tells clients how to reach a relay, and perhaps the others of its region.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct DerpMap {
     pub(crate) region: u32,
     code: String,
@@ -26,6 +28,8 @@ pub struct DerpMap {
     pin: Option<String>,
     /// What clients ask for in TLS, in place of the host, to get the certificate with that pin.
     pub(crate) server_name: Option<String>,
+    /// The region's other servers.
+    pub(crate) others: Vec<Self>,
 }
 
 /// What the operator says of the entry.
@@ -40,7 +44,7 @@ pub(crate) struct MapOptions {
 }
 
 /// A self-signed certificate, as the DERP map tells of it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub(crate) struct Pinned {
     pub pin: String,
     /// One that a rotation made has its own.
@@ -91,6 +95,7 @@ impl DerpMap {
             stun_port: stun.map(|address| options.stun_port.unwrap_or(address.port())),
             pin: None,
             server_name: None,
+            others: Vec::new(),
         })
     }
 
@@ -131,18 +136,33 @@ impl DerpMap {
                     let line = |(name, value): &(&str, Value)| format!("{}: {value}", name.to_lowercase());
                     fields.iter().map(line).collect::<Vec<_>>().join(&format!("\n{indent}"))
                 };
-                let (region, node) = (lines(region, "    "), lines(self.node(), "        "));
-                format!("regions:\n  {id}:\n    {region}\n    nodes:\n      - {node}\n")
+                let nodes: String =
+                    self.nodes().map(|node| format!("      - {}\n", lines(node, "        "))).collect();
+                format!("regions:\n  {id}:\n    {}\n    nodes:\n{nodes}", lines(region, "    "))
             }
             DerpMapFormat::Tailscale => {
                 let object = |fields: Fields| -> Map<String, Value> {
                     fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
                 };
                 let mut region = object(region);
-                region.insert("Nodes".to_owned(), json!([object(self.node())]));
+                region.insert("Nodes".to_owned(), self.nodes().map(object).collect());
                 format!("{:#}\n", json!({ "Regions": { id.to_string(): region } }))
             }
         }
+    }
+
+    /// By name, so that every server prints the same.
+    fn nodes(&self) -> impl Iterator<Item = Fields> {
+        let by_name: BTreeMap<_, _> =
+            self.others.iter().chain([self]).map(|it| (it.node_name(), it.node())).collect();
+        by_name.into_values()
+    }
+
+    /// Clients tell nodes apart by it. Several may have one hostname.
+    pub(crate) fn node_name(&self) -> String {
+        let place = self.ips.first().map_or_else(|| self.host.to_string(), IpAddr::to_string);
+        let port = self.derp_port.or(self.stun_port).filter(|&port| port != HTTPS_PORT);
+        format!("{}-{place}{}", self.region, port.map(|port| format!("-{port}")).unwrap_or_default())
     }
 
     /// The fields of Go's `tailcfg.DERPNode`.
@@ -154,7 +174,7 @@ impl DerpMap {
             (None, host) => host.to_string(),
         };
         let mut node = vec![
-            ("Name", json!(format!("{}a", self.region))),
+            ("Name", json!(self.node_name())),
             ("RegionID", json!(self.region)),
             ("HostName", json!(hostname)),
         ];
@@ -175,7 +195,7 @@ impl DerpMap {
 type Fields = Vec<(&'static str, Value)>;
 
 /// A checked hostname. A name is in lower case, has no final dot, and is safe in a file name.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) enum Host {
     Ip(IpAddr),
     Name(String),

@@ -1,9 +1,10 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use relayd_common::offload::LiveOffloads;
 use relayd_runtime::{Clock, Driver};
 use relayd_sessions::Table;
-use tokio::sync::broadcast;
+use tokio::sync::{broadcast, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::ledger::{Ledger, Now};
@@ -20,11 +21,17 @@ pub(crate) struct Core {
     pub events: broadcast::Sender<Event>,
     /// Cancelled when the relay begins to shut down.
     pub stopping: CancellationToken,
+    /// While it drains: over how long its clients are to leave.
+    pub drain: watch::Sender<Option<Duration>>,
 }
 
 impl Core {
     pub fn now(&self) -> Now {
         Now::at(self.clock.now())
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.drain.borrow().is_some()
     }
 
     pub fn announce(&self, event: Event) {

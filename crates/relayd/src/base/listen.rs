@@ -67,6 +67,38 @@ pub(crate) fn listen_all(config: &Config, mut inherited: Vec<Arc<TcpListener>>) 
     Ok(Listeners { derp, admin, http })
 }
 
+pub(crate) fn backlog(budget: &Budget) -> i32 {
+    (4 * budget.pending_connections).min(LISTEN_BACKLOG as usize) as i32
+}
+
+/// Refuses connections until it is dropped. The socket stays, with its options, since it may be systemd's.
+pub(crate) struct ClosedPort<'a> {
+    listener: &'a TcpListener,
+    address: io::Result<SocketAddr>,
+    backlog: i32,
+}
+
+impl<'a> ClosedPort<'a> {
+    pub fn new(listener: &'a TcpListener, backlog: i32) -> Self {
+        let address = listener.local_addr();
+        if let Err(cause) = SockRef::from(listener).shutdown(std::net::Shutdown::Read) {
+            tracing::error!("cannot stop listening, so clients will keep coming: {cause}");
+        }
+        Self { listener, address, backlog }
+    }
+}
+
+impl Drop for ClosedPort<'_> {
+    fn drop(&mut self) {
+        let socket = SockRef::from(self.listener);
+        // Only a port that the system chose has been given up. For any other this fails.
+        let _ = self.address.as_ref().map(|&address| socket.bind(&address.into()));
+        if let Err(cause) = socket.listen(self.backlog) {
+            tracing::error!("cannot listen again: {cause}; restart the relay");
+        }
+    }
+}
+
 /// The next connection. Running out of descriptors only makes it wait.
 pub(crate) async fn accept(listener: &tokio::net::TcpListener) -> (tokio::net::TcpStream, SocketAddr) {
     let mut warned = false;
@@ -116,8 +148,7 @@ fn adopt(listener: &TcpListener) -> io::Result<TcpListener> {
 pub(crate) fn bound_tcp_buffers(listener: &TcpListener, budget: &mut Budget) -> Option<Finding> {
     budget.tcp_bytes?;
     // Connections in the accept queue have buffers too.
-    let backlog = (4 * budget.pending_connections).min(LISTEN_BACKLOG as usize);
-    let _ = SockRef::from(listener).listen(backlog as i32);
+    let _ = SockRef::from(listener).listen(backlog(budget));
     let error = relayd_runtime::start_at_floor(listener).err()?;
     budget.tcp_bytes = None;
     let problem = format!(

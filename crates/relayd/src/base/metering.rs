@@ -38,7 +38,7 @@ pub(crate) struct Metering {
     replaced: watch::Sender<()>,
     save_due: Notify,
     /// The machines that one answer has room for.
-    most_listed: usize,
+    pub most_listed: usize,
     /// For the status, and until when.
     heaviest: Mutex<(Vec<UsageRow>, Moment)>,
     core: Arc<Core>,
@@ -85,7 +85,7 @@ impl Metering {
             return Err(invalid(format!("no usage is kept for {month:?}; there is {}", months.join(", "))));
         }
         let machines = listing.machines.into_iter().chain(listing.others.into_values()).collect();
-        Ok(UsageReport { month, months, machines })
+        Ok(UsageReport { month, months, machines, is_fleets: false })
     }
 
     /// This month's heaviest machines, for a page that asks again and again. Waits for the disk.
@@ -127,7 +127,7 @@ impl Metering {
     }
 
     /// Returns whether any payer is still active.
-    fn tick(&self) -> bool {
+    pub fn tick(&self) -> bool {
         let now = self.core.now();
         let usage = self.core.ledger.usage(now);
         let has_payers = self.limiter.tick(&usage, now.moment);

@@ -1,6 +1,6 @@
 use std::str::FromStr;
 
-use relayd_common::limits::mesh::PEERS;
+use relayd_common::limits::mesh::{KEYS, PEERS};
 use relayd_dial::{Pin, ServerUrl, Trust};
 use relayd_wire::derp::MeshKey;
 
@@ -9,14 +9,25 @@ use crate::Error;
 use crate::api::invalid;
 
 pub(crate) struct MeshOptions {
-    pub key: Option<MeshKey>,
+    /// The first is shown where it is taken, and all are accepted.
+    pub keys: Vec<MeshKey>,
     pub peers: Vec<MeshPeer>,
 }
 
 impl MeshOptions {
     pub fn parse(settings: &Settings) -> Result<Self, Error> {
-        let key = settings.mesh_key.as_deref().map(str::parse).transpose();
-        let key = key.map_err(|cause| invalid(format!("{cause}: make one with `openssl rand -hex 32`")))?;
+        let lines =
+            settings.mesh_key.iter().flat_map(|text| text.lines()).filter(|line| !line.trim().is_empty());
+        // An empty file is a fault, and not an empty list.
+        let empty = settings.mesh_key.as_deref().filter(|text| text.trim().is_empty());
+        let keys: Result<Vec<_>, _> = lines.chain(empty).map(str::parse).collect();
+        let keys = keys.map_err(|cause| invalid(format!("{cause}: make one with `openssl rand -hex 32`")))?;
+        if keys.len() > KEYS {
+            return Err(invalid(format!(
+                "there are {} mesh keys: list at most {KEYS}, the newest first",
+                keys.len()
+            )));
+        }
         if settings.mesh_with.len() > PEERS {
             return Err(invalid(format!(
                 "too many mesh peers: list at most {PEERS}, or one name with many addresses"
@@ -29,7 +40,7 @@ impl MeshOptions {
         }
         let parse =
             |text: &String| text.parse().map_err(|cause| invalid(format!("the mesh peer {text:?}: {cause}")));
-        Ok(Self { key, peers: settings.mesh_with.iter().map(parse).collect::<Result<_, _>>()? })
+        Ok(Self { keys, peers: settings.mesh_with.iter().map(parse).collect::<Result<_, _>>()? })
     }
 }
 
@@ -40,6 +51,13 @@ pub(crate) struct MeshPeer {
     /// The name to look up. The URL's host is the one that the certificate must have.
     pub dial_host: String,
     pub trust: Trust,
+}
+
+impl MeshPeer {
+    /// Whether both are dialled at the same place, whatever they are trusted by.
+    pub fn is_at(&self, other: &Self) -> bool {
+        (&self.dial_host, self.url.port, self.url.tls) == (&other.dial_host, other.url.port, other.url.tls)
+    }
 }
 
 impl FromStr for MeshPeer {

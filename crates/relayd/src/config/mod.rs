@@ -44,6 +44,7 @@ pub(crate) struct Config {
     pub kernel_forwarding: KernelForwarding,
     pub offloads: Offloads,
     pub mesh: MeshOptions,
+    pub database: Option<relayd_fleet::Address>,
     pub metering: MeteringOptions,
     pub admission: AdmissionOptions,
     pub allocate_for_anyone: bool,
@@ -80,6 +81,10 @@ impl Config {
             proxies: ProxyOptions::parse(settings)?,
             site: SiteOptions::parse(settings)?,
             mesh: MeshOptions::parse(settings)?,
+            database: (settings.database.as_deref())
+                .map(|url| relayd_fleet::Address::parse(url, settings.database_password.as_deref()))
+                .transpose()
+                .map_err(crate::api::invalid)?,
             metering: MeteringOptions::parse(settings)?,
             allocate_for_anyone: settings.allocate_for_anyone,
             identity: IdentityOptions::parse(settings)?,

@@ -48,8 +48,9 @@ settings! {
     admin: Option<SocketAddr> = restart("admin"),
     admin_token: Option<String> = live("admin_token"),
     state_dir: Option<PathBuf> = restart("state_dir"),
-    mesh_key: Option<String> = restart("mesh_key"),
-    /// A reload holds it back while the key waits for a restart.
+    database: Option<String> = restart("database"),
+    database_password: Option<String> = live("database_password"),
+    mesh_key: Option<String> = live("mesh_key"),
     mesh_with: Vec<String> = live("mesh_with"),
     key_file: Option<PathBuf> = restart("derper_key_file"),
     http: Option<SocketAddr> = restart("http"),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use relayd_common::limits::admission::{KICK_TIME, KICKS};
@@ -49,6 +50,7 @@ pub(crate) fn enforce(derp: &Derp, udp: &UdpServices) {
     if let Some(hub) = &udp.hub {
         hub.apply_blocks();
     }
+    core.table.has_blocks.store(!core.ledger.blocks.is_empty(), Relaxed);
     if core.ledger.blocks.is_empty() {
         return;
     }

@@ -3,6 +3,8 @@
 pub(crate) mod admission;
 pub(crate) mod allocator;
 pub(crate) mod directory;
+pub(crate) mod drain;
+pub(crate) mod fleet;
 pub(crate) mod kick;
 pub(crate) mod mesh;
 pub(crate) mod stored_endpoints;
@@ -18,4 +20,6 @@ pub(crate) struct Control {
     pub allocator: Arc<allocator::Allocator>,
     pub directory: Arc<dyn directory::Directory>,
     pub mesh: Arc<mesh::Mesh>,
+    /// If there is a shared database.
+    pub fleet: Option<Arc<fleet::Fleet>>,
 }

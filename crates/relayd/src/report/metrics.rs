@@ -2,11 +2,10 @@
 
 use std::fmt;
 
-use prometheus_client::encoding::text::encode;
+use prometheus_client::encoding::{prometheus_text, text};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
-use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 use relayd_common::Reason;
 use relayd_runtime::Driver;
@@ -15,11 +14,13 @@ use relayd_wire::finding::Severity;
 use super::problems::Kind;
 use super::snapshot::{MemoryPart, Snapshot};
 
-pub(super) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 
-pub(super) fn render(snapshot: &Snapshot) -> Result<String, fmt::Error> {
+/// The content type, and the page. `accept` is the request's header.
+pub(super) fn render(snapshot: &Snapshot, accept: &str) -> Result<(&'static str, String), fmt::Error> {
     let Snapshot { stats, process, .. } = snapshot;
     let mut registry = Registry::with_prefix("relayd");
 
@@ -27,10 +28,12 @@ pub(super) fn render(snapshot: &Snapshot) -> Result<String, fmt::Error> {
         Driver::Uring => "uring",
         Driver::Epoll => "epoll",
     };
-    let build = Info::new([("version", env!("CARGO_PKG_VERSION")), ("io", io)]);
-    registry.register("build", "The version and the I/O driver", build);
+    let build = Family::<Labels<2>, Gauge>::default();
+    build.get_or_create(&[("version", env!("CARGO_PKG_VERSION")), ("io", io)]).set(1);
+    registry.register("build_info", "The version and the I/O driver", build);
 
     for (name, help, value) in [
+        ("ready", "Whether it should be sent clients", snapshot.unready.is_none().into()),
         ("shards", "Threads that move packets", snapshot.facts.shards as u64),
         ("derp_clients", "DERP connections that are logged in", stats.derp_clients),
         ("derp_home_clients", "DERP connections whose client calls this relay home", stats.derp_home_clients),
@@ -147,23 +150,35 @@ pub(super) fn render(snapshot: &Snapshot) -> Result<String, fmt::Error> {
 
     add_metering(snapshot, &mut registry);
 
-    let mut text = String::new();
-    encode(&mut text, &registry)?;
-    Ok(text)
+    let mut page = String::new();
+    match accept.contains("openmetrics") {
+        true => text::encode(&mut page, &registry).map(|()| (OPEN_METRICS, page)),
+        false => prometheus_text::encode(&mut page, &registry).map(|()| (PROMETHEUS, page)),
+    }
 }
 
 fn add_metering(snapshot: &Snapshot, registry: &mut Registry) {
     let stats = &snapshot.stats;
-    let relay = [(Vec::new(), &stats.usage)];
-    let tenants = stats.tenant_usage.iter().map(|(name, usage)| (vec![("tenant", name.clone())], usage));
-    for (prefix, whose, rows) in
-        [("", "the relay", relay.to_vec()), ("tenant_", "a tenant", tenants.collect())]
-    {
+    let relay = vec![(Vec::new(), stats.usage.bytes, stats.usage.quota)];
+    // A user's name is no label, so a rule goes by its place.
+    let limits = snapshot
+        .limit_quotas
+        .iter()
+        .map(|&(place, used, quota)| (vec![("limit", place.to_string())], used, Some(quota)));
+    let tenants = stats
+        .tenant_usage
+        .iter()
+        .map(|(name, usage)| (vec![("tenant", name.clone())], usage.bytes, usage.quota));
+    for (prefix, whose, rows) in [
+        ("", "the relay", relay),
+        ("tenant_", "a tenant", tenants.collect()),
+        ("limit_", "a user, tag or machine", limits.collect()),
+    ] {
         let [used, quotas] = [(); 2].map(|()| Family::<Vec<(&str, String)>, Gauge>::default());
         let gauge = |bytes: u64| i64::try_from(bytes).unwrap_or(i64::MAX);
-        for (labels, usage) in rows {
-            used.get_or_create(&labels).set(gauge(usage.bytes));
-            if let Some(quota) = usage.quota {
+        for (labels, bytes, quota) in rows {
+            used.get_or_create(&labels).set(gauge(bytes));
+            if let Some(quota) = quota {
                 quotas.get_or_create(&labels).set(gauge(quota));
             }
         }

@@ -4,6 +4,7 @@
 //! [`status`] render it, and [`admin`] serves them.
 
 pub(crate) mod admin;
+mod fleet;
 mod links;
 mod metrics;
 mod problems;
@@ -12,6 +13,7 @@ mod snapshot;
 mod status;
 pub(crate) mod varz;
 
+pub(crate) use self::fleet::server_report;
 pub(crate) use self::problems::Monitor;
 pub(crate) use self::reporter::{Detail, Notes, Reporter};
 pub(crate) use self::snapshot::Facts;

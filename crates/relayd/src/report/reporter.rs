@@ -13,6 +13,7 @@ use super::snapshot::{Facts, KeyCounts, MemoryPart, Process, Snapshot};
 use crate::base::identity::Identity;
 use crate::base::process;
 use crate::control::Control;
+use crate::control::mesh::introduction::{self, Introduction};
 use crate::dataplane::derp::Derp;
 use crate::dataplane::{UdpServices, member_name};
 use crate::edge::front_door::Edge;
@@ -80,6 +81,9 @@ impl Reporter {
         let map = map.map(|map| map.pinned(self.identity.pins().pop()));
         let usage = self.derp.core.ledger.usage(self.derp.core.now());
         let (key_rate, quotas) = (usage.rules.each_tenant.key_rate, usage.running_out());
+        let limits = usage.rules.groups.iter().zip(&usage.groups).zip(1..);
+        let limit_quotas =
+            limits.filter_map(|(((_, rules), &used), place)| Some((place, used, rules.quota?))).collect();
         drop(usage);
         Snapshot {
             at,
@@ -100,6 +104,11 @@ impl Reporter {
                 .collect(),
             key_rate,
             quotas,
+            limit_quotas,
+            mesh: if detail >= Detail::Process { self.control.mesh.health() } else { Default::default() },
+            unready: if detail >= Detail::Process { self.unready() } else { None },
+            is_draining: self.derp.core.is_draining(),
+            database: self.control.fleet.as_ref().map(|fleet| fleet.trouble()),
             store: self.derp.core.ledger.trouble(),
             unlisted_keys: self.control.admission.unlisted_keys(),
             turned_away: self.derp.shares.turned_away.get(),
@@ -119,6 +128,31 @@ impl Reporter {
             room: self.derp.shares.condition(self.identity.tls.is_some()),
             process: if detail >= Detail::Process { read_process() } else { Process::default() },
         }
+    }
+
+    /// Why it should be sent no clients.
+    pub fn unready(&self) -> Option<&'static str> {
+        let lacks_certificate = self
+            .identity
+            .certificate_health()
+            .is_some_and(|it| it.valid.is_none_or(|valid| !valid.contains(&0)));
+        let reasons = [
+            (self.derp.core.is_draining(), "draining"),
+            (lacks_certificate, "no valid certificate"),
+            (!self.control.admission.is_ready(), "in no tailnet yet"),
+            (self.control.mesh.health().is_shut_out, "refused by its mesh peers"),
+        ];
+        reasons.into_iter().find_map(|(applies, why)| applies.then_some(why))
+    }
+
+    /// The page by which the servers of the region learn of this one.
+    pub fn introduce(&self, challenge: &str) -> Option<String> {
+        let pinned = self.identity.pins().pop();
+        let entry = self.notes.lock().map.clone()?.pinned(pinned.clone());
+        introduction::page(
+            &Introduction { entry, pinned, challenge: challenge.into() },
+            &self.control.mesh.keys(),
+        )
     }
 
     fn stats(&self) -> Stats {

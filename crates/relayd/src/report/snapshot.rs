@@ -12,6 +12,7 @@ use relayd_wire::finding::Finding;
 use relayd_wire::status::Block;
 
 use crate::base::ledger::Trouble;
+use crate::control::mesh::Health;
 use crate::dataplane::derp::DerpCounts;
 use crate::{Addresses, DerpMap, NodeKey, Sessions, Stats};
 
@@ -48,6 +49,13 @@ pub(crate) struct Snapshot {
     pub key_rate: Option<ByteRate>,
     /// Those that are used up, or nearly.
     pub quotas: Vec<Quota>,
+    /// Those of users, tags and machines: the rule's place, what is used, and the quota.
+    pub limit_quotas: Vec<(usize, u64, u64)>,
+    pub mesh: Health,
+    pub unready: Option<&'static str>,
+    pub is_draining: bool,
+    /// If there is a shared one: what is wrong with it.
+    pub database: Option<Option<String>>,
     pub store: Trouble,
     /// Those that a netmap has dropped, and those that none ever listed.
     pub unlisted_keys: [Vec<String>; 2],

@@ -17,11 +17,11 @@ use crate::base::ktls::Offload;
 use crate::base::listen::Listeners;
 #[cfg(feature = "tailnet")]
 use crate::control::tailnet;
-use crate::control::{Control, allocator, kick, mesh};
+use crate::control::{Control, allocator, drain, kick, mesh};
 use crate::dataplane::Kernel;
 use crate::edge::site::Pages;
 use crate::edge::{front_door, plain_http};
-use crate::report::admin;
+use crate::report::{Detail, admin, server_report};
 use crate::services::Services;
 
 /// How long the start waits for restored endpoints' keys to be admitted again. The rest follow as they are.
@@ -51,6 +51,9 @@ impl FrontDoor {
             self.spawn_listeners()?;
             let _ = ready.send(Ok(()));
             services.core.stopping.run_until_cancelled(shares.keep_trimming()).await;
+            if let Some(fleet) = &services.control.fleet {
+                fleet.leave().await;
+            }
             Ok(())
         });
         runtime.shutdown_timeout(DRAIN);
@@ -78,6 +81,13 @@ impl FrontDoor {
         tokio::spawn(vital(self.services.flow_store.clone().keep_saving()));
         for service in udp.all() {
             tokio::spawn(vital(service.maintain()));
+        }
+        tokio::spawn(vital(drain::follow(derp.clone(), udp.peer_relay.clone())));
+        if let Some(fleet) = self.services.control.fleet.clone() {
+            let reporter = self.services.reporter.clone();
+            tokio::spawn(vital(
+                fleet.keep_in_step(move || server_report(&reporter.snapshot(Detail::Process))),
+            ));
         }
         let steered = udp.clone();
         tokio::spawn(vital(async move {
@@ -110,7 +120,7 @@ impl FrontDoor {
                 control: services.control.clone(),
                 pages: self.pages.clone(),
             };
-            front_door::spawn(handles, TcpListener::from_std(listener)?, self.threads);
+            front_door::spawn(handles, listener, self.threads)?;
         }
         if let Some(listener) = self.listeners.admin {
             tokio::spawn(vital(admin::serve(

@@ -37,6 +37,7 @@ use crate::config::{self, Config, Settings};
 use crate::control::Control;
 use crate::control::admission::Admission;
 use crate::control::allocator::Allocator;
+use crate::control::fleet::Fleet;
 use crate::control::mesh::Mesh;
 use crate::control::stored_endpoints::StoredEndpoints;
 use crate::dataplane::derp::{self, Derp};
@@ -102,6 +103,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         offloads: Arc::new(LiveOffloads::new(config.offloads)),
         events: broadcast::Sender::new(EVENT_BACKLOG),
         stopping: running.stopping.clone(),
+        drain: Default::default(),
     });
     core.table.flows.subscribe(Arc::<FlowChanges>::downgrade(&core.ledger.flow_changes));
     let identity = Arc::new(identity);
@@ -137,13 +139,15 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         wireguard_hub: udp.hub.as_ref().and_then(|hub| hub.address()),
     };
 
-    let Config { runtime, admin, proxies, site, mesh, allocate_for_anyone, .. } = config;
+    let Config { runtime, admin, proxies, site, mesh, database, allocate_for_anyone, .. } = config;
     let admission = Admission::new(sources, tailnets.clone(), derp.clone(), udp.peer_relay.clone());
     let allocator =
         Allocator::new(addresses.derp.is_some(), core.clone(), tailnets.clone(), udp.peer_relay.clone());
     allocator.set_for_anyone(allocate_for_anyone);
-    let mesh = Mesh::new(mesh, identity.clone(), derp.clone());
-    let control = Control { admission: admission.clone(), allocator, directory: tailnets.clone(), mesh };
+    let mesh = Mesh::new(mesh, identity.clone(), derp.clone(), tailnets.clone());
+    let fleet = database.map(|address| Fleet::new(address, derp.clone(), udp.clone()));
+    let control =
+        Control { admission: admission.clone(), allocator, directory: tailnets.clone(), mesh, fleet };
 
     let map = config::derp_map(&settings, addresses).ok();
     let reporter = Arc::new(Reporter {
@@ -171,6 +175,10 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         options: site,
         bootstrap: reporter.edge.bootstrap.clone(),
         render_varz: varz_of(reporter.clone()),
+        introduce: Box::new({
+            let reporter = reporter.clone();
+            move |challenge| reporter.introduce(challenge)
+        }),
     });
     let endpoints = StoredEndpoints::load(udp.peer_relay.clone(), admission.clone(), tailnets.clone());
     let (added_services, additions): (_, Vec<_>) = (0..shards).map(|_| mpsc::channel(2 * FORWARDS)).unzip();

@@ -169,13 +169,14 @@ fn the_manual_lists_every_metric_and_reason() {
     let reasons = samples().filter_map(|line| line.split_once("reason=\"")?.1.split('"').next());
     let missing: Vec<_> =
         names.chain(reasons).filter(|word| !manual.contains(&format!("`{word}`"))).collect();
-    assert!(text.ends_with("# EOF\n") && missing.is_empty(), "docs/admin.md lacks {missing:?}");
+    assert!(samples().count() > 100 && missing.is_empty(), "docs/admin.md lacks {missing:?}");
 }
 
 #[test]
 fn the_alerts_and_the_dashboard_use_only_metrics_that_exist() {
     let limits =
         relayd::Limits::new().monthly_quota(1).tenant("a", relayd::TenantLimits::new().monthly_quota(1));
+    let limits = limits.machines("user:ann", relayd::TenantLimits::new().monthly_quota(1));
     let text = metrics(&builder().derp("127.0.0.1:0".parse().unwrap()).limits(limits).start().unwrap());
     let known: Vec<_> = text.lines().filter_map(|line| line.split(['{', ' ']).next()).collect();
     let read = |name| {

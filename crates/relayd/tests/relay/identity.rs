@@ -208,7 +208,7 @@ fn the_stored_map_needs_a_certificate_and_writes_nothing() {
     regioncode: "relayd"
     regionname: "relayd"
     nodes:
-      - name: "900a"
+      - name: "900-relay.test"
         regionid: 900
         hostname: "relay.test"
         certname: "{pin}"
@@ -224,13 +224,13 @@ fn the_map_follows_what_is_served() {
     let stun = Relay::builder().stun(address("[::]:3479"));
     assert_eq!(
         node(stun.clone().hostname("192.0.2.1")),
-        json!({"Name": "900a", "RegionID": 900, "HostName": "192.0.2.1", "IPv4": "192.0.2.1", "IPv6": "none",
+        json!({"Name": "900-192.0.2.1-3479", "RegionID": 900, "HostName": "192.0.2.1", "IPv4": "192.0.2.1", "IPv6": "none",
                "STUNOnly": true, "STUNPort": 3479})
     );
     let plain = stun.derp(address("127.0.0.1:8080")).tls(Tls::Off);
     assert_eq!(
         node(plain.clone().hostname("2001:db8::1")),
-        json!({"Name": "900a", "RegionID": 900, "HostName": "[2001:db8::1]", "IPv4": "none", "IPv6": "2001:db8::1",
+        json!({"Name": "900-2001:db8::1", "RegionID": 900, "HostName": "[2001:db8::1]", "IPv4": "none", "IPv6": "2001:db8::1",
                "DERPPort": 443, "STUNPort": 3479})
     );
     assert_eq!(node(plain)["DERPPort"], 8080);

@@ -1,4 +1,4 @@
-//! Writes the config file and the secret, both or neither.
+//! Writes the config file and the files that it names, all or none.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
@@ -37,15 +37,16 @@ pub fn write<T>(
     let owner = owner.map(|user| (user.uid.as_raw(), user.gid.as_raw()));
     let (mut mode, mut config_owner) =
         fs::metadata(config).map_or((0o644, None), |old| (old.mode(), Some((old.uid(), old.gid()))));
-    // A verify URL may hold a password or a token.
-    if plan.options.contains_key("verify-url") && mode & 0o004 != 0 {
+    // These URLs may hold a password or a token.
+    if ["verify-url", "database"].iter().any(|&name| plan.options.contains_key(name)) && mode & 0o004 != 0 {
         (mode, config_owner) = (0o600, owner);
     }
     put(&draft, &edited(&before, &plan.options)?, mode, config_owner)?;
 
-    let old_secret = plan.secret.as_ref().and_then(|(_, path)| text::read(path).ok());
+    let files = || plan.secret.iter().chain(&plan.copies);
+    let before: Vec<_> = files().map(|(_, path)| (path, text::read(path).ok())).collect();
     let outcome = (|| {
-        plan.secret.iter().try_for_each(|(key, path)| put(path, &format!("{key}\n"), 0o600, owner))?;
+        files().try_for_each(|(text, path)| put(path, &format!("{}\n", text.trim_end()), 0o600, owner))?;
         let checked = check(&draft)?;
         if !plan.options.is_empty() {
             fs::rename(&draft, config).map_err(unwritable(config))?;
@@ -53,10 +54,11 @@ pub fn write<T>(
         Ok(checked)
     })();
     let _ = fs::remove_file(&draft);
-    match (&outcome, &plan.secret, old_secret) {
-        (Err(_), Some((_, path)), Some(old)) => put(path, &old, 0o600, owner)?,
-        (Err(_), Some((_, path)), None) => drop(fs::remove_file(path)),
-        _ => {}
+    for (path, old) in before.into_iter().filter(|_| outcome.is_err()) {
+        match old {
+            Some(old) => put(path, &old, 0o600, owner)?,
+            None => drop(fs::remove_file(path)),
+        }
     }
     outcome
 }

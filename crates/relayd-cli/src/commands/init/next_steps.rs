@@ -54,6 +54,13 @@ pub fn describe(
                 .into(),
         );
     }
+    if written.contains_key("mesh-key-file") && has_map {
+        steps.push(format!(
+            "Once every server of the region runs, give the control server this map in place of the one above:\n   \
+             relayd derp-map --with OTHER_SERVERS --config {}",
+            config.display()
+        ));
+    }
     if invites && has_map {
         steps.push(format!(
             "Invite each host, and run there what this prints: relayd invite NAME --config {}",

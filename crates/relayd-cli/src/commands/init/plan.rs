@@ -15,10 +15,24 @@ pub const TAILSCALE: &str = "https://controlplane.tailscale.com";
 pub const ADMISSION: [&str; 4] = ["control-url", "allow-keys-file", "verify-url", "tailscaled-socket"];
 const WIREGUARD: [&str; 3] = ["wireguard-hub", "wireguard-forward", "udp-forward"];
 
+/// The files that get a copy beside the config, since the service may not be able to read them where they are, or they may not stay. A
+/// certificate and a list of keys go on changing, so they stay in place.
+const KEPT: [(&str, &str); 7] = [
+    ("mesh-key-file", "mesh.key"),
+    ("control-ca", "control-ca.pem"),
+    ("admin-token-file", "admin-token"),
+    ("acme-ca", "acme-ca.pem"),
+    ("acme-eab-key-file", "acme-eab.key"),
+    ("varz-key-file", "varz.key"),
+    ("database-password-file", "database-password"),
+];
+
 pub struct Plan {
     pub options: Layer,
     /// The auth key, and its file.
     pub secret: Option<(String, PathBuf)>,
+    /// The text of each other file that was given, and where it is kept.
+    pub copies: Vec<(String, PathBuf)>,
 }
 
 pub fn first(layer: &Layer, name: &str) -> Option<String> {
@@ -99,18 +113,27 @@ impl Plan {
                 secret = draft.get("auth-key-file").map(|path| (key.to_owned(), path.into()));
             }
         }
+        let mut copies = Vec::new();
+        for (option, name) in KEPT {
+            let Some(given) = first(&draft.options, option) else { continue };
+            let kept = config.with_file_name(name);
+            copies.push((text::read(Path::new(&given))?, kept.clone()));
+            draft.options.insert(option.into(), vec![kept.into()]);
+        }
         draft.options.retain(|name, values| existing.options.get(name) != Some(values));
-        Ok(Self { options: draft.options, secret })
+        Ok(Self { options: draft.options, secret, copies })
     }
 
     /// What it would overwrite.
     pub fn replaces(&self, existing: &Contents) -> Vec<&str> {
         let names =
             self.options.keys().filter(|name| existing.options.contains_key(*name)).map(String::as_str);
-        let differs = |(key, path): &(String, PathBuf)| {
-            path.exists() && !text::read(path).is_ok_and(|old| old.trim().is_empty() || old.trim() == key)
+        let differs = |(new, path): &&(String, PathBuf)| {
+            path.exists()
+                && !text::read(path).is_ok_and(|old| old.trim().is_empty() || old.trim() == new.trim())
         };
-        names.chain(self.secret.as_ref().filter(|secret| differs(secret)).map(|_| "auth key")).collect()
+        let copies = self.copies.iter().filter(differs).filter_map(|(_, path)| path.file_name()?.to_str());
+        names.chain(self.secret.iter().filter(differs).map(|_| "auth key")).chain(copies).collect()
     }
 }
 

@@ -20,8 +20,10 @@ pub(crate) struct Blocks(RwLock<Lists>);
 #[derive(Default)]
 struct Lists {
     configured: Vec<Selector>,
+    /// By the options of the fleet's other relays.
+    elsewhere: Vec<Selector>,
     kicks: Vec<Arc<Kick>>,
-    /// Both, each with its end if it has one.
+    /// All, each with its end if it has one.
     index: RuleIndex<Option<Moment>>,
 }
 
@@ -42,7 +44,9 @@ impl Blocks {
     fn change<T>(&self, act: impl FnOnce(&mut Lists) -> T) -> T {
         let lists = &mut *self.0.write();
         let outcome = act(lists);
-        let mut rules = Vec::from_iter(lists.configured.iter().map(|selector| (selector.clone(), None)));
+        let mut rules = Vec::from_iter(
+            lists.configured.iter().chain(&lists.elsewhere).map(|selector| (selector.clone(), None)),
+        );
         for kick in &lists.kicks {
             let keys = kick.keys.iter().map(|(tenant, key)| Selector::of_key(tenant.as_deref(), *key));
             rules.extend(keys.chain([kick.selector.clone()]).map(|selector| (selector, Some(kick.until))));
@@ -53,6 +57,27 @@ impl Blocks {
 
     pub(super) fn configure(&self, blocked: Vec<Selector>) {
         self.change(|lists| lists.configured = blocked);
+    }
+
+    pub(super) fn set_elsewhere(&self, blocked: Vec<Selector>) {
+        self.change(|lists| lists.elsewhere = blocked);
+    }
+
+    pub fn configured(&self) -> Vec<String> {
+        self.0.read().configured.iter().map(Selector::to_string).collect()
+    }
+
+    pub(super) fn kicks(&self) -> Vec<Arc<Kick>> {
+        self.0.read().kicks.clone()
+    }
+
+    /// Whether a kick has found this key, in any tenant.
+    pub fn has_found(&self, key: &NodeKey, now: Moment) -> bool {
+        self.0
+            .read()
+            .kicks
+            .iter()
+            .any(|kick| now < kick.until && kick.keys.iter().any(|(_, found)| found == key))
     }
 
     /// Replaces any earlier kick of the same selector, and takes over its keys. False if there are too many.
@@ -91,17 +116,17 @@ impl Blocks {
     }
 
     pub fn list(&self, now: Moment) -> Vec<Block> {
-        let Lists { configured, kicks, .. } = &*self.0.read();
+        let Lists { configured, elsewhere, kicks, .. } = &*self.0.read();
         let kicks = kicks.iter().filter(|kick| now < kick.until);
         let kicks = kicks.map(|kick| (&kick.selector, Some(kick.until.since(now).as_secs())));
-        let all = configured.iter().map(|selector| (selector, None)).chain(kicks);
+        let elsewhere = elsewhere.iter().filter(|selector| !configured.contains(selector));
+        let all = configured.iter().chain(elsewhere).map(|selector| (selector, None)).chain(kicks);
         all.map(|(selector, seconds_left)| Block { who: selector.to_string(), seconds_left }).collect()
     }
 
     pub(super) fn save(&self, db: &Connection, epoch: Epoch) -> rusqlite::Result<()> {
-        let kicks = self.0.read().kicks.clone();
         db.execute("DELETE FROM kicks", [])?;
-        for kick in kicks {
+        for kick in self.kicks() {
             db.execute(
                 "INSERT INTO kicks VALUES (?, ?, ?)",
                 (&kick.who, json(&kick.keys), epoch.stamp(kick.until).0),

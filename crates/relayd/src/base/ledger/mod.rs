@@ -5,9 +5,11 @@
 
 mod blocks;
 mod database;
+mod fleet;
 mod flows;
 mod format_1;
 mod rows;
+mod shared;
 #[cfg(test)]
 mod tests;
 mod time;
@@ -32,6 +34,7 @@ use self::database::Database;
 pub(crate) use self::flows::{FlowChanges, FlowRow, RowId, StoredPath, port_name};
 use self::format_1::CLOCK_SLACK;
 pub(crate) use self::rows::Listing;
+use self::shared::Shared;
 use self::time::StoredClock;
 pub(crate) use self::time::{Epoch, Now, Stamp};
 use super::state_dir::StateDir;
@@ -63,6 +66,12 @@ pub(crate) struct Ledger {
     trouble: Mutex<Trouble>,
     /// The wall clock minus the stamp, as the database has it.
     stored_offset: Mutex<Option<i64>>,
+    /// Locked after `database` and `sums`.
+    shared: Mutex<Shared>,
+    /// Held over a kick, and over taking the fleet's. Locked first.
+    kicking: Mutex<()>,
+    /// Told of each kick that is made here.
+    pub kicked: tokio::sync::Notify,
 }
 
 #[derive(Default)]
@@ -74,6 +83,8 @@ struct Sums {
     unsaved: HashMap<(Month, Arc<Who>), (Bytes, Vec<usize>)>,
     /// False if the database could not be read for `usage`.
     is_whole: bool,
+    /// The part of `usage` that the other relays of a fleet have carried.
+    elsewhere: relayd_fleet::Totals,
 }
 
 /// What is wrong with the store.
@@ -119,7 +130,11 @@ impl Ledger {
         }
         let (year, number) = clock.map_or((1970, 1), |clock| clock.year_and_month);
         let usage = Usage::new(Month { year, number }, Arc::default());
+        let shared = Shared::load(&mut database, Stamp(stamp));
         Ok(Self {
+            shared: Mutex::new(shared),
+            kicking: Mutex::default(),
+            kicked: Default::default(),
             blocks,
             epoch,
             flow_changes: Arc::default(),
@@ -213,7 +228,8 @@ impl Ledger {
             self.trouble.lock().unwritable = Some(cause);
             (Usage::new(month, rules.clone()), 0)
         });
-        let Sums { usage, unsaved, .. } = &mut *sums;
+        let Sums { usage, unsaved, elsewhere, .. } = &mut *sums;
+        shared::enter(usage, elsewhere, u64::saturating_add);
         for ((its_month, who), (bytes, groups)) in unsaved {
             *groups = match *its_month == month {
                 true => enter(usage, Who::clone(who), bytes.iter().sum()),
@@ -256,17 +272,30 @@ impl Ledger {
         table: &Table,
         now: Now,
     ) -> Option<Vec<Arc<Who>>> {
-        let rule = RuleIndex::from_iter([(selector.clone(), ())]);
+        let _alone = self.kicking.lock();
+        let kick = Kick {
+            who: who.into(),
+            selector: selector.clone(),
+            keys: BTreeSet::new(),
+            until: now.moment + time,
+        };
+        let here = self.put_kick(kick, table, now)?;
+        self.shared.lock().note_kick(&selector, who, self.epoch.stamp(now.moment));
+        self.kicked.notify_one();
+        Some(here)
+    }
+
+    fn put_kick(&self, mut kick: Kick, table: &Table, now: Now) -> Option<Vec<Arc<Who>>> {
+        let rule = RuleIndex::from_iter([(kick.selector.clone(), ())]);
         let is_meant = |who: &Who| who.key.is_some() && !rule.matching(who).is_empty();
         let here = Vec::from_iter(table.payers().iter().map(|payer| payer.who()).filter(|who| is_meant(who)));
         let key_of = |who: &Who| Some((who.tenant.as_deref().map(String::from), who.key?));
-        let keys = here.iter().filter_map(|who| key_of(who)).collect();
-        let mut kick = Kick { who: who.into(), selector, keys, until: now.moment + time };
+        kick.keys.extend(here.iter().filter_map(|who| key_of(who)));
         if !self.blocks.kick(kick.clone(), now.moment) {
             return None;
         }
         // A machine that is offline can be renamed too.
-        if kick.selector.name().is_some() && !time.is_zero() {
+        if kick.selector.name().is_some() && kick.until > now.moment {
             let mut database = self.database.lock();
             let mut note = |who: &Who| kick.keys.extend(key_of(who).filter(|_| is_meant(who)));
             let sums = self.collect(now);
@@ -287,6 +316,7 @@ impl Ledger {
         let mut database = self.database.lock();
         if std::mem::take(&mut database.is_replaced) {
             self.has_unsaved_kicks.store(true, Relaxed);
+            self.shared.lock().is_unsaved = true;
             self.journal.mark_held_names_unsaved();
             self.flow_changes.note_all();
             self.flow_changes.noted.notify_one();
@@ -298,8 +328,12 @@ impl Ledger {
         let stamp = self.epoch.stamp(now.moment);
         let has_jumped =
             self.stored_offset.lock().is_none_or(|offset| offset.abs_diff(now.wall - stamp.0) > 1000);
-        let is_due =
-            has_kicks || has_jumped || !unsaved.is_empty() || self.trouble.lock().unwritable.is_some();
+        let (row_stamp, shared) = self.shared.lock().begin_save(stamp);
+        let is_due = shared.is_some()
+            || has_kicks
+            || has_jumped
+            || !unsaved.is_empty()
+            || self.trouble.lock().unwritable.is_some();
         let mut new_rows = 0;
         let saved = self.journal.save_held_names(|names| {
             if !is_due && names.is_empty() {
@@ -308,12 +342,13 @@ impl Ledger {
             self.write(&mut database, now, |db| {
                 new_rows = 0;
                 for ((its_month, who), (bytes, _)) in &unsaved {
-                    let new = rows::add(db, *its_month, who, by_protocol(*bytes), stamp)?;
+                    let new = rows::add(db, *its_month, who, by_protocol(*bytes), row_stamp)?;
                     new_rows += if *its_month == month { new } else { 0 };
                 }
                 if has_kicks {
                     self.blocks.save(db, self.epoch)?;
                 }
+                shared.iter().try_for_each(|shared| database::set(db, shared::NAME, shared))?;
                 if has_jumped {
                     rows::remove_old_months(db, month)?;
                 }
@@ -326,6 +361,7 @@ impl Ledger {
             return;
         }
         self.has_unsaved_kicks.fetch_or(has_kicks, Relaxed);
+        self.shared.lock().is_unsaved |= shared.is_some();
         for (payer, (bytes, groups)) in unsaved {
             add(&mut sums.unsaved.entry(payer).or_insert((Bytes::default(), groups)).0, bytes);
         }

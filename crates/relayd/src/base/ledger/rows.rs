@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use relayd_common::limits::metering::USAGE_MONTHS;
+use relayd_fleet::UsageRecord;
 use relayd_sessions::Who;
 use relayd_sessions::ledger::{HeldName, Month, OTHERS};
 use relayd_wire::status::UsageRow;
@@ -42,7 +43,7 @@ fn some(text: &str) -> Option<&str> {
     (!text.is_empty()).then_some(text)
 }
 
-fn who([tenant, name, user, tags, key, address, former_names]: [&str; 7]) -> Who {
+pub(super) fn who([tenant, name, user, tags, key, address, former_names]: [&str; 7]) -> Who {
     let is_nameless = name == some(key).unwrap_or(Who::KEYLESS) && user.is_empty() && tags == "[]";
     Who {
         key: some(key).and_then(|key| key.parse().ok()),
@@ -94,6 +95,32 @@ pub(super) fn scan(
         count += row.get::<_, i64>(8)? as usize;
     }
     Ok(count)
+}
+
+/// Looks at the next rows after `last`. Returns those that have changed since `stamp`, and the last that it saw if there may be more.
+pub(super) fn changed(
+    db: &Connection,
+    stamp: i64,
+    last: &[String; 9],
+    most: usize,
+) -> Result<(Vec<UsageRecord>, Option<[String; 9]>)> {
+    const KEY: &str = "month, tenant, name, login, tags, key, address, former_names, protocol";
+    let sql = format!(
+        "SELECT {KEY}, bytes, changed FROM usage WHERE ({KEY}) > (?, ?, ?, ?, ?, ?, ?, ?, ?) ORDER BY {KEY} LIMIT {most}"
+    );
+    let mut select = db.prepare_cached(&sql)?;
+    let (mut rows, mut seen, mut records) = (select.query(rusqlite::params_from_iter(last))?, 0, Vec::new());
+    while let Some(row) = rows.next()? {
+        let columns = || texts(row).map(String::from);
+        if row.get::<_, i64>(10).unwrap_or(i64::MAX) >= stamp {
+            records.push(UsageRecord { columns: columns(), bytes: row.get(9).unwrap_or(0) });
+        }
+        seen += 1;
+        if seen == most {
+            return Ok((records, Some(columns())));
+        }
+    }
+    Ok((records, None))
 }
 
 /// The oldest first. It takes one lookup for each.

@@ -1,11 +1,12 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::{Mutex, RwLock};
 use relayd_common::limits::problems::RECENT;
 use relayd_common::{Moment, Reason, Tally};
-use relayd_sessions::{Account, AdmittedBy};
+use relayd_sessions::{Account, AdmittedBy, Who};
 use tokio::sync::Notify;
 
 use super::sources::{Kind, Method, Outcome, Sources};
@@ -43,7 +44,7 @@ impl Admission {
         derp: Arc<Derp>,
         peer_relay: Arc<PeerRelay>,
     ) -> Arc<Self> {
-        Arc::new(Self {
+        let admission = Arc::new(Self {
             core: derp.core.clone(),
             directory,
             derp,
@@ -54,7 +55,36 @@ impl Admission {
             dropped: Mutex::default(),
             unknown: Mutex::default(),
             outcomes: Kind::ALL.iter().map(|_| Tally::default()).collect(),
-        })
+        });
+        let (table, weak) = (&admission.core.table, Arc::downgrade(&admission));
+        table.screen.get_or_init(|| Box::new(move |key| weak.upgrade().is_some_and(|it| it.keeps_out(key))));
+        table.has_blocks.store(!admission.core.ledger.blocks.is_empty(), Relaxed);
+        admission
+    }
+
+    /// For a key that has not logged in here, by what the sources know of it without being asked.
+    fn keeps_out(&self, key: &NodeKey) -> bool {
+        let tenant = self.sources().list.iter().find_map(|source| match &source.method {
+            Method::Tailnets => self.directory.tenant_of(key).map(Some),
+            Method::KeysFile(file) => file.entry(key).map(|tenant| tenant.or(source.tenant.clone())),
+            _ => None,
+        });
+        let (blocks, now) = (&self.core.ledger.blocks, self.core.clock.now());
+        let who = Who {
+            key: Some(*key),
+            tenant: tenant.clone().flatten(),
+            machine: self.machine_of(key),
+            ..Who::default()
+        };
+        blocks.refusal(&self.core.table.journal.identify(who), now).is_some()
+            || (tenant.is_none() && blocks.has_found(key, now))
+    }
+
+    /// Whether it can tell who may come in.
+    pub fn is_ready(&self) -> bool {
+        let tailnets = self.directory.sessions();
+        tailnets.is_empty()
+            || tailnets.iter().any(|tailnet| tailnet.state == "connected" || tailnet.peers > 0)
     }
 
     pub(super) fn sources(&self) -> Arc<Sources> {

@@ -1,6 +1,10 @@
 //! The other DERP servers of the region. Each address of each peer gets an uplink: a connection on which this
 //! relay learns who is there, and forwards packets to them.
+//!
+//! [`peers`] says which they are. An [`uplink`] shows the mesh key, after an [`introduction`] if the certificate is unknown.
 
+pub(crate) mod introduction;
+mod peers;
 mod uplink;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,8 +12,10 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use hashlink::LruCache;
 use parking_lot::Mutex;
 use relayd_common::limits::mesh::ADDRESSES_PER_PEER;
+use relayd_derp::Close;
 use relayd_runtime::vital;
 use relayd_wire::derp::MeshKey;
 use tokio::sync::watch;
@@ -17,77 +23,184 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::uplink::{Dialler, Uplink};
-use crate::MeshLink;
+use super::directory::{Directory, MapServer};
 use crate::base::identity::Identity;
 use crate::config::{MeshOptions, MeshPeer};
 use crate::dataplane::derp::Derp;
+use crate::{MeshLink, NodeKey};
 
 /// Between look-ups of a peer's name.
 const RESOLVE: Duration = Duration::from_secs(5);
+/// Between looks at the DERP map.
+const MAP_LOOK: Duration = Duration::from_secs(1);
+/// Servers whose mesh key is remembered.
+const PROVEN_SERVERS: usize = 4096;
+/// How long a link in one direction may lack the other.
+const ONE_WAY: Duration = Duration::from_secs(8);
 
 pub(crate) struct Mesh {
     dialler: Arc<Dialler>,
-    peers: watch::Sender<Vec<MeshPeer>>,
+    directory: Arc<dyn Directory>,
+    configured: watch::Sender<Vec<MeshPeer>>,
+    /// As the DERP map last had it.
+    region: Mutex<Vec<MapServer>>,
     uplinks: Mutex<Vec<Weak<Uplink>>>,
+    /// The key that each server has last shown.
+    proven: Mutex<LruCache<NodeKey, MeshKey>>,
+}
+
+/// What the links alone do not show.
+#[derive(Default)]
+pub(crate) struct Health {
+    /// The DERP servers that the map has in this relay's region.
+    pub in_map: usize,
+    pub has_key: bool,
+    /// The addresses of servers that link to this one, which has no link back.
+    pub one_way: Vec<SocketAddr>,
+    /// The links that only the map asks for.
+    pub unconfigured: Vec<SocketAddr>,
+    /// Whether it has no link although a peer is up. A peer that is dead says nothing of this relay.
+    pub is_shut_out: bool,
 }
 
 impl Mesh {
-    pub fn new(options: MeshOptions, identity: Arc<Identity>, derp: Arc<Derp>) -> Arc<Self> {
-        let dialler = Arc::new(Dialler { key: options.key, identity, derp, linked: Mutex::default() });
-        Arc::new(Self { dialler, peers: watch::Sender::new(options.peers), uplinks: Mutex::default() })
+    pub fn new(
+        options: MeshOptions,
+        identity: Arc<Identity>,
+        derp: Arc<Derp>,
+        directory: Arc<dyn Directory>,
+    ) -> Arc<Self> {
+        let keys = watch::Sender::new(options.keys);
+        Arc::new(Self {
+            dialler: Arc::new(Dialler { keys, identity, derp, linked: Mutex::default() }),
+            directory,
+            configured: watch::Sender::new(options.peers),
+            region: Mutex::default(),
+            uplinks: Mutex::default(),
+            proven: Mutex::new(LruCache::new(PROVEN_SERVERS)),
+        })
+    }
+
+    pub fn keys(&self) -> Vec<MeshKey> {
+        self.dialler.keys.borrow().clone()
+    }
+
+    fn knows(&self, shown: &MeshKey) -> bool {
+        self.dialler.keys.borrow().iter().any(|key| key.matches(shown))
     }
 
     /// Whether a client that shows this key is a server of the region.
-    pub fn accepts(&self, shown: Option<&MeshKey>) -> bool {
-        self.dialler.key.as_ref().zip(shown).is_some_and(|(key, shown)| key.matches(shown))
+    pub fn accepts(&self, client: NodeKey, shown: Option<&MeshKey>) -> bool {
+        let known = shown.filter(|shown| self.knows(shown));
+        known.inspect(|&key| drop(self.proven.lock().insert(client, key.clone()))).is_some()
     }
 
-    /// Links to peers that stay are not disturbed.
-    pub fn set_peers(&self, peers: Vec<MeshPeer>) {
-        self.peers.send_replace(peers);
+    /// Links to peers that stay are not disturbed, nor those from servers that have shown a key which stays.
+    pub fn replace(&self, MeshOptions { keys, peers }: MeshOptions) {
+        self.dialler.keys.send_replace(keys);
+        self.configured.send_replace(peers);
+        self.close_revoked();
+    }
+
+    fn close_revoked(&self) {
+        let revoked = Vec::from_iter(
+            self.proven.lock().iter().filter(|(_, key)| !self.knows(key)).map(|(&server, _)| server),
+        );
+        for account in revoked.iter().filter_map(|server| self.dialler.derp.core.table.find(server)) {
+            for connection in account.connections().iter().filter(|connection| connection.flags.mesh_peer) {
+                self.dialler.derp.close(connection, Close::Revoked);
+            }
+        }
+    }
+
+    fn uplinks(&self) -> Vec<Arc<Uplink>> {
+        self.uplinks.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     pub fn links(&self) -> Vec<MeshLink> {
-        self.uplinks.lock().iter().filter_map(Weak::upgrade).map(|uplink| uplink.describe()).collect()
+        self.uplinks().iter().map(|uplink| uplink.describe()).collect()
     }
 
-    fn add_uplink(&self, peer: &MeshPeer, address: Option<SocketAddr>) -> Arc<Uplink> {
+    pub fn health(&self) -> Health {
+        let (uplinks, derp) = (self.uplinks(), &self.dialler.derp);
+        let linked = self.dialler.linked.lock().clone();
+        let one_way = derp.watchers().into_iter().filter(|it| {
+            !it.flags.prober
+                && !linked.contains(&it.account.key)
+                && derp.core.clock.now().since(it.since) > ONE_WAY
+        });
+        let is_configured =
+            |uplink: &Uplink| self.configured.borrow().iter().any(|peer| peer.is_at(&uplink.peer.borrow()));
+        Health {
+            in_map: self.region.lock().len(),
+            has_key: !self.dialler.keys.borrow().is_empty(),
+            one_way: one_way.map(|connection| connection.address).collect(),
+            unconfigured: uplinks
+                .iter()
+                .filter(|it| !is_configured(it))
+                .filter_map(|it| it.describe().address)
+                .collect(),
+            is_shut_out: linked.is_empty() && uplinks.iter().any(|uplink| uplink.is_refused()),
+        }
+    }
+
+    fn add_uplink(&self, peer: &watch::Receiver<MeshPeer>, address: Option<SocketAddr>) -> Arc<Uplink> {
         let uplink = Arc::new(Uplink::new(peer.clone(), address));
         let mut uplinks = self.uplinks.lock();
         uplinks.retain(|old| old.strong_count() > 0);
         uplinks.push(Arc::downgrade(&uplink));
         uplink
     }
+
+    /// While control is down, the last map stands.
+    fn wanted(&self) -> Vec<MeshPeer> {
+        let tailnets = self.directory.sessions().len();
+        let mut region = self.region.lock();
+        let views = self.directory.views();
+        if !views.is_empty() || tailnets == 0 {
+            *region = peers::region(&views, tailnets).unwrap_or_default();
+        }
+        let is_meshed = !self.dialler.keys.borrow().is_empty() && region.len() > 1;
+        peers::merge(&self.configured.borrow(), if is_meshed { &region } else { &[] })
+    }
 }
 
-/// Follows the configured peers until the relay stops.
+/// Follows the peers until the relay stops.
 pub(crate) async fn maintain(mesh: Arc<Mesh>) {
-    let mut configured = mesh.peers.subscribe();
-    let mut followed = Vec::new();
+    let mut configured = mesh.configured.subscribe();
+    let mut followed = Vec::<(watch::Sender<MeshPeer>, _)>::new();
     loop {
-        let peers = configured.borrow_and_update().clone();
-        followed.retain(|(peer, _)| peers.contains(peer));
+        let peers = mesh.wanted();
+        followed.retain(|(known, _)| peers.iter().any(|peer| peer.is_at(&known.borrow())));
         for peer in peers {
-            if !followed.iter().any(|(known, _)| *known == peer) {
-                followed.push((
-                    peer.clone(),
-                    AbortOnDropHandle::new(tokio::spawn(vital(follow(mesh.clone(), peer)))),
-                ));
+            match followed.iter().find(|(known, _)| peer.is_at(&known.borrow())) {
+                // A new pin is for the next dial.
+                Some((known, _)) => drop(known.send_replace(peer)),
+                None => {
+                    let (known, peer) = watch::channel(peer);
+                    followed.push((
+                        known,
+                        AbortOnDropHandle::new(tokio::spawn(vital(follow(mesh.clone(), peer)))),
+                    ));
+                }
             }
         }
-        if configured.changed().await.is_err() {
-            return;
+        // A login may have been under way at a reload.
+        mesh.close_revoked();
+        tokio::select! {
+            _ = configured.changed() => {}
+            () = sleep(MAP_LOOK), if !mesh.directory.sessions().is_empty() || !mesh.keys().is_empty() => {}
         }
     }
 }
 
 /// Keeps an uplink to each address of one peer. While its name does not resolve, the last addresses stand.
-async fn follow(mesh: Arc<Mesh>, peer: MeshPeer) {
+async fn follow(mesh: Arc<Mesh>, peer: watch::Receiver<MeshPeer>) {
+    let MeshPeer { dial_host, url, .. } = peer.borrow().clone();
     let mut tasks = BTreeMap::new();
     let mut unresolved = None;
     loop {
-        let lookup =
-            timeout(RESOLVE, tokio::net::lookup_host((peer.dial_host.as_str(), peer.url.port))).await;
+        let lookup = timeout(RESOLVE, tokio::net::lookup_host((dial_host.as_str(), url.port))).await;
         match lookup.map_err(std::io::Error::from).flatten() {
             Ok(found) => {
                 let found: Vec<_> =
@@ -110,8 +223,8 @@ async fn follow(mesh: Arc<Mesh>, peer: MeshPeer) {
                 unresolved = None;
             }
             Err(error) if tasks.is_empty() => {
-                let problem = format!("cannot resolve {:?}: {error}. Check the name.", peer.dial_host);
-                unresolved.get_or_insert_with(|| mesh.add_uplink(&peer, None)).report_down(problem);
+                let problem = format!("cannot resolve {dial_host:?}: {error}. Check the name.");
+                unresolved.get_or_insert_with(|| mesh.add_uplink(&peer, None)).report_down(problem.into());
             }
             Err(_) => {}
         }

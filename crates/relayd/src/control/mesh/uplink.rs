@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -10,14 +12,15 @@ use relayd_common::Reason;
 use relayd_common::limits::derp::LOGIN;
 use relayd_common::limits::mesh::SILENCE;
 use relayd_derp::Close;
-use relayd_dial::{Backoff, connect_tcp, explain_tls, login, upgrade};
+use relayd_dial::{Backoff, Trust, connect_tcp, explain_tls, login, upgrade};
 use relayd_runtime::{Handover, HandshakeStream};
 use relayd_sessions::Connection;
 use relayd_wire::derp::{ClientInfo, MeshKey, kind, put_frame};
 use socket2::{SockRef, TcpKeepalive};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::introduction::{self, Failure};
 use crate::base::identity::Identity;
 use crate::base::listen::PREFERRED_CONGESTION;
 use crate::config::MeshPeer;
@@ -30,10 +33,12 @@ const RETRY: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(5)
 const SELF_CHECK: Duration = Duration::from_secs(60);
 /// How long a link may be idle before TCP probes it, and between probes.
 const PROBE: Duration = Duration::from_secs(3);
+/// Between two tries to show a new key to a server that does not have it yet.
+const PROVE_AGAIN: Duration = Duration::from_secs(2);
 
 /// What all uplinks share.
 pub(super) struct Dialler {
-    pub key: Option<MeshKey>,
+    pub keys: watch::Sender<Vec<MeshKey>>,
     pub identity: Arc<Identity>,
     pub derp: Arc<Derp>,
     /// The servers that an uplink reaches now.
@@ -41,10 +46,32 @@ pub(super) struct Dialler {
 }
 
 pub(super) struct Uplink {
-    peer: MeshPeer,
+    pub peer: watch::Receiver<MeshPeer>,
+    /// Which of the mesh keys is shown next.
+    key: AtomicUsize,
+    is_refused: AtomicBool,
     link: Mutex<MeshLink>,
     connection: Mutex<Option<Arc<Connection>>>,
 }
+
+/// Why a link is down.
+pub(super) struct Down {
+    problem: String,
+    /// The server is up, and the two do not take each other.
+    is_refusal: bool,
+}
+
+impl<Cause: std::fmt::Display> From<Cause> for Down {
+    fn from(cause: Cause) -> Self {
+        Self { problem: cause.to_string(), is_refusal: false }
+    }
+}
+
+fn refusal(problem: impl ToString) -> Down {
+    Down { problem: problem.to_string(), is_refusal: true }
+}
+
+const OTHER_KEY: &str = "the server has another mesh key, or none. Give both the same mesh key.";
 
 /// Holds a server's place among those that are linked, and closes the connection when the uplink goes.
 struct ServerLock<'a> {
@@ -63,16 +90,22 @@ impl Drop for ServerLock<'_> {
 }
 
 impl Uplink {
-    pub fn new(peer: MeshPeer, address: Option<SocketAddr>) -> Self {
+    pub fn new(peer: watch::Receiver<MeshPeer>, address: Option<SocketAddr>) -> Self {
         let link = MeshLink {
-            peer: peer.url.to_string(),
+            peer: peer.borrow().url.to_string(),
             address,
             state: "connecting",
             key: None,
             problem: None,
             sent: Traffic::default(),
         };
-        Self { peer, link: Mutex::new(link), connection: Mutex::default() }
+        Self {
+            peer,
+            key: 0.into(),
+            is_refused: false.into(),
+            link: Mutex::new(link),
+            connection: Mutex::default(),
+        }
     }
 
     pub fn describe(&self) -> MeshLink {
@@ -84,7 +117,12 @@ impl Uplink {
         self.connection.lock().is_some()
     }
 
+    pub fn is_refused(&self) -> bool {
+        self.is_refused.load(Relaxed)
+    }
+
     fn report(&self, state: &'static str, key: NodeKey) {
+        self.is_refused.store(false, Relaxed);
         let mut link = self.link.lock();
         if link.state != state {
             tracing::info!(
@@ -97,7 +135,8 @@ impl Uplink {
         (link.state, link.key, link.problem) = (state, Some(key), None);
     }
 
-    pub fn report_down(&self, problem: String) {
+    pub fn report_down(&self, Down { problem, is_refusal }: Down) {
+        self.is_refused.store(is_refusal, Relaxed);
         let mut link = self.link.lock();
         if link.problem.as_ref() != Some(&problem) {
             tracing::warn!(
@@ -113,17 +152,21 @@ impl Uplink {
         let mut backoff = Backoff::new(RETRY);
         loop {
             let started = Instant::now();
-            if let Err(problem) = self.serve(&dialler, address).await {
-                self.report_down(problem);
+            if let Err(down) = self.serve(&dialler, address).await {
+                // The server may not have the newest key yet.
+                self.key.fetch_add(down.is_refusal.into(), Relaxed);
+                self.report_down(down);
             }
             backoff.note_connection(started.elapsed());
             sleep(backoff.pause()).await;
         }
     }
 
-    async fn serve(&self, dialler: &Dialler, address: SocketAddr) -> Result<(), String> {
-        let dialled = timeout(LOGIN, self.dial(dialler, address)).await;
-        let (handover, server) =
+    async fn serve(&self, dialler: &Dialler, address: SocketAddr) -> Result<(), Down> {
+        let keys = dialler.keys.borrow().clone();
+        let key = keys.get(self.key.load(Relaxed) % keys.len().max(1));
+        let dialled = timeout(LOGIN, self.dial(dialler, address, key)).await;
+        let (handover, server, _) =
             dialled.map_err(|_| "the server did not answer in time. Check the firewall.")??;
         if server == dialler.identity.key.node_key() {
             drop(handover);
@@ -155,16 +198,43 @@ impl Uplink {
         // A server with another mesh key accepts the login, and closes at the first mesh frame.
         let mut end = std::pin::pin!(async { end.await.unwrap_or(Close::Shutdown).label() });
         if let Ok(reason) = timeout(RETRY[0], &mut end).await {
-            return Err(format!(
+            return Err(refusal(format!(
                 "the server closed the link at once ({reason}). Give both the same mesh key."
-            ));
+            )));
         }
         self.report("up", server);
-        Err(format!("the link ended ({}).", end.await))
+        tokio::select! {
+            reason = end => Err(format!("the link ended ({reason}).").into()),
+            () = self.keep_proving(dialler, address, key.cloned()) => Err("there is no mesh key any more.".into()),
+        }
     }
 
-    async fn dial(&self, dialler: &Dialler, address: SocketAddr) -> Result<(Handover, NodeKey), String> {
-        let url = &self.peer.url;
+    /// Shows the server each new key by a login beside the link, so that it leaves the link up when it drops the old one.
+    async fn keep_proving(&self, dialler: &Dialler, address: SocketAddr, mut shown: Option<MeshKey>) {
+        let mut keys = dialler.keys.subscribe();
+        loop {
+            let Some(newest) = keys.borrow_and_update().first().cloned() else { return };
+            if shown.as_ref().is_some_and(|shown| shown.matches(&newest)) {
+                let _ = keys.changed().await;
+            } else if let Ok(Ok((_, _, true))) =
+                timeout(LOGIN, self.dial(dialler, address, Some(&newest))).await
+            {
+                tracing::info!(%address, "the mesh peer has the new mesh key");
+                shown = Some(newest);
+                self.key.store(0, Relaxed);
+            } else {
+                sleep(PROVE_AGAIN).await;
+            }
+        }
+    }
+
+    async fn connect(
+        &self,
+        dialler: &Dialler,
+        address: SocketAddr,
+        host: &str,
+        trust: Option<&Trust>,
+    ) -> Result<HandshakeStream, Down> {
         let socket = connect_tcp(&address.ip().to_string(), address.port())
             .await
             .map_err(|error| error.to_string())?;
@@ -175,20 +245,46 @@ impl Uplink {
         let congestion = dialler.derp.congestion.as_deref().unwrap_or(PREFERRED_CONGESTION);
         let _ = options.set_tcp_congestion(congestion.as_bytes());
 
-        let trust = url
-            .tls
-            .then(|| self.peer.trust.client_config())
-            .transpose()
-            .map_err(|error| error.to_string())?;
-        let connected = HandshakeStream::connect(socket, trust.map(Arc::new), &url.host).await;
-        let mut stream = connected.map_err(|error| explain_tls(&error).to_string())?;
-        let early = upgrade(&mut stream, url).await.map_err(|error| error.to_string())?;
-        let info = ClientInfo { mesh_key: dialler.key.clone(), ..ClientInfo::current() };
-        let welcome = login(&mut stream, early, &dialler.identity.key, &info)
-            .await
-            .map_err(|error| error.to_string())?;
-        let mut handover = stream.hand_over().await.map_err(|error| error.to_string())?;
+        let config = trust.map(Trust::client_config).transpose()?;
+        HandshakeStream::connect(socket, config.map(Arc::new), host).await.map_err(|error| Down {
+            is_refusal: error.kind() == std::io::ErrorKind::InvalidData,
+            problem: explain_tls(&error).to_string(),
+        })
+    }
+
+    /// The connection, the server's key, and whether it has said that it takes `key`. derper does not say.
+    async fn dial(
+        &self,
+        dialler: &Dialler,
+        address: SocketAddr,
+        key: Option<&MeshKey>,
+    ) -> Result<(Handover, NodeKey, bool), Down> {
+        let MeshPeer { url, trust, .. } = &self.peer.borrow().clone();
+        let mut stream = match self.connect(dialler, address, &url.host, url.tls.then_some(trust)).await {
+            Err(distrust) if distrust.is_refusal => {
+                let keys = dialler.keys.borrow().clone();
+                let (host, pinned) = match introduction::ask(url, address, &keys).await {
+                    Ok(introduction) => {
+                        (introduction.entry.host.to_string(), introduction.pinned.ok_or(distrust)?)
+                    }
+                    Err(Failure::OtherKey) => return Err(refusal(OTHER_KEY)),
+                    Err(Failure::NoAnswer(_)) => return Err(distrust),
+                };
+                let name = pinned.server_name.as_ref().unwrap_or(&host);
+                self.connect(dialler, address, name, Some(&Trust::Pin(pinned.pin.parse()?))).await?
+            }
+            connected => connected?,
+        };
+        let early = upgrade(&mut stream, url).await?;
+        let info = ClientInfo { mesh_key: key.cloned(), ..ClientInfo::current() };
+        let welcome =
+            login(&mut stream, early, &dialler.identity.key, &info).await.map_err(|error| match error {
+                // A private server takes a wrong key's holder for a stranger.
+                relayd_dial::Error::Refused(_) | relayd_dial::Error::HungUp(_) => refusal(OTHER_KEY),
+                error => error.into(),
+            })?;
+        let mut handover = stream.hand_over().await?;
         handover.early_data.splice(..0, welcome.early);
-        Ok((handover, welcome.server_key))
+        Ok((handover, welcome.server_key, welcome.info.takes_mesh_key))
     }
 }

@@ -234,6 +234,10 @@ impl Derp {
         watcher
     }
 
+    pub fn watchers(&self) -> Vec<Arc<Connection>> {
+        self.watchers.read().iter().map(|(connection, _)| connection.clone()).collect()
+    }
+
     pub(super) fn unwatch(&self, route: Route) {
         self.watchers.write().retain(|(connection, _)| connection.route != route);
     }

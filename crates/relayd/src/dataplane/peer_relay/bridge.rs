@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -35,6 +36,8 @@ type Memories = LruCache<(NodeKey, Whereabouts), Memory>;
 pub(crate) struct Bridge {
     core: Arc<Core>,
     pub mode: AtomicCell<Bridging>,
+    /// While it is set, the shards see every datagram and drop the pings.
+    pub(super) is_draining: AtomicBool,
     room: usize,
     /// From the shards, which must not wait for a round of steering.
     arrivals: Mutex<Vec<Arc<Endpoint>>>,
@@ -65,6 +68,7 @@ impl Bridge {
         Self {
             core,
             mode: AtomicCell::new(mode),
+            is_draining: AtomicBool::new(false),
             room,
             arrivals: Mutex::default(),
             arrived: Notify::new(),
@@ -73,6 +77,10 @@ impl Bridge {
             carried: Volume::default(),
             switches: Counter::default(),
         }
+    }
+
+    pub fn set_draining(&self, is_draining: bool) {
+        self.is_draining.store(is_draining, Relaxed);
     }
 
     /// Takes endpoints that have turned busy. Each comes once until its `is_steered` is cleared.
@@ -155,6 +163,9 @@ impl Bridge {
                 }
                 (None, _) => {}
             }
+        }
+        if self.is_draining.load(Relaxed) && ways == [Way::Udp; 2] {
+            ways = [Way::Watched; 2];
         }
         self.switch(steered, &bindings, ways);
         steered.endpoint.is_steered.store(stays, Relaxed);

@@ -41,6 +41,7 @@ impl Handler for RelayHandler<'_> {
     fn begin_batch(&mut self) {
         self.forwarder.limiter = self.limiter.if_on();
         self.forwarder.may_bridge = self.bridge.mode.load() != Bridging::Off;
+        self.forwarder.is_draining = self.bridge.is_draining.load(Relaxed);
     }
 
     #[inline]

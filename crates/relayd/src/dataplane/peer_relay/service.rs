@@ -91,6 +91,12 @@ impl PeerRelay {
                 "the peer relay is off; give peer-relay an address",
             ));
         }
+        if self.core.is_draining() {
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                "the relay is draining; `relayd drain --undo` ends that",
+            ));
+        }
         let addresses = self.advertised();
         if addresses.is_empty() {
             return Err(Error::new(ErrorKind::Unavailable, NO_ADDRESS));

@@ -79,7 +79,7 @@ impl Logins {
     ) -> Result<(), Close> {
         let (channel, login) =
             within(deadline, exchange_keys(&handles.identity.key, stream, upgrade)).await?;
-        let mesh_peer = handles.control.mesh.accepts(login.info.mesh_key.as_ref());
+        let mesh_peer = handles.control.mesh.accepts(login.key, login.info.mesh_key.as_ref());
         let applicant = Applicant { key: login.key, address, app_name: login.info.app_name.clone() };
         let admitting = async { Ok(handles.control.admission.admit(applicant, mesh_peer).await) };
         let ticket = match within(deadline, admitting).await? {
@@ -111,7 +111,7 @@ impl Logins {
                 return Err(reason);
             }
         };
-        let mut welcome = login.welcome(handles.control.allocator.key());
+        let mut welcome = login.welcome(handles.control.allocator.key(), mesh_peer);
         let (handover, websocket) =
             within(deadline, channel.hand_over(handles.ktls.as_ref(), &mut welcome)).await?;
         let flags = ConnectionFlags { mesh_peer, prober: login.info.is_prober, ..ConnectionFlags::default() };

@@ -8,6 +8,7 @@ mod pending;
 mod proxy;
 mod request;
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,11 +17,12 @@ use parking_lot::Mutex;
 use relayd_common::Reason;
 use relayd_common::limits::derp::LOGIN;
 use relayd_derp::Close;
-use relayd_runtime::HandshakeStream;
+use relayd_runtime::{HandshakeStream, vital};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, oneshot};
-use tokio::time::{Instant, timeout};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
 
 use self::login::{Advice, Logins, close_reason, within};
 pub(crate) use self::login::{Edge, Handles};
@@ -28,7 +30,7 @@ use self::pending::{Answer, Places};
 pub(crate) use self::proxy::Proxies;
 use self::request::Request;
 use crate::base::identity::answer_challenge;
-use crate::base::listen::accept;
+use crate::base::listen::{ClosedPort, accept, backlog};
 
 /// How soon a newcomer that found no place looks again.
 const PENDING_RETRY: Duration = Duration::from_millis(20);
@@ -45,7 +47,6 @@ const SPEAK_PLAIN: &[u8] =
 
 struct FrontDoor {
     handles: Handles,
-    listener: TcpListener,
     places: Mutex<Places<oneshot::Sender<()>>>,
     place_released: Notify,
     logins: Logins,
@@ -67,37 +68,57 @@ impl Drop for Place {
     }
 }
 
-/// Starts `acceptors` tasks on one listener, so that no single thread limits the rate of logins.
-pub(crate) fn spawn(handles: Handles, listener: TcpListener, acceptors: usize) {
+/// Starts `acceptors` tasks on one listener, so that no single thread limits the rate of logins. During a drain the port is closed.
+pub(crate) fn spawn(handles: Handles, listener: std::net::TcpListener, acceptors: usize) -> io::Result<()> {
+    let (core, backlog) = (handles.derp.core.clone(), backlog(&handles.shares.budget));
     let door = Arc::new(FrontDoor {
         logins: Logins::default(),
         handles,
-        listener,
         places: Mutex::new(Places::new()),
         place_released: Notify::new(),
         advice: Advice::default(),
     });
-    for _ in 0..acceptors {
-        let door = door.clone();
-        let stopping = door.handles.derp.core.stopping.clone();
-        tokio::spawn(stopping.run_until_cancelled_owned(async move {
-            let _guard = relayd_runtime::Vital;
-            loop {
-                let (socket, address) = accept(&door.listener).await;
-                if door.handles.shares.tcp.is_some() {
-                    // It fails only if the connection is gone already.
-                    let _ = relayd_runtime::hold_at_floor(&socket);
+    let start = move |listener: &std::net::TcpListener| {
+        let listener = Arc::new(TcpListener::from_std(listener.try_clone()?)?);
+        io::Result::Ok(JoinSet::from_iter(
+            (0..acceptors).map(|_| vital(door.clone().accept_all(listener.clone()))),
+        ))
+    };
+    let mut accepting = start(&listener)?;
+    let mut drain = core.drain.subscribe();
+    tokio::spawn(core.stopping.clone().run_until_cancelled_owned(vital(async move {
+        while drain.wait_for(Option::is_some).await.is_ok() {
+            accepting.shutdown().await;
+            let closed = ClosedPort::new(&listener, backlog);
+            let _ = drain.wait_for(Option::is_none).await.map(drop);
+            drop(closed);
+            accepting = loop {
+                match start(&listener) {
+                    Ok(accepting) => break accepting,
+                    Err(cause) => tracing::warn!("cannot accept connections again yet: {cause}"),
                 }
-                match door.place(address).await {
-                    Ok(place) => drop(tokio::spawn(FrontDoor::receive(place, socket, address))),
-                    Err(reason) => door.note_close(reason, address),
-                }
-            }
-        }));
-    }
+                sleep(Duration::from_secs(1)).await;
+            };
+        }
+    })));
+    Ok(())
 }
 
 impl FrontDoor {
+    async fn accept_all(self: Arc<Self>, listener: Arc<TcpListener>) {
+        loop {
+            let (socket, address) = accept(&listener).await;
+            if self.handles.shares.tcp.is_some() {
+                // It fails only if the connection is gone already.
+                let _ = relayd_runtime::hold_at_floor(&socket);
+            }
+            match self.place(address).await {
+                Ok(place) => drop(tokio::spawn(Self::receive(place, socket, address))),
+                Err(reason) => self.note_close(reason, address),
+            }
+        }
+    }
+
     async fn place(self: &Arc<Self>, address: SocketAddr) -> Result<Place, Close> {
         let handles = &self.handles;
         if !handles.metering.admits_connection(handles.derp.core.clock.now()) {

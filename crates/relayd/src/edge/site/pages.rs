@@ -17,10 +17,12 @@ use relayd_runtime::HandshakeStream;
 use super::access::Access;
 use super::bootstrap::Bootstrap;
 use crate::config::SiteOptions;
+use crate::control::mesh::introduction;
 
 /// The challenge of a captive-portal check.
 const CHALLENGE_BYTES: usize = 64;
 
+type Introduce = dyn Fn(&str) -> Option<String> + Send + Sync;
 type Page = Response<Full<Bytes>>;
 
 const HOME: &str = "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\"><title>DERP relay</title>\n\
@@ -34,6 +36,8 @@ pub(crate) struct Pages {
     pub bootstrap: Arc<Bootstrap>,
     /// Makes the text of `/debug/varz`, which the reports know and this layer does not. It may block.
     pub render_varz: Box<dyn Fn() -> String + Send + Sync>,
+    /// The page for the servers of the region, from their challenge.
+    pub introduce: Box<Introduce>,
 }
 
 impl Pages {
@@ -60,6 +64,9 @@ async fn answer(pages: Arc<Pages>, request: Parts, client: IpAddr) -> Page {
         }
         "/derp/probe" | "/derp/latency-check" => {
             with(Page::default(), header::ACCESS_CONTROL_ALLOW_ORIGIN, "*")
+        }
+        introduction::PATH if let Some(page) = (pages.introduce)(request.uri.query().unwrap_or_default()) => {
+            text(StatusCode::OK, page)
         }
         "/generate_204" => no_content(&request.headers),
         "/robots.txt" => text(StatusCode::OK, "User-agent: *\nDisallow: /\n"),

@@ -3,11 +3,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::Incoming;
 use hyper::header::{
-    ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderName, HeaderValue, WWW_AUTHENTICATE,
-    X_CONTENT_TYPE_OPTIONS,
+    ACCEPT, ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderName, HeaderValue,
+    WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
 };
 use hyper::{HeaderMap, Request, StatusCode};
 use relayd_common::Charge;
@@ -15,13 +16,13 @@ use relayd_common::limits::admin::{BODY_BYTES, REQUEST_TIME};
 use relayd_common::limits::operator::GUEST_LIFETIME;
 use relayd_dial::ServerUrl;
 use relayd_wire::members::{Invitation, Invite, Invited, Revoke};
-use relayd_wire::status::{Guests, Kick, Kicked};
+use relayd_wire::status::{Drain, Guests, Kick, Kicked, Status};
 use serde::Serialize;
 use tokio::time::timeout;
 
 use super::{guard, page};
 use crate::api::invalid;
-use crate::control::kick;
+use crate::control::{drain, kick};
 use crate::report::metrics;
 use crate::report::problems::Monitor;
 use crate::report::reporter::{AdminRefusal as Refusal, Detail, Reporter};
@@ -45,6 +46,9 @@ pub(super) struct Admin {
 type Response = hyper::Response<Cow<'static, str>>;
 
 const HEALTH: &str = "/healthz";
+const READY: &str = "/readyz";
+const DRAIN: &str = "/v1/drain";
+const FLEET: &str = "/v1/fleet";
 const METRICS: &str = "/metrics";
 const SESSIONS: &str = "/v1/sessions";
 const STATUS: &str = "/v1/status";
@@ -65,18 +69,38 @@ pub(super) async fn answer(admin: &Admin, request: Request<Incoming>, is_local: 
             page::SECURITY_POLICY,
         );
     }
-    if path != HEALTH
+    if ![HEALTH, READY].contains(&path)
         && let Some(refusal) = authorize(admin, &head.headers, is_local && path == METRICS)
     {
         return refusal;
     }
+    let fleet = admin.reporter.control.fleet.as_ref();
+    let parameter = |wanted: &str| {
+        let mut query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+        query.find(|(name, _)| name == wanted).map(|(_, value)| value.into_owned())
+    };
     let only =
         |methods| with(error(StatusCode::METHOD_NOT_ALLOWED, &format!("use {methods}")), ALLOW, methods);
     match (head.method.as_str(), path) {
         ("GET" | "HEAD", HEALTH) => health(admin).await,
-        ("GET" | "HEAD", METRICS) => match metrics::render(&admin.reporter.snapshot(Detail::Process)) {
-            Ok(text) => respond(StatusCode::OK, metrics::CONTENT_TYPE, text),
-            Err(_) => error(StatusCode::INTERNAL_SERVER_ERROR, "the metrics could not be encoded"),
+        ("GET" | "HEAD", READY) => match admin.reporter.unready() {
+            Some(why) => {
+                respond(StatusCode::SERVICE_UNAVAILABLE, "text/plain; charset=utf-8", format!("{why}\n"))
+            }
+            None => health(admin).await,
+        },
+        ("GET" | "HEAD", METRICS) => {
+            let accept = head.headers.get(ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default();
+            match metrics::render(&admin.reporter.snapshot(Detail::Process), accept) {
+                Ok((content_type, text)) => respond(StatusCode::OK, content_type, text),
+                Err(_) => error(StatusCode::INTERNAL_SERVER_ERROR, "the metrics could not be encoded"),
+            }
+        }
+        ("GET" | "HEAD", DRAIN) => respond_json(StatusCode::OK, &drain::progress(&admin.reporter.derp)),
+        ("POST", DRAIN) => with_body(admin, body, set_drain).await,
+        ("GET" | "HEAD", FLEET) => match fleet {
+            Some(fleet) => respond_result(fleet.describe(parameter("machine").as_deref()).await),
+            None => error(StatusCode::BAD_REQUEST, "this relay shares no database; set database"),
         },
         ("GET" | "HEAD", SESSIONS) => {
             let _alone = admin.listing.lock().await;
@@ -86,32 +110,38 @@ pub(super) async fn answer(admin: &Admin, request: Request<Incoming>, is_local: 
         ("POST", KICK) => with_body(admin, body, kick).await,
         ("GET" | "HEAD", USAGE) => {
             let _alone = admin.listing.lock().await;
-            let mut query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
-            let month = query.find(|(name, _)| name == "month").map(|(_, month)| month.into_owned());
+            let month = parameter("month");
+            if let Some(fleet) = fleet.filter(|_| parameter("local").is_none()) {
+                return respond_result(fleet.usage(month.as_deref()).await);
+            }
             respond_result(
                 off_thread(admin, move |reporter| reporter.derp.metering.usage(month.as_deref())).await,
             )
         }
         ("GET" | "HEAD", STATUS) => {
             let _alone = admin.listing.lock().await;
-            let machines =
-                off_thread(admin, |reporter| Ok(reporter.derp.metering.heaviest())).await.unwrap_or_default();
-            respond_json(
-                StatusCode::OK,
-                &admin.observer.status(&admin.reporter, &admin.monitor, machines).await,
-            )
+            let (fleet, machines) =
+                OptionFuture::from(fleet.map(|fleet| fleet.overview())).await.flatten().unzip();
+            let machines = match machines {
+                Some(machines) => machines,
+                None => off_thread(admin, |reporter| Ok(reporter.derp.metering.heaviest()))
+                    .await
+                    .unwrap_or_default(),
+            };
+            let status = admin.observer.status(&admin.reporter, &admin.monitor, machines).await;
+            respond_json(StatusCode::OK, &Status { fleet, ..status })
         }
         ("GET" | "HEAD", INVITATIONS) => respond_result(admin.reporter.control.admission.invited()),
         ("POST", INVITATIONS) => with_body(admin, body, invite).await,
         ("POST", REVOKE) => with_body(admin, body, revoke).await,
         ("POST", GUESTS) => add_guests(admin),
-        (_, "/" | HEALTH | METRICS | SESSIONS | STATUS | USAGE) => only("GET, HEAD"),
+        (_, "/" | HEALTH | READY | FLEET | METRICS | SESSIONS | STATUS | USAGE) => only("GET, HEAD"),
         (_, ENDPOINTS | GUESTS | KICK | REVOKE) => only("POST"),
-        (_, INVITATIONS) => only("GET, HEAD, POST"),
+        (_, INVITATIONS | DRAIN) => only("GET, HEAD, POST"),
         _ => error(
             StatusCode::NOT_FOUND,
             &format!(
-                "the routes are /, {HEALTH}, {METRICS}, {STATUS}, {SESSIONS}, {USAGE}, {KICK}, {INVITATIONS}, {GUESTS} and {ENDPOINTS}"
+                "the routes are /, {HEALTH}, {READY}, {METRICS}, {STATUS}, {SESSIONS}, {USAGE}, {KICK}, {DRAIN}, {FLEET}, {INVITATIONS}, {GUESTS} and {ENDPOINTS}"
             ),
         ),
     }
@@ -227,6 +257,15 @@ async fn kick(admin: &Admin, body: Bytes) -> Response {
     let kicked =
         off_thread(admin, move |reporter| kick::kick(&reporter.derp, &reporter.udp, &who, time)).await;
     respond_result(kicked.map(|machines| Kicked { machines }))
+}
+
+async fn set_drain(admin: &Admin, body: Bytes) -> Response {
+    let Ok(Drain { seconds }) = serde_json::from_slice(&body) else {
+        let why = r#"send {"seconds":10}, or {"seconds":null} to serve again"#;
+        return refuse(admin, Refusal::Malformed, StatusCode::BAD_REQUEST, why);
+    };
+    let derp = &admin.reporter.derp;
+    respond_result(drain::set(derp, seconds.map(Duration::from_secs)).map(|()| drain::progress(derp)))
 }
 
 async fn invite(admin: &Admin, body: Bytes) -> Response {

@@ -8,10 +8,11 @@ use relayd_wire::finding::Finding;
 
 use super::arrivals::ARRIVAL_TIME;
 use super::finding::{Kind, list};
-use crate::TailnetSession;
 use crate::base::identity::CertificateHealth;
 use crate::base::ledger::Trouble;
+use crate::control::mesh::Health;
 use crate::report::snapshot::Snapshot;
+use crate::{MeshLink, TailnetSession};
 
 pub(super) fn certificate(
     CertificateHealth { valid, misses, renewal_error }: CertificateHealth,
@@ -64,6 +65,50 @@ pub(super) fn certificate(
     findings
 }
 
+fn mesh(links: &[MeshLink], health: &Health) -> Vec<Finding> {
+    const CUT_OFF: &str = "Clients of the two servers cannot reach each other.";
+    let linked = links.iter().filter(|link| link.state == "up").count();
+    let is_whole = linked + 1 >= health.in_map;
+    let mut findings = Vec::new();
+    // The map's address of a server need not work from here, if another does.
+    for link in links
+        .iter()
+        .filter(|link| !is_whole || link.address.is_none_or(|it| !health.unconfigured.contains(&it)))
+    {
+        let name = link.address.map_or(link.peer.clone(), |address| format!("{} at {address}", link.peer));
+        findings.extend(link.problem.as_ref().map(|problem| {
+            Kind::Mesh.failure(
+                &name,
+                format!("the mesh link to {name} is down: {problem}"),
+                CUT_OFF,
+                "relayd keeps trying.",
+            )
+        }));
+    }
+    if !is_whole && links.iter().all(|link| link.state != "connecting") {
+        let seen = format!(
+            "the DERP map has {} servers in this region, and the mesh reaches {linked} of the others",
+            health.in_map
+        );
+        let fix = if health.has_key {
+            "Start the others, or take them out of the map."
+        } else {
+            "Give all the same mesh-key-file."
+        };
+        findings.push(Kind::RegionSplit.failure("map", seen, CUT_OFF, fix));
+    }
+    for ip in health.one_way.iter().map(|address| address.ip()) {
+        let seen = format!("the server at {ip} has a mesh link to this one, and this one has none back");
+        findings.push(Kind::RegionSplit.failure(
+            ip,
+            seen,
+            "Clients here cannot reach those there.",
+            "Add it to mesh-with.",
+        ));
+    }
+    findings
+}
+
 pub(super) fn of_snapshot(snapshot: &Snapshot) -> Vec<Finding> {
     let sessions = &snapshot.sessions;
     let mut findings = Vec::new();
@@ -87,18 +132,23 @@ pub(super) fn of_snapshot(snapshot: &Snapshot) -> Vec<Finding> {
             "Give those nodes a grant to the relay.",
         )
     }));
-    for link in &sessions.mesh {
-        let name = link.address.map_or(link.peer.clone(), |address| format!("{} at {address}", link.peer));
-        findings.extend(link.problem.as_ref().map(|problem| {
-            let seen = format!("the mesh link to {name} is down: {problem}");
-            Kind::Mesh.failure(
-                &name,
-                seen,
-                "Clients of the two servers cannot reach each other.",
-                "relayd keeps trying.",
-            )
-        }));
-    }
+    findings.extend(mesh(&sessions.mesh, &snapshot.mesh));
+    findings.extend(snapshot.database.iter().flatten().map(|problem| {
+        Kind::Database.failure(
+            "",
+            format!("the shared database cannot be used: {problem}"),
+            "The relay goes on with the quotas and kicks that it last knew, and keeps its own counts until then.",
+            "Check PostgreSQL and the database option. relayd keeps trying.",
+        )
+    }));
+    findings.extend(snapshot.is_draining.then(|| {
+        Kind::Draining.warning(
+            "",
+            "the relay is draining",
+            "It takes no DERP clients.",
+            "Stop it, or run `relayd drain --undo`.",
+        )
+    }));
     let has_settled = snapshot.at.since(Moment::BOOT) >= ARRIVAL_TIME;
     for session in &sessions.tailnets {
         findings.extend(tailnet(session, snapshot.facts.addresses.peer_relay.is_some(), has_settled));

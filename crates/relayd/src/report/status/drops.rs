@@ -37,11 +37,14 @@ fn words(reason: &str) -> Option<(&'static str, &'static str)> {
         "over_rate" => ("The sender was over a rate.", "Raise the rate, if that is not meant."),
         "over_quota" => ("A monthly quota is used up.", "Raise the quota, or wait for the next month."),
         "blocked" => (
-            "A machine that is blocked or kicked asked for an endpoint.",
+            "A machine that is blocked or kicked asked for an endpoint, or sent by way of the mesh.",
             "Nothing, unless the block is a mistake.",
         ),
         "malformed" | "not_binding_request" | "bad_fingerprint" | "unreadable" | "stray_stun" => {
             ("It is not this port's protocol.", NOISE)
+        }
+        "draining" => {
+            ("It is a ping, and the relay is draining.", "Nothing: the client then leaves this path.")
         }
         "train_tail" => {
             ("It is the padding byte with which Tailscale ends a train.", "Nothing: it holds no data.")

@@ -90,6 +90,7 @@ impl Observer {
             top_talkers,
             tenants,
             host,
+            fleet: None,
         }
     }
 }

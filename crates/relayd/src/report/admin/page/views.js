@@ -37,6 +37,9 @@ import { duration, rate, shortKey, size, used } from "./format.js";
  * @property {{key: string, machine: ?Machine, round_trip_ms: ?number, loss_percent: ?number, way: string, why: string,
  *   advice: ?string}[]} links
  * @property {{who: string, seconds_left: ?number}[]} blocks
+ * @property {?{servers: {name: string, health: string, version: string, clients: number, endpoints: number,
+ *   bytes_per_second: number, mesh_links_up: number, mesh_links_down: string[], problems: string[]}[],
+ *   connections: {key: string, name: string, tenant: ?string, server: string}[]}} fleet
  * @property {Usage} usage
  * @property {{name: string, clients: number, usage: Usage}[]} tenants
  * @property {{peer: string, address: ?string, state: string}[]} mesh
@@ -115,6 +118,12 @@ export function tables(status) {
   /** @type {(counts: Record<string, number>, ...names: string[]) => Cell} */
   const sum = (counts, ...names) => bytes(names.reduce((total, name) => total + (counts[name] ?? 0), 0));
   return [
+    table("fleet", "Fleet", ["Server", "Health", "Version", "Clients", "Endpoints", "Rate", "Links up", "Links down", "Problems"],
+      status.fleet?.servers ?? [], (it) =>
+        [it.name, nameOrKey(it.name), it.health, it.version, count(it.clients), count(it.endpoints), speed(it.bytes_per_second),
+          count(it.mesh_links_up), it.mesh_links_down.join(", "), it.problems.join(", ")]),
+    table("whereabouts", "Connected in the fleet", ["Machine", "Key", "Tenant", "Server"], status.fleet?.connections ?? [], (it) =>
+      [[it.key, it.server], nameOrKey(it.name), key(it.key), it.tenant, nameOrKey(it.server)]),
     table("talkers", "Top talkers", ["Sender", "User or tags", "Address", "Path", "Rate"], status.top_talkers, (it) =>
       [[it.name, it.path], nameOrKey(it.machine?.name ?? it.name), owners(it.machine), it.address, path(it.path),
         speed(it.bytes_per_second)]),

@@ -1,0 +1,77 @@
+//! Which servers to link to: those of the options, and those that the DERP map has in this relay's region.
+
+use relayd_common::limits::mesh::PEERS;
+use relayd_dial::{ServerUrl, Trust};
+
+use crate::config::MeshPeer;
+use crate::control::directory::{MapServer, TailnetView};
+
+/// The DERP servers of this relay's region, itself included.
+///
+/// Each is shown the mesh key. So among several tailnets only the operator's own, `default`, is believed.
+pub(super) fn region(views: &[TailnetView], tailnets: usize) -> Option<Vec<MapServer>> {
+    let view = views.iter().find(|view| tailnets == 1 || &*view.name == "default")?;
+    let own = view.own_region?;
+    Some(
+        view.servers
+            .iter()
+            .filter(|server| server.region == own && server.derp_port.is_some())
+            .take(PEERS)
+            .cloned()
+            .collect(),
+    )
+}
+
+fn of_server(server: &MapServer) -> Option<MeshPeer> {
+    let host = server.host.trim_matches(['[', ']']).to_owned();
+    let dial_host = server.ips.first().map_or(host.clone(), ToString::to_string);
+    let (trust, host) = match server.cert_name.as_deref().map(|name| (name, name.parse())) {
+        Some((_, Ok(pin))) => (Trust::Pin(pin), host),
+        Some((name, Err(_))) => (Trust::Roots { ca_file: None }, name.to_owned()),
+        None => (Trust::Roots { ca_file: None }, host),
+    };
+    // This checks the name.
+    let url = ServerUrl { tls: true, host, port: server.derp_port? }.to_string().parse().ok()?;
+    Some(MeshPeer { url, dial_host, trust })
+}
+
+/// A pin in the map is newer than one in the options.
+pub(super) fn merge(configured: &[MeshPeer], region: &[MapServer]) -> Vec<MeshPeer> {
+    let (pinned, unpinned): (Vec<_>, Vec<_>) =
+        region.iter().filter_map(of_server).partition(|peer| matches!(peer.trust, Trust::Pin(_)));
+    let mut peers = Vec::<MeshPeer>::new();
+    for peer in pinned.iter().chain(configured).chain(&unpinned) {
+        if !peers.iter().any(|known| known.is_at(peer)) {
+            peers.push(peer.clone());
+        }
+    }
+    peers
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_operators_own_tailnet_names_peers_and_its_pins_win() {
+        let pin = |digit: &str| format!("sha256-raw:{}", digit.repeat(64));
+        let server = |region, host: &str| MapServer {
+            region,
+            host: host.into(),
+            cert_name: Some(pin("b")),
+            derp_port: Some(443),
+            ..MapServer::default()
+        };
+        let view = |name: &str| TailnetView {
+            name: name.into(),
+            own_region: Some(900),
+            servers: vec![server(900, "a.test"), server(900, "not a name"), server(1, "far.test")],
+            ..TailnetView::default()
+        };
+        assert!(region(&[view("customer")], 2).is_none() && region(&[view("customer")], 1).is_some());
+        let region = region(&[view("customer"), view("default")], 2).unwrap();
+        let peers = |texts: [String; 2]| texts.map(|text| text.parse::<MeshPeer>().unwrap());
+        let configured = peers([format!("a.test#{}", pin("a")), "c.test".into()]);
+        assert_eq!(merge(&configured, &region), peers([format!("a.test#{}", pin("b")), "c.test".into()]));
+    }
+}
