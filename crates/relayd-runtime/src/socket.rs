@@ -14,9 +14,9 @@ use tokio_uring::buf::BoundedBuf;
 
 use crate::Driver;
 use crate::ktls_socket::KernelSocket;
-use crate::nonblocking::{Filled, poll_read, poll_send};
 #[cfg(uring)]
-use crate::nonblocking::{send_now, would_block};
+use crate::nonblocking::would_block;
+use crate::nonblocking::{Filled, poll_read, poll_send, send_now};
 
 /// The largest write that goes by the ring while its socket has room: one full-size packet.
 #[cfg(uring)]
