@@ -6,8 +6,10 @@ use std::time::Instant;
 use relayd_common::Moment;
 
 /// Submissions that a ring holds before it must enter the kernel.
+#[cfg(uring)]
 const RING_SUBMISSIONS: u32 = 256;
 /// Completions that a ring holds. The kernel keeps any more on a slower list.
+#[cfg(uring)]
 const RING_COMPLETIONS: u32 = 8192;
 /// Reads on a shard that never rests, after which its tasks stop so that the ring is submitted.
 const TURNS_PER_SUBMISSION: u32 = 128;

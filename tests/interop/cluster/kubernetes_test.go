@@ -38,7 +38,7 @@ const setUp = `openssl genrsa -out accounts.key 2048
 	kubectl config use-context test
 	printf '.:53 {\n bind %[1]v\n kubernetes cluster.local {\n  kubeconfig kubeconfig test\n }\n}\n' >Corefile
 	ln -s %[2]s relayd.tar
-	mkdir podman && export PODMAN_STORE=$PWD/podman
+	export PODMAN_STORE=$(mktemp -d) && trap 'rm -r "$PODMAN_STORE"' EXIT
 	tar -cC /bin busybox | %[3]s import --change 'ENTRYPOINT ["/busybox", "sleep", "inf"]' --change 'USER 65535' - pause:1
 	%[3]s save --output pause.tar pause:1`
 
