@@ -113,7 +113,7 @@ func TestKicksBlocksAndQuotasHoldAcrossAFleet(t *testing.T) {
 	lost := f.dial(b, "lost")
 	rig.Eventually(t, "its whereabouts", func() bool { return len(a.Status().Fleet.Connections) == 1 })
 	rig.Contains(t, "the answer", a.Run("status", "--machine", "LO"), b.region.Nodes[0].Name)
-	a.Run("kick", "lost")
+	rig.Contains(t, "the kick", a.Run("kick", "lost"), "kicked for")
 	lost.AwaitEnd()
 	b.Run("kick", "lost", "--for", "0")
 	rig.Eventually(t, "the lift to spread", func() bool { return f.admits(a, "lost") })
@@ -140,9 +140,9 @@ func TestKicksBlocksAndQuotasHoldAcrossAFleet(t *testing.T) {
 func checkMetrics(t *testing.T, page []byte) {
 	promtool := rig.Command("promtool", "check", "metrics")
 	promtool.Stdin = strings.NewReader(string(page))
-	if output, err := promtool.CombinedOutput(); err != nil {
-		t.Errorf("promtool: %v\n%s", err, output)
-	}
+	output, _ := promtool.CombinedOutput()
+	// People's alerts use that name, so it stays.
+	rig.Equal(t, "promtool", string(output), "relayd_certificate_days_left use base unit \"seconds\" instead of \"days\"\n")
 }
 
 func TestARelayBringsItsUsageAndOutlivesTheDatabase(t *testing.T) {
@@ -151,7 +151,7 @@ func TestARelayBringsItsUsageAndOutlivesTheDatabase(t *testing.T) {
 	a, b := f.join(f.newSharer()), f.newSharer()
 	b.Start()
 	f.send(b, "phone", 7)
-	b.Run("kick", "lost")
+	b.Try("kick", "lost")
 	b.Stop()
 	f.join(b)
 	rig.Eventually(t, "its usage", func() bool { return a.used(t) == 7*packetCost })
@@ -220,7 +220,7 @@ func BenchmarkFleetLedger(b *testing.B) {
 	for round := range 10 {
 		lost := f.dial(second, "lost")
 		began := time.Now()
-		first.Run("kick", "lost")
+		first.Try("kick", "lost")
 		lost.AwaitEnd()
 		kick = max(kick, time.Since(began))
 		second.Run("kick", "lost", "--for", "0")

@@ -14,6 +14,8 @@ import (
 
 	"relayd/interop/rig"
 	"tailscale.com/derp"
+	"tailscale.com/tailcfg"
+	"tailscale.com/tstest/integration/testcontrol"
 	"tailscale.com/types/key"
 )
 
@@ -136,6 +138,74 @@ func TestDropInStartsWhereDerperDoes(t *testing.T) {
 				got, refusal := line.served(program)
 				rig.Equal(t, "what "+name+" serves", got+refusal, want)
 			}
+		})
+	}
+}
+
+func TestDropInTakesEveryHostnameThatDerperDoes(t *testing.T) {
+	t.Parallel()
+	for _, hostname := range []string{"0.0.0.0", "::", "224.0.0.1", "::ffff:192.0.2.1", "901", "my_host", "-relay", "RELAY.test"} {
+		line := newDerperLine(t, rig.Loopback, "-hostname="+hostname)
+		if net.ParseIP(hostname) == nil {
+			rig.WriteSelfSigned(t, line.directory, hostname)
+			file := filepath.Join(line.directory, strings.ReplaceAll(hostname, "_", ""))
+			for _, ending := range []string{".crt", ".key"} {
+				rig.Check(t, os.Rename(filepath.Join(line.directory, hostname+ending), file+ending))
+			}
+		}
+		// So derper also takes the certificate that relayd has made.
+		for _, program := range []string{rig.DropIn(t), rig.RealDerper()} {
+			line.start(program).Stop()
+		}
+	}
+}
+
+func TestAProbeKeepsItsConnectionEvenForAnUpgrade(t *testing.T) {
+	t.Parallel()
+	for _, program := range []string{rig.DropIn(t), rig.RealDerper()} {
+		line := newDerperLine(t, rig.Loopback)
+		line.start(program)
+		connection, err := tls.Dial("tcp", line.address.String(), &tls.Config{InsecureSkipVerify: true})
+		rig.Check(t, err)
+		defer connection.Close()
+		replies, statuses := bufio.NewReader(connection), ""
+		for _, request := range []string{"/derp/probe HTTP/1.1", "/derp/latency-check HTTP/1.1", "/derp HTTP/1.1\r\nUpgrade: DERP"} {
+			fmt.Fprint(connection, "GET ", request, "\r\nHost: relay.test\r\n\r\n")
+			reply, err := http.ReadResponse(replies, nil)
+			rig.Check(t, err)
+			statuses += fmt.Sprint(reply.StatusCode, " ")
+		}
+		rig.Equal(t, "the statuses", statuses, "200 200 101 ")
+	}
+}
+
+func TestAServerNameThatIsNoneIsNamedAsTheCause(t *testing.T) {
+	t.Parallel()
+	line := newDerperLine(t, rig.Loopback)
+	relayd := line.start(rig.DropIn(t))
+	tls.Dial("tcp", line.address.String(), &tls.Config{ServerName: "901", InsecureSkipVerify: true})
+	relayd.Log.Await(t, "HostName in your DERP map")
+}
+
+func TestARelayFindsItsHomeInEveryMapThatClientsCanUse(t *testing.T) {
+	t.Parallel()
+	derper := rig.StartDerper(t)
+	for name, edit := range map[string]func(*tailcfg.DERPNode){
+		"no name":           func(node *tailcfg.DERPNode) { node.HostName = "" },
+		"no name, no check": func(node *tailcfg.DERPNode) { node.HostName, node.CertName, node.InsecureForTests = "", "", true },
+		"a label":           func(node *tailcfg.DERPNode) { node.HostName, node.CertName, node.InsecureForTests = "901", "", true },
+		"odd addresses":     func(node *tailcfg.DERPNode) { node.IPv4, node.IPv6, node.STUNPort = "", "off", -7 },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			derpMap := derper.DERPMap.Clone()
+			node := derpMap.Regions[7].Nodes[0]
+			node.IPv4 = node.HostName
+			edit(node)
+			rig.Dial(t, derpMap.Regions[7])
+			relay := rig.StartTailnet(t, &testcontrol.Server{DERPMap: derpMap}).NewRelay("auto", rig.Options{Flags: rig.Flags{"listen": {"off"}}})
+			relay.Start()
+			relay.Log.Await(t, "reachable in the home region")
 		})
 	}
 }

@@ -217,6 +217,10 @@ func TestDropInCountsAsDerperDoes(t *testing.T) {
 		for range 2 {
 			rig.Login(t, rig.NewDERPClient(t, region, twin, nil))
 		}
+		second := region.Clone()
+		second.Nodes = append(second.Nodes, second.Nodes[0].Clone())
+		second.Nodes[0].DERPPort = int(rig.FreePort())
+		rig.Dial(t, second)
 		a.NotePreferred(true)
 		a.Deliver(b, make([]byte, 1000))
 		b.Deliver(a, make([]byte, 24))

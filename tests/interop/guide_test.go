@@ -8,7 +8,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"strings"
 	"testing"
 
@@ -115,14 +114,37 @@ func TestInitAsksOnATerminal(t *testing.T) {
 	rig.Equal(t, "the key is shown", strings.Contains(printed, authKey), false)
 	rig.Equal(t, "the key", string(concatenate(t, filepath.Join(operator.directory, "auth-key"))), authKey+"\n")
 
+	rig.Equal(t, "a whole policy is printed", regexp.MustCompile(policyPattern).MatchString(printed), false)
+	rig.Contains(t, "the advice", printed, "share with another tailnet")
 	var policy struct {
-		Grants  []struct{ Src, Dst, IP []string }
-		DERPMap tailcfg.DERPMap
+		TagOwners map[string][]string
+		Grants    []struct{ Dst []string }
+		DERPMap   tailcfg.DERPMap
 	}
-	rig.Check(t, json.Unmarshal([]byte(find(t, printed, policyPattern)), &policy))
-	first := policy.Grants[0]
-	rig.Equal(t, "all reach all", strings.Join(slices.Concat(first.Src, first.Dst, first.IP), ""), "***")
+	pasted := fmt.Sprintf(`{"tagOwners": {%s}, "grants": [%s], %s}`,
+		find(t, printed, `\n("tag:relay".*),`), find(t, printed, `\n(\{"src".*),`), find(t, printed, `(?s)\n("derpMap".*?\n\}),`))
+	rig.Check(t, json.Unmarshal([]byte(pasted), &policy))
+	rig.Equal(t, "the additions", fmt.Sprint(policy.TagOwners, policy.Grants), "map[tag:relay:[]] [{[tag:relay]}]")
 	operator.start("relayd --control-url http://127.0.0.1:1").Log.Await(t, policy.DERPMap.Regions[900].Nodes[0].CertName)
+}
+
+func TestInitProposesOnlyAddressesThatOthersCanDialAndThatLast(t *testing.T) {
+	t.Parallel()
+	host := rig.NewInternet(t)
+	host.Shell(`ip tuntap add vpn0 mode tun; ip link set vpn0 up; ip address add 2001:db8:1::2/128 dev vpn0 nodad
+		ip link add docker0 up type veth peer name eth0; ip link set eth0 up; ip address add 2001:db8:2::1/64 dev docker0 nodad
+		echo 2 >/proc/sys/net/ipv6/conf/eth0/use_tempaddr
+		ip address add 2001:db8:3::7/64 dev eth0 nodad mngtmpaddr; ip address add 2001:db8:4::7/64 dev eth0 nodad preferred_lft 0`)
+	printed := newOperator(t, host).run("relayd init --control-url http://127.0.0.1:1")
+	rig.Equal(t, "the IPv6 address", headscaleMap(t, printed).Regions[900].Nodes[0].IPv6, "2001:db8:3::7")
+}
+
+func TestInitRefusesACertificateThatTheServiceCannotRead(t *testing.T) {
+	t.Parallel()
+	chain, key := rig.NewAuthority(t).Issue("relay.test")
+	line := fmt.Sprintf("relayd init --admit-anyone --hostname relay.test --user nobody --cert %s --key %s", chain, key)
+	printed, _ := newOperator(t, rig.NewInternet(t)).command(line).CombinedOutput()
+	rig.Contains(t, "the refusal", string(printed), "--deploy-hook")
 }
 
 func TestASelfSignedCertificateIsReplacedWithoutAnOutage(t *testing.T) {
@@ -131,20 +153,35 @@ func TestASelfSignedCertificateIsReplacedWithoutAnOutage(t *testing.T) {
 	tailnet := rig.NewTailnetOn(internet, &testcontrol.Server{})
 	relay := tailnet.StartRelay("auto", rig.Options{})
 	tailnet.AwaitRelay()
-	join := func(name string) *rig.Daemon { return tailnet.JoinDaemon(internet.AttachNAT().Attach(), name) }
+	proxy, targets := internet.StartProxy()
+	join := func(name string, env ...string) *rig.Daemon {
+		return tailnet.JoinDaemon(internet.AttachNAT().Attach(), name, env...)
+	}
 	a := join("a")
 	next := headscaleMap(t, relay.RunWithOptions("rotate"))
 	relay.Log.Await(t, "also serving the next certificate")
 
 	join("with-the-old-entry").AwaitPath(a, false)
+	finished := make(chan string, 1)
+	go func() { printed, _ := relay.Try("rotate", "--finish"); finished <- printed }()
+	rig.Eventually(t, "its name in the status", func() bool { return strings.Contains(relay.Run("status", "--json"), `"on_old_entry": [`) })
+	proxied := join("behind-a-proxy", proxy, "NO_PROXY="+strings.TrimPrefix(tailnet.Control.BaseURL(), "http://"))
+	proxied.AwaitPath(a, false)
+	rig.Equal(t, "it has finished too soon", len(finished), 0)
+
 	tailnet.Publish(next)
-	b := join("with-the-new-entry")
-	b.AwaitPath(a, false)
-	relay.RunWithOptions("rotate", "--finish")
+	targets.Await(t, ".invalid:")
+	rig.Eventually(t, "the finish", func() bool { return len(finished) > 0 })
+	printed := <-finished
+	rig.Contains(t, "whom it waited for", printed, "with-the-old-entry")
+	proxied.AwaitPath(a, false)
 	relay.Log.Await(t, "serving a new certificate")
+	final := headscaleMap(t, printed)
+	rig.Equal(t, "the name", final.Regions[900].Nodes[0].HostName, rig.HostV4.String())
+	rig.Equal(t, "the pin", final.Regions[900].Nodes[0].CertName, next.Regions[900].Nodes[0].CertName)
+	tailnet.Publish(final)
 	relay.Restart()
-	b.AwaitPath(a, false)
-	rig.Equal(t, "the pin", relay.Region().Nodes[0].CertName, next.Regions[900].Nodes[0].CertName)
+	proxied.AwaitPath(a, false)
 }
 
 func TestBothEntriesWorkUntilARotationIsFinished(t *testing.T) {
@@ -152,6 +189,7 @@ func TestBothEntriesWorkUntilARotationIsFinished(t *testing.T) {
 	relay := rig.StartRelay(t, "auto", rig.Options{})
 	for range 2 {
 		old, next := relay.Region(), headscaleMap(t, relay.RunWithOptions("rotate")).Regions[900]
+		next.Nodes = next.Nodes[:1]
 		connects := func(region *tailcfg.DERPRegion) bool {
 			return rig.NewDERPClient(t, region, key.NewNode(), nil).Connect(rig.Context(t)) == nil
 		}
@@ -159,7 +197,7 @@ func TestBothEntriesWorkUntilARotationIsFinished(t *testing.T) {
 		rig.Equal(t, "the old entry works", connects(old), true)
 		relay.Restart()
 		early := rig.Dial(t, old)
-		relay.RunWithOptions("rotate", "--finish")
+		relay.RunWithOptions("rotate", "--finish", "--force")
 		rig.Eventually(t, "the old entry to end", func() bool { return !connects(old) })
 		early.Deliver(rig.Dial(t, next), []byte("still connected"))
 	}

@@ -1,4 +1,4 @@
-//! What users install: a Debian package, a static binary, an OCI image and the small client. The scripts in `packaging` make them.
+//! What users install: a Debian package, a static binary, an image and the small client. The scripts in `packaging` make them.
 
 use std::env::consts::ARCH;
 use std::path::{Path, PathBuf};

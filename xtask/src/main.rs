@@ -20,7 +20,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Build a Debian package, a static binary, an OCI image and the small client in target/dist
+    /// Build a Debian package, a static binary, an image and the small client in target/dist
     Dist,
     /// Check that the client library and the small client compile for macOS and Windows
     Portable,

@@ -58,7 +58,7 @@ fn run() -> Result<(), Failure> {
         Some(Action::Init(init)) => init.run(cli::given().map_err(Failure::Usage)?, &options, cli::load_file),
         Some(Action::Invite(invite)) => block_on(invite.run(&options)),
         Some(Action::Man) => output(&manual::render(cli::command())),
-        Some(Action::Rotate(rotate)) => rotate.run(&options),
+        Some(Action::Rotate(rotate)) => block_on(rotate.run(&options)),
         Some(Action::Keygen(keygen)) => keygen.run(),
         Some(Action::Kick(kick)) => block_on(kick.run(&options)),
         Some(Action::Usage(usage)) => block_on(usage.run(&options)),

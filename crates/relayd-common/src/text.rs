@@ -54,6 +54,21 @@ pub fn duration(seconds: u64) -> String {
     }
 }
 
+pub fn size(bytes: u64) -> String {
+    scaled(bytes as f64, "B")
+}
+
+pub fn rate(bytes_per_second: f64) -> String {
+    scaled(8.0 * bytes_per_second, "bit/s")
+}
+
+fn scaled(value: f64, unit: &str) -> String {
+    match (value.max(1.0).log10() as usize / 3).min(5) {
+        0 => format!("{value:.0} {unit}"),
+        power => format!("{:.1} {}{unit}", value / 1000_f64.powi(power as i32), &"kMGTP"[power - 1..power]),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

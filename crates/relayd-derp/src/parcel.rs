@@ -184,6 +184,7 @@ impl Outbox {
                     kind::PEER_GONE,
                     [account.key.as_bytes(), &[Gone::Disconnected as u8]],
                 );
+                table.gone_notices.add(1);
                 self.parcels.push(Parcel::control(to, notice));
             }
         }

@@ -1,4 +1,7 @@
 use relayd_common::{Counter, Tally, Volume, reasons};
+use relayd_wire::disco::looks_like_disco;
+
+use crate::parcel::PacketCount;
 
 reasons! {
     /// Why a DERP packet was not delivered.
@@ -30,6 +33,7 @@ reasons! {
         WriteFailed = "write_failed",
         WriteStalled = "write_stalled",
         TlsFailed = "tls_failed",
+        BadServerName = "bad_server_name",
         TlsRekeyUnsupported = "tls_rekey_unsupported",
         PlainHttpToTlsPort = "plain_http_to_tls_port",
         TlsToPlainPort = "tls_to_plain_port",
@@ -62,21 +66,27 @@ reasons! {
     }
 }
 
-/// Dropped packets by reason, and those of them that were disco.
+/// What was dropped, by reason.
 #[derive(Debug, Default)]
 pub struct Discards {
     pub all: Tally<Discard>,
-    pub disco: Tally<Discard>,
+    pub bytes: Tally<Discard>,
+    /// The part of those two that was disco.
+    pub disco: [Tally<Discard>; 2],
 }
 
 impl Discards {
-    pub fn add(&self, reason: Discard, packets: u64) {
-        self.all.add(reason, packets);
+    pub fn add(&self, reason: Discard, load: PacketCount, is_disco: bool) {
+        self.all.add(reason, load.packets.into());
+        self.bytes.add(reason, load.bytes.into());
+        if is_disco {
+            self.disco[0].add(reason, load.packets.into());
+            self.disco[1].add(reason, load.bytes.into());
+        }
     }
 
-    pub fn add_of_kind(&self, reason: Discard, packets: u64, is_disco: bool) {
-        self.all.add(reason, packets);
-        self.disco.add(reason, if is_disco { packets } else { 0 });
+    pub fn add_packet(&self, reason: Discard, payload: &[u8]) {
+        self.add(reason, PacketCount::packet(payload), looks_like_disco(payload));
     }
 
     pub fn get(&self, reason: Discard) -> u64 {
@@ -103,4 +113,9 @@ pub struct Counters {
     pub batch_pauses: Counter,
     pub homes_gained: Counter,
     pub homes_lost: Counter,
+    /// Of those two, the ones by clients that had been here for a while.
+    pub home_moves: [Counter; 2],
+    /// Of `received`.
+    pub received_disco: Counter,
+    pub unknown_frames: Counter,
 }

@@ -4,6 +4,7 @@
 //! after that is paid for once for each parcel.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use relayd_common::{Bucket, Moment, Pool, Rate};
 use relayd_sessions::{Connection, Destinations, Table};
@@ -14,6 +15,8 @@ use relayd_wire::key::{KEY_LEN, NodeKey};
 use crate::mesh::MeshState;
 use crate::{Close, Command, Counters, Discard, Lane, Outbox, PacketCount, Pong};
 
+/// A change of home before this is the client's first word, and no move.
+const SETTLED: Duration = Duration::from_secs(5);
 /// A frame of an unknown kind, which is skipped without being stored.
 const UNKNOWN_FRAME_BYTES: usize = 10 << 20;
 /// The body of a ping.
@@ -93,7 +96,7 @@ impl Sender {
                 return self.router.handle(kind, body, turn, pool);
             };
             self.router.received += PacketCount::packet(dropped);
-            turn.counters.discards.add_of_kind(Discard::OverQuota, 1, looks_like_disco(dropped));
+            turn.counters.discards.add_packet(Discard::OverQuota, dropped);
             Ok(())
         })
     }
@@ -123,6 +126,12 @@ impl Sender {
         let total =
             if self.router.connection.is_mesh() { &counters.received_in_mesh } else { &counters.received };
         total.add(packets.into(), bytes.into());
+        // A server sends an uplink frames that a client would not.
+        if let skipped @ 1.. = std::mem::take(&mut self.decoder.skipped)
+            && !self.router.connection.is_mesh()
+        {
+            counters.unknown_frames.add(skipped.into());
+        }
         packets
     }
 
@@ -164,11 +173,7 @@ impl Router {
                 turn.counters.pings.add(1);
                 turn.outbox.control(route, kind::PONG, [token], pool);
             }
-            kind::NOTE_PREFERRED => match (body != [0], self.connection.set_home(body != [0])) {
-                (true, false) => turn.counters.homes_gained.add(1),
-                (false, true) => turn.counters.homes_lost.add(1),
-                _ => {}
-            },
+            kind::NOTE_PREFERRED => self.note_preferred(body != [0], turn),
             kind::WATCH_CONNS => turn.outbox.commands.push(Command::Watch),
             kind::CLOSE_PEER => turn.outbox.commands.push(Command::ClosePeer(keyed()?.0)),
             kind::PEER_PRESENT => self.mesh.get_or_insert_default().learn(keyed()?.0, route, turn.table),
@@ -182,10 +187,22 @@ impl Router {
         Ok(())
     }
 
+    /// Follows derpserver's `setPreferred`.
+    fn note_preferred(&self, is_home: bool, Turn { counters, now, .. }: &Turn<'_>) {
+        if self.connection.set_home(is_home) != is_home {
+            if is_home { &counters.homes_gained } else { &counters.homes_lost }.add(1);
+            counters.home_moves[usize::from(is_home)]
+                .add((now.since(self.connection.since) > SETTLED).into());
+        }
+    }
+
     /// Follows derpserver's `handleFrameSendPacket`.
     #[inline(always)]
     fn send(&mut self, destination: &NodeKey, payload: &[u8], turn: &mut Turn<'_>, pool: &mut Pool) {
         self.received += PacketCount::packet(payload);
+        if looks_like_disco(payload) && !self.connection.is_mesh() {
+            turn.counters.received_disco.add(1);
+        }
         let from = self.connection.route;
         let source = self.connection.account.key;
         let Some((to, tenant)) =
@@ -223,15 +240,11 @@ impl Router {
         turn.counters.forwarded_in.add(1);
         let route = self.destinations.route_forwarded(destination, turn.table);
         let Some(to) = route.filter(|to| !to.is_uplink()) else {
-            return turn.counters.discards.add_of_kind(
-                Discard::UnknownDestination,
-                1,
-                looks_like_disco(payload),
-            );
+            return turn.counters.discards.add_packet(Discard::UnknownDestination, payload);
         };
         let mesh = self.mesh.get_or_insert_default();
         if mesh.is_kept_out(source, turn.table, turn.now) {
-            return turn.counters.discards.add_of_kind(Discard::Blocked, 1, looks_like_disco(payload));
+            return turn.counters.discards.add_packet(Discard::Blocked, payload);
         }
         if payload.len() == PONG_LEN && returns_by_udp(source, destination, payload, turn) {
             return;
@@ -244,7 +257,7 @@ impl Router {
     /// Answers "not here" within a rate, as derpserver's `requestPeerGoneWriteLimited` does.
     #[cold]
     fn discard(&mut self, destination: &NodeKey, payload: &[u8], turn: &mut Turn<'_>, pool: &mut Pool) {
-        turn.counters.discards.add_of_kind(Discard::UnknownDestination, 1, looks_like_disco(payload));
+        turn.counters.discards.add_packet(Discard::UnknownDestination, payload);
         if looks_like_disco(payload) && self.not_here.take(NOT_HERE_RATE, turn.now) {
             turn.counters.not_here.add(1);
             let body = [destination.as_bytes(), &[Gone::NotHere as u8][..]];
@@ -286,6 +299,8 @@ pub struct Decoder {
     partial: Vec<u8>,
     to_skip: usize,
     role: Role,
+    /// Frames that it has skipped, until they are counted.
+    skipped: u32,
 }
 
 impl Decoder {
@@ -315,6 +330,8 @@ impl Decoder {
             {
                 if is_wanted(header, self.role)? {
                     on_frame(header.kind, &frame[HEADER_LEN..], pool)?;
+                } else {
+                    self.skipped += 1;
                 }
                 input = rest;
             } else if let Some(kind) = self.gather(&mut input, pool)? {
@@ -342,6 +359,7 @@ impl Decoder {
         let Some(header) = Header::peek(&self.partial) else { return Ok(None) };
         if !is_wanted(header, self.role)? {
             self.to_skip = header.body_len;
+            self.skipped += 1;
             pool.give(std::mem::take(&mut self.partial));
         }
         Ok((self.partial.len() == header.frame_len()).then_some(header.kind))

@@ -14,6 +14,7 @@ use x509_parser::parse_x509_certificate;
 
 use crate::frames::READ_BYTES;
 use crate::head::{Fault, exchange};
+use crate::proxy_variables::https_proxy_for;
 use crate::tcp::KnownAddress;
 use crate::{Error, HttpProxy, Pin, ServerUrl, Step, Trust, Welcome, explain_tls, login, websocket};
 
@@ -54,6 +55,21 @@ impl Dialer {
     /// Has [`Self::dial`] go through a proxy, if one is given.
     pub fn through(self, proxy: Option<HttpProxy>) -> Self {
         Self { proxy, ..self }
+    }
+
+    /// The same, by the proxy variables.
+    pub fn through_environment(self) -> Self {
+        let proxy = https_proxy_for(&self.url.host, self.url.port).map(|text| text.parse()).transpose();
+        self.through(
+            proxy
+                .inspect_err(|error| tracing::warn!("HTTPS_PROXY is not used for DERP: {error}"))
+                .unwrap_or(None),
+        )
+    }
+
+    /// The address of its proxy.
+    pub fn proxy(&self) -> Option<&ServerUrl> {
+        self.proxy.as_ref().map(|proxy| &proxy.address)
     }
 
     /// Gives the server's address, for a first dial without DNS. A proxy looks the name up itself.
@@ -106,7 +122,8 @@ impl Dialer {
         self.known.source()
     }
 
-    async fn connect(&self) -> Result<TcpStream, Error> {
+    /// Opens TCP to the server, by way of any proxy.
+    pub async fn connect(&self) -> Result<TcpStream, Error> {
         match &self.proxy {
             Some(proxy) => proxy.open(&self.url, &self.known).await,
             None => self.known.connect(&self.url.host, self.url.port).await,

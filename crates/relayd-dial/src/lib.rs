@@ -29,6 +29,6 @@ pub use plain::{explain_tls, plain_io, plain_tls};
 pub use proxy::{HttpProxy, basic_authorization};
 pub use proxy_variables::https_proxy_for;
 pub use tcp::{connect_tcp, source_address};
-pub use trust::{Pin, Trust};
+pub use trust::{Pin, Trust, is_issued_by_a_root};
 pub use udp::{Arrivals, TrainSocket};
 pub use url::ServerUrl;

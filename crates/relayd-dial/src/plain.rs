@@ -86,7 +86,9 @@ pub fn explain_tls(error: &io::Error) -> Error {
                 "Renew the certificate, or correct this host's clock."
             }
             NotValidForName | NotValidForNameContext { .. } => "Use a name that the certificate lists.",
-            _ => "Give the certificate's pin, or the file of the CA that signed it.",
+            _ => {
+                "Give the certificate's pin, or the file of the CA that signed it. If that is a public one, the server must send its whole chain."
+            }
         },
         _ => "Check that this port speaks TLS; if it does not, use http://.",
     };

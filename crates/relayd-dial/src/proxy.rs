@@ -12,7 +12,7 @@ use crate::{Error, ServerUrl, Step};
 /// `[http://][USER[:PASSWORD]@]HOST[:PORT]`. It has no `Debug`, because of the password.
 #[derive(Clone)]
 pub struct HttpProxy {
-    address: ServerUrl,
+    pub(crate) address: ServerUrl,
     authorization: Option<String>,
 }
 

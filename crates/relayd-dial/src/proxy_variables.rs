@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-/// `HTTPS_PROXY` as it is written, unless `NO_PROXY` names the server.
+/// `HTTPS_PROXY` as it is written, unless the server is on loopback or `NO_PROXY` names it. DERP takes that one whatever its scheme.
 pub fn https_proxy_for(host: &str, port: u16) -> Option<String> {
     let read = |name| in_either_case(name, |name| std::env::var(name).ok());
     let no_proxy = read("NO_PROXY").unwrap_or_default().to_lowercase();
@@ -16,7 +16,9 @@ pub(crate) fn in_either_case(name: &str, lookup: impl Fn(&str) -> Option<String>
 }
 
 pub(crate) fn is_exempt(no_proxy: &str, host: &str, port: u16) -> bool {
-    no_proxy.split(',').any(|entry| exempts(entry.trim(), host, port))
+    let is_loopback =
+        host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback());
+    is_loopback || no_proxy.split(',').any(|entry| exempts(entry.trim(), host, port))
 }
 
 /// Whether one entry of `NO_PROXY` matches.

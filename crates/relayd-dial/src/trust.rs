@@ -74,6 +74,15 @@ fn load_roots(ca_file: Option<&Path>) -> Result<Rule, Error> {
     Ok(Rule::Roots { store, pins })
 }
 
+/// Whether one of the system's roots has the name of this certificate's issuer, so that it needs no intermediate.
+pub fn is_issued_by_a_root(certificate: &[u8]) -> bool {
+    let Ok((_, leaf)) = parse_x509_certificate(certificate) else { return false };
+    let roots = rustls_native_certs::load_native_certs().certs;
+    roots
+        .iter()
+        .any(|root| parse_x509_certificate(root).is_ok_and(|(_, root)| root.subject() == leaf.issuer()))
+}
+
 fn read_ca_file(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
     let cause = match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
         Ok(certificates) if !certificates.is_empty() => return Ok(certificates),

@@ -16,6 +16,18 @@ pub struct ServerUrl {
 }
 
 impl ServerUrl {
+    /// A node of a DERP map. Beside an address its `HostName` may be any label, or none.
+    pub fn of_node(host_name: &str, ips: &[std::net::IpAddr], port: u16) -> Option<Self> {
+        let named = Some(host_name.trim_matches(['[', ']'])).filter(|name| Self::is_host(name));
+        let host = named.map(str::to_ascii_lowercase).or_else(|| ips.first().map(ToString::to_string))?;
+        Some(Self { tls: true, host, port })
+    }
+
+    /// Whether it is a DNS name or an IP address.
+    pub fn is_host(text: &str) -> bool {
+        ServerName::try_from(text).is_ok()
+    }
+
     /// The value of the `Host` header.
     pub fn authority(&self) -> String {
         if self.port == default_port(self.tls) { self.bracketed_host() } else { self.host_and_port() }
@@ -59,7 +71,7 @@ impl FromStr for ServerUrl {
         };
         let host = match authority.host().strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
             Some(address) => address.parse::<Ipv6Addr>().is_ok().then_some(address),
-            None => Some(authority.host()).filter(|&name| ServerName::try_from(name).is_ok()),
+            None => Some(authority.host()).filter(|&name| Self::is_host(name)),
         };
         let host = host.ok_or_else(|| wrong("the host is neither a DNS name nor an IP address"))?;
         Ok(Self { tls, host: host.to_ascii_lowercase(), port })

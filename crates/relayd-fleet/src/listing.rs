@@ -1,6 +1,6 @@
 //! What an operator asks of the whole fleet.
 
-use relayd_common::limits::fleet::{RELAYS, SILENCE};
+use relayd_common::limits::fleet::{PAGE, RELAYS, SILENCE};
 use relayd_common::limits::operator::STATUS_ROWS;
 use relayd_wire::machine::Machine;
 use relayd_wire::status::{Fleet, FleetConnection, FleetServer, UsageReport, UsageRow};
@@ -51,6 +51,19 @@ impl Session {
         let mut servers: Vec<_> = servers.into_iter().map(|(_, server)| server).collect();
         servers.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Fleet { servers, connections })
+    }
+
+    /// Some of the machines that are connected, or have sent in `month`, and that have `term` in a column. Each is as in a row of
+    /// usage, from the tenant to the former names.
+    pub async fn candidates(&self, month: &str, term: &str) -> Result<Vec<[String; 7]>, String> {
+        let sql = format!(
+            "SELECT * FROM (
+                SELECT coalesce(tenant, '') AS tenant, name, '' AS login, '[]' AS tags, key, '' AS address, '[]' AS former FROM relayd_connections
+                UNION ALL SELECT tenant, name, login, tags, key, address, former_names FROM relayd_usage WHERE month = $1
+             ) AS machines WHERE strpos(lower(concat_ws(' ', name, login, tags, key, address, former)), $2) > 0 ORDER BY length(name) LIMIT {PAGE}"
+        );
+        let rows = self.query(&sql, &[(&month, Type::TEXT), (&storable(term), Type::TEXT)]).await?;
+        Ok(rows.iter().map(|row| std::array::from_fn(|column| get(row, column))).collect())
     }
 
     /// A month by machine, the heaviest first. Beyond `most`, each tenant's are one row, which is called `others`.

@@ -179,6 +179,11 @@ impl HandshakeStream {
         self.tls.as_ref()?.application_protocol()
     }
 
+    /// `None` without TLS.
+    pub fn is_tls_1_3(&self) -> Option<bool> {
+        Some(self.tls.as_ref()?.suite()?.tls13().is_some())
+    }
+
     pub fn tls_mode(&self) -> TlsMode {
         if self.tls.is_some() { TlsMode::Rustls } else { TlsMode::Off }
     }

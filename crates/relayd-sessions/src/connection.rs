@@ -18,12 +18,16 @@ pub struct ConnectionFlags {
     /// It comes from this process, as such a task and the relay's tailnet nodes do, and its address means nothing.
     pub own: bool,
     pub tls: TlsMode,
+    /// It came here because it could not reach the first node of the region.
+    pub not_ideal: bool,
+    /// The rotation of the certificate whose new entry it was seen to have.
+    pub rotation: Option<u32>,
 }
 
 impl ConnectionFlags {
     /// The last byte of a peer-present frame, as derpserver's `presentFlags` makes it.
     pub fn presence_flags(self) -> u8 {
-        (u8::from(self.mesh_peer) << 1 | u8::from(self.prober) << 2).max(1)
+        (u8::from(self.mesh_peer) << 1 | u8::from(self.prober) << 2 | u8::from(self.not_ideal) << 3).max(1)
     }
 }
 

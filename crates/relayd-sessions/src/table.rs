@@ -1,7 +1,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock, Weak};
 
-use relayd_common::Share;
+use relayd_common::{Counter, Share};
 use relayd_wire::key::NodeKey;
 
 use crate::account::Stripe;
@@ -23,6 +23,8 @@ pub struct Table {
     pub screen: OnceLock<Box<Screen>>,
     /// Whether anybody is.
     pub has_blocks: AtomicBool,
+    /// Clients that were told of a peer that has left.
+    pub gone_notices: Counter,
 }
 
 pub type Screen = dyn Fn(&NodeKey) -> bool + Send + Sync;
@@ -47,6 +49,7 @@ impl Table {
             journal,
             screen: OnceLock::new(),
             has_blocks: false.into(),
+            gone_notices: Counter::default(),
         }
     }
 

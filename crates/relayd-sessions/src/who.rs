@@ -72,6 +72,17 @@ impl Selector {
         if let Subject::Name(name) = &self.subject { Some(name) } else { None }
     }
 
+    /// What a row that it matches has in one of its columns, in lower case.
+    pub fn term(&self) -> String {
+        match &self.subject {
+            Subject::Name(text) | Subject::User(text) | Subject::Tag(text) | Subject::KeyStart(text) => {
+                text.clone()
+            }
+            Subject::Key(key) => key.to_string(),
+            Subject::Ip(ip) => ip.to_string(),
+        }
+    }
+
     /// Copies from `who` the key, name or address that it goes by.
     pub(crate) fn copy_subject(&self, who: &Who, to: &mut Who) {
         match &self.subject {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use relayd_dial::Trust;
-use relayd_dial::http_client::{HttpClient, Options, Via};
+use relayd_dial::http_client::{HttpClient, Options, Proxies, Via};
 
 use crate::noise::REPLY_BYTES;
 
@@ -34,11 +34,12 @@ impl fmt::Debug for Config {
 
 // The HTTP client for requests outside Noise.
 
-/// Trusts the system's roots and `control-ca`, and takes no proxy or redirect.
+/// Trusts the system's roots and `control-ca`, and follows no redirect.
 pub fn client(config: &Config, is_https: bool) -> Result<HttpClient, String> {
     let trust = Trust::Roots { ca_file: config.ca_file.clone() };
     // Plain HTTP must work on a host that has no roots.
     let tls = is_https.then(|| trust.client_config()).transpose().map_err(|error| error.to_string())?;
-    let options = Options { via: Via::Direct, tls, timeout: REQUEST, reply_bytes: REPLY_BYTES, pool: None };
+    let via = Via::Proxy(Proxies::from_environment().into());
+    let options = Options { via, tls, timeout: REQUEST, reply_bytes: REPLY_BYTES, pool: None };
     HttpClient::new(options).map_err(|error| error.to_string())
 }

@@ -11,4 +11,5 @@ pub mod members;
 pub mod month;
 pub mod status;
 pub mod stun;
+pub mod usage_csv;
 pub mod wireguard;

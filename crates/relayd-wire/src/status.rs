@@ -69,6 +69,8 @@ pub struct Status {
     pub blocks: Vec<Block>,
     /// With a shared database that answers.
     pub fleet: Option<Fleet>,
+    /// During a rotation of the certificate, the clients that still dial by the old entry.
+    pub on_old_entry: Option<Vec<String>>,
 }
 
 /// The findings about the host also have their texts as `name`, `summary` and `problem`.

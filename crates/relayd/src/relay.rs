@@ -70,7 +70,7 @@ impl Relay {
     /// The entry that tells clients about this relay. Fails if it serves neither DERP nor STUN.
     pub fn derp_map(&self) -> Result<DerpMap, Error> {
         let map = derp_map(&self.services.applied.lock(), self.services.addresses)?;
-        Ok(map.pinned(self.services.identity.pins().pop()))
+        Ok(map.pinned(&self.services.identity.pins()))
     }
 
     /// Counts since it started.
@@ -316,13 +316,13 @@ impl Builder {
                 "port 0 is chosen anew at each start; set a fixed port, or ask the running relay",
             ));
         }
-        Ok(map.pinned(Identity::stored_pin(&IdentityOptions::parse(&self.0)?, &StateOptions::of(&self.0))?))
+        Ok(map.pinned(&Identity::stored_pins(&IdentityOptions::parse(&self.0)?, &StateOptions::of(&self.0))?))
     }
 
     /// Makes a second self-signed certificate, unless a rotation is under way, and returns the entry that pins it.
     ///
     /// Within seconds a running relay gives it to clients that ask for `server_name`, and the old one to all others.
-    /// The default name is not in DNS, so the entry must have an address.
+    /// The default name is not in DNS, so the entry must have an address, and gets a second node for clients behind a proxy.
     pub fn begin_rotation(&self, server_name: Option<&str>) -> Result<DerpMap, Error> {
         let (state, identity) = self.self_signed_state()?;
         if server_name.is_none() && !self.derp_map()?.has_address() {

@@ -61,6 +61,7 @@ func inRepository(t *testing.T, path string) string {
 
 func startKubernetes(t *testing.T) *kubernetes {
 	k := &kubernetes{t, rig.NewInternet(t), t.TempDir(), map[string]*rig.Host{}}
+	k.internet.Resolve("localhost", rig.Loopback)
 	k.run(fmt.Sprintf(setUp, rig.HostV4, *image, inRepository(t, "packaging/image/podman")))
 	k.start(k.command("exec etcd --data-dir etcd --log-level error --unsafe-no-fsync"))
 	k.start(k.command(fmt.Sprint(`exec kube-apiserver --etcd-servers http://127.0.0.1:2379 --cert-dir pki --token-auth-file tokens.csv \

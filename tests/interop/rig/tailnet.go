@@ -57,10 +57,15 @@ func StartTailnet(t testing.TB, control *testcontrol.Server) *Tailnet {
 
 // UseTLS changes the URL to an https one, with a certificate from the authority.
 func (n *Tailnet) UseTLS(authority *Authority) {
-	certificate, err := tls.LoadX509KeyPair(authority.Issue("localhost"))
+	n.UseTLSAs("localhost", authority)
+}
+
+// UseTLSAs is the same under another name.
+func (n *Tailnet) UseTLSAs(name string, authority *Authority) {
+	certificate, err := tls.LoadX509KeyPair(authority.Issue(name))
 	Check(n.t, err)
 	n.tls = &tls.Config{Certificates: []tls.Certificate{certificate}}
-	n.Control.ExplicitBaseURL = fmt.Sprint("https://localhost:", n.address.Port())
+	n.Control.ExplicitBaseURL = fmt.Sprint("https://", name, ":", n.address.Port())
 }
 
 // Start serves until Stop, or the end of the test.

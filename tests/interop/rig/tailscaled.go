@@ -27,7 +27,7 @@ type Daemon struct {
 }
 
 // JoinDaemon starts tailscaled on the host, and waits until it is logged in and has a home region.
-func (n *Tailnet) JoinDaemon(host *Host, name string) *Daemon {
+func (n *Tailnet) JoinDaemon(host *Host, name string, env ...string) *Daemon {
 	n.t.Helper()
 	// A test's own directory can be too long for a socket's name.
 	state, err := os.MkdirTemp("", "tailscaled")
@@ -35,7 +35,7 @@ func (n *Tailnet) JoinDaemon(host *Host, name string) *Daemon {
 	n.t.Cleanup(func() { os.RemoveAll(state) })
 	socket := filepath.Join(state, "socket")
 	command := host.Command(os.Getenv("INTEROP_TAILSCALED"), "--statedir", state, "--socket", socket, "--no-logs-no-support")
-	command.Env = append(command.Env, "TS_DISABLE_PORTMAPPER=1", "TS_LOGS_DIR="+state)
+	command.Env = append(append(command.Env, env...), "TS_DISABLE_PORTMAPPER=1", "TS_LOGS_DIR="+state)
 	d := &Daemon{Host: host, Client: &local.Client{Socket: socket, UseSocketOnly: true}}
 	d.Process = StartProcess(n.t, command, func() bool {
 		_, err := d.Client.StatusWithoutPeers(n.t.Context())

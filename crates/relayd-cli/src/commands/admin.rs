@@ -1,26 +1,60 @@
 //! A client of the admin listener that the options name.
 
+use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::sync::OnceLock;
+use std::time::Duration;
 
+use relayd::Relay;
 use relayd_common::limits::admin::REQUEST_TIME;
 use relayd_common::text::printable;
 use relayd_dial::http_client::{self, HttpClient, HttpError, Method, StatusCode, Via};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::io::AsyncWriteExt;
+use tokio::time::timeout;
 
+use super::door::{self, Door};
 use crate::options::Options;
 use crate::values::address::from_this_host;
 use crate::values::text::ADMIN_TOKEN_VARIABLE;
 
 /// The admin listener's answer to `relayd status` or `relayd doctor`.
 const ADMIN_REPLY_BYTES: usize = 256 << 20;
+const TOKEN_BYTES: u64 = 4096;
+const TOKEN_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Admin {
     pub address: SocketAddr,
     /// Those that may be right, the likeliest first.
     tokens: Vec<String>,
     accepted: OnceLock<String>,
+}
+
+fn door_name(admin: SocketAddr) -> String {
+    format!("relayd/admin/{}", from_this_host(admin))
+}
+
+/// The daemon's side: with it, its own user and root need not say where its state is.
+pub fn hand_out_token(relay: &Relay) -> impl Future<Output = ()> {
+    let door =
+        relay.addresses().admin.and_then(|admin| Door::open(&door_name(admin)).ok()).unwrap_or_default();
+    async move {
+        loop {
+            let mut caller = door.next().await;
+            let _ = timeout(TOKEN_WAIT, caller.write_all(relay.admin_token().unwrap_or_default().as_bytes()))
+                .await;
+        }
+    }
+}
+
+/// An impostor could only give a wrong one.
+fn ask_for_token(admin: SocketAddr) -> Option<String> {
+    let stream = door::knock(&door_name(admin)).ok()?;
+    stream.set_read_timeout(Some(TOKEN_WAIT)).ok()?;
+    io::read_to_string(stream.take(TOKEN_BYTES))
+        .ok()
+        .filter(|token| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()))
 }
 
 impl Admin {
@@ -30,8 +64,9 @@ impl Admin {
             .0
             .ok_or("the admin listener is off. Give --admin an address, here and in the relay.")?;
         let address = from_this_host(address);
-        let tokens =
-            options.admin_token()?.map_or_else(|| options.stored_admin_tokens(address), |token| vec![token]);
+        let find =
+            || Vec::from_iter(options.stored_admin_tokens(address).into_iter().chain(ask_for_token(address)));
+        let tokens = options.admin_token()?.map_or_else(find, |token| vec![token]);
         Ok(Self { address, tokens, accepted: OnceLock::new() })
     }
 
@@ -65,7 +100,7 @@ impl Admin {
         match status {
             StatusCode::OK => serde_json::from_slice(&body).map_err(|_| foreign()),
             StatusCode::UNAUTHORIZED => Err(format!(
-                "the relay at {address} wants its admin token. Run this as root or as the relay's user, with the relay's --config or --state-dir, or give the token with --admin-token-file or {ADMIN_TOKEN_VARIABLE}."
+                "the relay at {address} wants its admin token. Run this as root or as the relay's user, or give the token with --admin-token-file or {ADMIN_TOKEN_VARIABLE}."
             )),
             _ => Err(serde_json::from_slice::<Value>(&body).unwrap_or_default()["error"]
                 .as_str()

@@ -96,7 +96,7 @@ impl Bench {
     fn dialer(&self) -> Result<(ServerUrl, Dialer), relayd_dial::Error> {
         let url: ServerUrl = self.url.parse()?;
         let trust = Trust::from_options(self.pin.as_deref(), self.ca_file.as_deref())?;
-        Ok((url.clone(), Dialer::new(url, &trust)?))
+        Ok((url.clone(), Dialer::new(url, &trust)?.through_environment()))
     }
 
     fn to_json(&self, url: &ServerUrl, report: &Report) -> String {

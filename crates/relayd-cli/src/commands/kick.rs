@@ -34,7 +34,12 @@ impl Kick {
             (0, _) => {
                 format!("no kick of {who} is in force now; `relayd status` lists any under another name")
             }
-            (_, true) => format!("nobody here matches {who}; any that comes is kept out for {time}"),
+            (_, true) => {
+                return Err(Failure::Other(printable(&format!(
+                    "nobody matches {who}, now or in this month's usage; check the spelling. Any that comes is kept out for {time}, \
+                     unless you lift that with --for 0"
+                ))));
+            }
             (_, false) => format!("kicked for {time}: {}", machines.join(", ")),
         };
         output(&(printable(&text) + "\n"))

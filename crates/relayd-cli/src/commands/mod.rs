@@ -5,6 +5,7 @@ pub mod bench;
 pub mod derp_map;
 pub mod derper;
 pub mod doctor;
+mod door;
 pub mod drain;
 mod format;
 pub mod init;

@@ -1,21 +1,19 @@
-//! `relayd reload`, and the socket by which it asks the daemon.
+//! `relayd reload`.
 //!
-//! The socket is an abstract one, named by the process ID. So it needs neither the config file, which may be broken,
+//! It asks at a [`door`] that is named by the process ID. So it needs neither the config file, which may be broken,
 //! nor the admin token, which may be what has changed.
 
 use std::io;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::{self, SocketAddr};
 use std::time::Duration;
 
 use clap::Args;
 use relayd_common::text::printable;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{UnixListener, UnixStream};
-use tokio::time::{sleep, timeout};
+use tokio::net::UnixStream;
+use tokio::time::timeout;
 
+use super::door;
 use crate::process::{Failure, output};
 
 /// The pause before a reload is tried again, after this host was short of descriptors or memory for it.
@@ -65,8 +63,8 @@ impl Reload {
     }
 }
 
-fn address(pid: impl std::fmt::Display) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("{PREFIX}{pid}"))
+pub fn socket_name(pid: impl std::fmt::Display) -> String {
+    format!("{PREFIX}{pid}")
 }
 
 fn only_relay() -> Result<i32, String> {
@@ -84,7 +82,7 @@ fn only_relay() -> Result<i32, String> {
 }
 
 async fn ask(pid: i32) -> io::Result<Outcome> {
-    let stream = net::UnixStream::connect_addr(&address(pid)?)?;
+    let stream = door::knock(&socket_name(pid))?;
     stream.set_nonblocking(true)?;
     let stream = UnixStream::from_std(stream)?;
     // Anyone can take an abstract name.
@@ -94,41 +92,6 @@ async fn ask(pid: i32) -> io::Result<Outcome> {
     let mut reply = Vec::new();
     stream.take(RELOAD_REPLY_BYTES as u64).read_to_end(&mut reply).await?;
     serde_json::from_slice(&reply).map_err(|_| io::ErrorKind::PermissionDenied.into())
-}
-
-/// The daemon's end.
-pub struct Requests(Option<UnixListener>);
-
-impl Requests {
-    pub fn listen() -> Self {
-        let listener = address(std::process::id()).and_then(|address| {
-            let listener = net::UnixListener::bind_addr(&address)?;
-            listener.set_nonblocking(true)?;
-            UnixListener::from_std(listener)
-        });
-        Self(
-            listener
-                .inspect_err(|cause| {
-                    tracing::warn!("`relayd reload` will not work, but SIGHUP does: {cause}")
-                })
-                .ok(),
-        )
-    }
-
-    /// Connecting is the request. Only those may who could send a signal: root, and the daemon's own user.
-    pub async fn next(&self) -> UnixStream {
-        let Some(listener) = &self.0 else { return std::future::pending().await };
-        loop {
-            let Ok((stream, _)) = listener.accept().await else {
-                sleep(RELOAD_RETRY).await;
-                continue;
-            };
-            let own = std::fs::metadata("/proc/self").map_or(0, |process| process.uid());
-            if stream.peer_cred().is_ok_and(|peer| peer.uid() == 0 || peer.uid() == own) {
-                return stream;
-            }
-        }
-    }
 }
 
 pub async fn reply(mut stream: UnixStream, outcome: &Outcome) {

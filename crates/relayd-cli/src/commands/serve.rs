@@ -6,7 +6,9 @@ use relayd_common::shortage;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::reload::{Changes, Outcome, RELOAD_RETRY, Requests, reply};
+use super::admin;
+use super::door::Door;
+use super::reload::{Changes, Outcome, RELOAD_RETRY, reply, socket_name};
 use crate::process::logging::{self, LogLevel};
 use crate::process::{self, Failure, drop_loading_capabilities, print};
 
@@ -24,9 +26,11 @@ pub fn run(
         let mut terminate = signal(SignalKind::terminate()).map_err(no_signals)?;
         let mut interrupt = signal(SignalKind::interrupt()).map_err(no_signals)?;
         let mut hang_up = signal(SignalKind::hangup()).map_err(no_signals)?;
-        let requests = Requests::listen();
+        let warn = |cause: &io::Error| tracing::warn!("`relayd reload` will not work, but SIGHUP does: {cause}");
+        let requests = Door::open(&socket_name(std::process::id())).inspect_err(warn).unwrap_or_default();
         let relay = inherited.into_iter().fold(builder, Builder::inherit_listener).start()?;
         drop_loading_capabilities();
+        let handing_out = admin::hand_out_token(&relay);
         print_in_background(summary(&relay));
         process::notify(NotifyState::Ready);
         let reloads = async {
@@ -50,7 +54,7 @@ pub fn run(
         let name = tokio::select! {
             _ = terminate.recv() => "SIGTERM",
             _ = interrupt.recv() => "SIGINT",
-            _ = async { tokio::join!(reloads, process::feed_watchdog(&relay)) } => "the end of signals",
+            _ = async { tokio::join!(reloads, handing_out, process::feed_watchdog(&relay)) } => "the end of signals",
         };
         tracing::info!("draining on {name}");
         process::notify(NotifyState::Stopping);

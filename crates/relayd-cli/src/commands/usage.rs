@@ -5,13 +5,12 @@ use std::collections::BTreeMap;
 use clap::{Args, ValueEnum};
 use relayd_wire::month::Month;
 use relayd_wire::status::{UsageReport, UsageRow};
+use relayd_wire::usage_csv::{PROTOCOLS, to_csv};
 
 use super::admin::Admin;
 use super::format::{or_dash, short_key, size, table};
 use crate::options::Options;
 use crate::process::{Failure, output};
-
-const PROTOCOLS: [&str; 6] = ["derp", "mesh", "peer_relay", "wireguard_hub", "wireguard_forward", "unknown"];
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Usage options")]
@@ -89,31 +88,4 @@ fn to_text(UsageReport { month, machines, is_fleets, .. }: &UsageReport) -> Stri
         &format!("Sent by each machine in {month}{}", if *is_fleets { ", through all relays" } else { "" }),
         machines,
     ) + &table("By tenant", Some(["TENANT", "DERP", "PEER RELAY", "WIREGUARD", "TOTAL"]), tenants)
-}
-
-fn to_csv(report: &UsageReport) -> csv::Result<String> {
-    let mut bytes = Vec::new();
-    let mut writer = csv::Writer::from_writer(&mut bytes);
-    writer.write_record(
-        ["month", "tenant", "machine", "user", "tags", "key"].iter().chain(&PROTOCOLS).chain(&["total"]),
-    )?;
-    for row in &report.machines {
-        let machine = &row.machine;
-        let tenant = row.tenant.as_deref().unwrap_or_default();
-        let key = row.key.map(|key| key.to_string()).unwrap_or_default();
-        let tags = machine.tags().join(" ");
-        let texts = [&report.month, tenant, machine.name(), machine.user().unwrap_or_default(), &tags, &key];
-        let counts =
-            PROTOCOLS.iter().map(|name| row.bytes.get(*name).copied().unwrap_or(0)).chain([row.total()]);
-        writer.write_record(texts.map(as_text).into_iter().chain(counts.map(|count| count.to_string())))?;
-    }
-    writer.flush()?;
-    drop(writer);
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
-}
-
-/// A spreadsheet runs a cell that starts like a formula.
-fn as_text(cell: &str) -> String {
-    let cell = relayd_common::text::printable(cell);
-    if cell.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{cell}") } else { cell }
 }

@@ -62,8 +62,8 @@ fn a_sound_relay_passes_every_step_in_order_even_if_it_is_private() {
         findings.assert("admission", "ok", admission);
         findings.assert("peer relay", "ok", "did not cross the firewall");
         let checked = [findings.with("ok"), findings.with("warn")].concat();
-        let host =
-            ["UDP buffers", "UDP drops", "congestion", "io_uring", "kTLS", "open files", "client addresses"];
+        let host = ["UDP buffers", "UDP drops", "congestion", "io_uring", "kTLS", "open files"];
+        findings.assert("client addresses", "skip", "no client of another host");
         assert!(host.iter().all(|check| checked.contains(check)), "{checked:?}");
     }
 }
@@ -107,8 +107,10 @@ fn a_missing_relay_and_one_that_speaks_no_tls_are_explained() {
     let (_relay, summary) =
         start(home.relayd(LOCAL).args(["--tls", "off"]).env("RELAYD_ADMIN_TOKEN", "sesame"));
     Findings::remote(&home, &summary, "").assert("certificate", "fail", "use http://");
-    Findings::local(&home, &summary).assert("admin", "fail", "--admin-token-file");
+    // The relay gives its token to its own user.
+    Findings::local(&home, &summary).assert("admin", "ok", "relayd");
     let mut with_token = home.relayd(&format!("doctor --admin {}", field(&summary, "admin")));
+    Findings::of(with_token.env("RELAYD_ADMIN_TOKEN", "guess")).assert("admin", "fail", "--admin-token-file");
     Findings::of(with_token.env("RELAYD_ADMIN_TOKEN", "sesame")).assert(
         "packet",
         "ok",

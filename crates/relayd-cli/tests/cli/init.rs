@@ -93,7 +93,7 @@ fn a_file_of_keys_gets_the_tunnels_line_and_no_word_of_headscale() {
 fn a_rotation_says_what_it_lacks() {
     let home = Home::new();
     home.write("keys", "");
-    succeeds(&mut init(&home, "--hostname relay.test --allow-keys-file keys"));
+    succeeds(&mut init(&home, "--hostname relay.test --allow-keys-file keys --admin 127.0.0.79:1"));
     let rotate = |arguments| home.relayd(&format!("rotate --config etc/relayd.toml {arguments}"));
     fails(&mut rotate("--finish"), 2, &["no rotation"]);
     fails(&mut rotate(""), 2, &["another DNS name", "public-ip"]);

@@ -22,7 +22,8 @@ fn usage_survives_kill_9() {
     let used = metric(&summary, "monthly_usage_bytes");
     // A kick stores all that has changed.
     succeeds(
-        &mut home.relayd(&format!("kick nobody --state-dir state --admin {}", field(&summary, "admin"))),
+        &mut home
+            .relayd(&format!("kick nobody --for 0 --state-dir state --admin {}", field(&summary, "admin"))),
     );
     process.signal("KILL");
     assert_eq!(process.finish().0, None);

@@ -162,16 +162,20 @@ fn a_proxy_comes_from_the_flag_or_the_environment() {
     let tunnel = || command(&home, &relay, "a", &[&b]);
     let await_logins = |count| eventually(|| (relay.stats().derp_logins == count).then_some(()));
 
-    drop((Tunnel::start(tunnel().env("HTTPS_PROXY", &url).env("no_proxy", "127.0.0.1")), await_logins(1)));
+    // Loopback takes a proxy only from the flag.
+    drop((Tunnel::start(tunnel().env("HTTPS_PROXY", &url)), await_logins(1)));
     assert!(proxy.accept().is_err());
-    for (logins, command) in
-        [(2, tunnel().env("HTTPS_PROXY", &url)), (3, tunnel().args(["--http-proxy", &url]))]
-    {
+    let mut elsewhere = home.relayd(&format!("tunnel https://0.0.0.0:1 --key a --peer {b}=127.0.0.1:0"));
+    elsewhere.args(["--pin", relay.derp_map().unwrap().pin().unwrap()]);
+    for (logins, asked_for, command) in [
+        (2, "0.0.0.0:1".to_owned(), elsewhere.env("HTTPS_PROXY", &url)),
+        (3, target.to_string(), tunnel().args(["--http-proxy", &url])),
+    ] {
         let _tunnel = Tunnel::start(command);
         let (mut near, _) = eventually(|| proxy.accept().ok());
         let lines = BufReader::new(&near).lines().map(Result::unwrap);
         let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-        assert_eq!(head[0], format!("CONNECT {target} HTTP/1.1"));
+        assert_eq!(head[0], format!("CONNECT {asked_for} HTTP/1.1"));
         near.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
         let far = TcpStream::connect(target).unwrap();
         for (mut from, mut to) in [(near.try_clone().unwrap(), far.try_clone().unwrap()), (far, near)] {

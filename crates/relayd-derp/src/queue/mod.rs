@@ -130,7 +130,7 @@ impl SendQueue {
                 self.control.absorb(parcel, &mut memory.pool, now)
             }
             Lane::Control => {
-                discards.add(Discard::ControlLaneFull, 1);
+                discards.add(Discard::ControlLaneFull, PacketCount::packet(&[]), false);
                 memory.pool.give(parcel.frames);
             }
             Lane::Disco if fits(&self.disco, DISCO_LANE_BYTES) => {
@@ -505,12 +505,12 @@ impl Chunk {
     }
 
     pub fn discard_disco(self, reason: Discard, pool: &mut Pool, discards: &Discards) {
-        discards.disco.add(reason, self.load.packets.into());
-        self.discard(reason, pool, discards);
+        discards.add(reason, self.load, true);
+        pool.give(self.frames);
     }
 
     pub fn discard(self, reason: Discard, pool: &mut Pool, discards: &Discards) {
-        discards.add(reason, self.load.packets.into());
+        discards.add(reason, self.load, false);
         pool.give(self.frames);
     }
 }

@@ -35,6 +35,8 @@ pub enum Via {
     /// Every request goes to this Unix socket.
     #[cfg(unix)]
     Unix(std::path::PathBuf),
+    /// Through these proxies, with no redirect.
+    Proxy(Box<Proxies>),
     /// Through these proxies, following redirects, like Go's `http.DefaultClient`.
     Web { proxies: Box<Proxies>, https_only: bool },
 }
@@ -156,7 +158,7 @@ impl HttpClient {
             Via::At(_) => return failure,
             #[cfg(unix)]
             Via::Unix(_) => return failure,
-            Via::Web { proxies, .. } => proxies.for_url(&url).unwrap_or(url),
+            Via::Proxy(proxies) | Via::Web { proxies, .. } => proxies.for_url(&url).unwrap_or(url),
         };
         let Some((host, port)) = host_and_port(&next_hop) else { return failure };
         match connect_tcp(host, port).await {
@@ -192,6 +194,7 @@ fn build(options: &Options, idle_connections: usize, idle_time: Duration) -> Res
         Via::At(address) => builder.dns_resolver(Resolver(Some(address))),
         #[cfg(unix)]
         Via::Unix(path) => builder.unix_socket(path),
+        Via::Proxy(proxies) => builder.proxy(Proxy::custom(move |url| proxies.for_url(url))),
         Via::Web { proxies, https_only } => builder
             .https_only(https_only)
             .proxy(Proxy::custom(move |url| proxies.for_url(url)))

@@ -1,8 +1,6 @@
 //! Go's rules for the proxy variables, from `httpproxy.Config.ProxyFunc`. reqwest's own differ: they read
 //! `ALL_PROXY`, send loopback to the proxy, and know no ports in `NO_PROXY`.
 
-use std::net::IpAddr;
-
 use reqwest::Url;
 
 use crate::proxy_variables::{in_either_case, is_exempt};
@@ -39,9 +37,7 @@ impl Proxies {
     pub(super) fn for_url(&self, url: &Url) -> Option<Url> {
         let proxy = if url.scheme() == "https" { &self.https } else { &self.http };
         let (host, port) = host_and_port(url)?;
-        let is_loopback =
-            host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback());
-        proxy.clone().filter(|_| !is_loopback && !is_exempt(&self.no_proxy, host, port))
+        proxy.clone().filter(|_| !is_exempt(&self.no_proxy, host, port))
     }
 }
 

@@ -21,6 +21,7 @@ pub struct Quota {
     pub whose: Option<String>,
     pub used: u64,
     pub bytes: u64,
+    pub month: Month,
 }
 
 /// The bytes of one month, added up for one set of rules.
@@ -78,12 +79,12 @@ impl Usage {
         let mut quotas = Vec::new();
         let mut note = |whose: Option<&dyn fmt::Display>, used: u64, quota: Option<u64>| {
             if let Some(bytes) = quota.filter(|&bytes| used >= bytes - bytes / 10) {
-                quotas.push(Quota { whose: whose.map(ToString::to_string), used, bytes });
+                quotas.push(Quota { whose: whose.map(ToString::to_string), used, bytes, month: self.month });
             }
         };
         note(None, self.relay, self.rules.relay_quota);
         for (tenant, &used) in &self.tenants {
-            note(Some(tenant), used, self.rules.of(tenant).quota);
+            note(Some(&format_args!("the tenant {tenant}")), used, self.rules.of(tenant).quota);
         }
         for ((selector, rules), &used) in self.rules.groups.iter().zip(&self.groups) {
             note(Some(selector), used, rules.quota);

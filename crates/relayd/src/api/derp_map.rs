@@ -7,7 +7,7 @@ use rustls::pki_types::DnsName;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Tls};
 
 /// The first of the region IDs that Tailscale leaves to its users.
 const REGION: u32 = 900;
@@ -28,6 +28,8 @@ pub struct DerpMap {
     pin: Option<String>,
     /// What clients ask for in TLS, in place of the host, to get the certificate with that pin.
     pub(crate) server_name: Option<String>,
+    /// The old certificate of a rotation, for clients that cannot dial that name.
+    fallback: Option<Pinned>,
     /// The region's other servers.
     pub(crate) others: Vec<Self>,
 }
@@ -44,11 +46,17 @@ pub(crate) struct MapOptions {
 }
 
 /// A self-signed certificate, as the DERP map tells of it.
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) struct Pinned {
     pub pin: String,
     /// One that a rotation made has its own.
     pub server_name: Option<String>,
+}
+
+impl Pinned {
+    fn has_made_up_name(&self) -> bool {
+        self.server_name.as_ref().is_some_and(|name| name.ends_with(".invalid"))
+    }
 }
 
 /// The ways to write a [`DerpMap`].
@@ -95,13 +103,23 @@ impl DerpMap {
             stun_port: stun.map(|address| options.stun_port.unwrap_or(address.port())),
             pin: None,
             server_name: None,
+            fallback: None,
             others: Vec::new(),
         })
     }
 
-    pub(crate) fn pinned(self, pinned: Option<Pinned>) -> Self {
+    /// `pins` are those that are served, the default first. That one needs no made-up name.
+    pub(crate) fn pinned(self, pins: &[Pinned]) -> Self {
+        let by_real_name = |it: &Pinned| Pinned {
+            server_name: it.server_name.clone().filter(|_| !it.has_made_up_name()),
+            ..it.clone()
+        };
+        let (pinned, fallback) = match pins {
+            [old, next] => (Some(next.clone()), next.has_made_up_name().then(|| by_real_name(old))),
+            _ => (pins.first().map(by_real_name), None),
+        };
         let (pin, server_name) = pinned.map(|pinned| (pinned.pin, pinned.server_name)).unzip();
-        Self { pin, server_name: server_name.flatten(), ..self }
+        Self { pin, server_name: server_name.flatten(), fallback, ..self }
     }
 
     /// Whether clients can dial it without DNS.
@@ -154,8 +172,15 @@ impl DerpMap {
     /// By name, so that every server prints the same.
     fn nodes(&self) -> impl Iterator<Item = Fields> {
         let by_name: BTreeMap<_, _> =
-            self.others.iter().chain([self]).map(|it| (it.node_name(), it.node())).collect();
-        by_name.into_values()
+            self.others.iter().chain([self]).map(|it| (it.node_name(), it)).collect();
+        by_name.into_iter().flat_map(|(name, server)| match &server.fallback {
+            // A proxy cannot look the first up, so its clients go on to the second, and say which they would rather have.
+            Some(old) => {
+                let made_up = server.server_name.as_deref().unwrap_or_default();
+                vec![server.node(made_up), server.clone().pinned(std::slice::from_ref(old)).node(&name)]
+            }
+            None => vec![server.node(&name)],
+        })
     }
 
     /// Clients tell nodes apart by it. Several may have one hostname.
@@ -166,18 +191,15 @@ impl DerpMap {
     }
 
     /// The fields of Go's `tailcfg.DERPNode`.
-    fn node(&self) -> Fields {
+    fn node(&self, name: &str) -> Fields {
         let hostname = match (&self.server_name, &self.host) {
             (Some(name), _) => name.clone(),
             // On port 443 clients put the hostname into a URL as it is.
             (None, Host::Ip(IpAddr::V6(ip))) if self.derp_port == Some(HTTPS_PORT) => format!("[{ip}]"),
             (None, host) => host.to_string(),
         };
-        let mut node = vec![
-            ("Name", json!(self.node_name())),
-            ("RegionID", json!(self.region)),
-            ("HostName", json!(hostname)),
-        ];
+        let mut node =
+            vec![("Name", json!(name)), ("RegionID", json!(self.region)), ("HostName", json!(hostname))];
         node.extend(self.pin().map(|pin| ("CertName", json!(pin))));
         // A family that is left out is looked up in DNS, which only the relay's own name is sure to be in.
         let is_in_dns =
@@ -202,6 +224,14 @@ pub(crate) enum Host {
 }
 
 impl Host {
+    /// As [`Self::parse`], except that derper makes a certificate for any address, such as 0.0.0.0 on a host whose own changes.
+    pub fn parse_for(text: &str, tls: &Tls) -> Result<Self, Error> {
+        match (text.parse::<IpAddr>(), tls) {
+            (Ok(ip), Tls::FilesOrSelfSigned { .. }) => Ok(Self::Ip(ip.to_canonical())),
+            _ => Self::parse(text),
+        }
+    }
+
     pub fn parse(text: &str) -> Result<Self, Error> {
         let fix = match text.parse::<IpAddr>().map(|ip| ip.to_canonical()) {
             Ok(ip) if ip.is_unspecified() || ip.is_multicast() => "give an address that clients can dial",

@@ -155,8 +155,9 @@ pub(super) fn parse(settings: &Settings) -> Result<MapOptions, Error> {
     let mut by_family = [None; 2];
     let of_hostname = settings.hostname.as_deref().and_then(|name| name.parse().ok());
     for ip in ips.iter().copied().chain(of_hostname).map(|ip| ip.to_canonical()) {
-        Host::parse(&ip.to_string())
-            .map_err(|_| invalid(format!("clients cannot dial the public-ip {ip}")))?;
+        if ips.contains(&ip) && Host::parse(&ip.to_string()).is_err() {
+            return Err(invalid(format!("clients cannot dial the public-ip {ip}")));
+        }
         if let Some(other) = by_family[usize::from(ip.is_ipv4())].replace(ip).filter(|&other| other != ip) {
             return Err(invalid(format!("a DERP map has one address of each family; keep {other} or {ip}")));
         }
@@ -173,7 +174,7 @@ pub(super) fn parse(settings: &Settings) -> Result<MapOptions, Error> {
 
 /// The relay's entry, still without its pin.
 pub(crate) fn derp_map(settings: &Settings, bound: Addresses) -> Result<DerpMap, Error> {
-    let host = settings.hostname.as_deref().map(Host::parse).transpose()?;
+    let host = settings.hostname.as_deref().map(|name| Host::parse_for(name, &settings.tls)).transpose()?;
     DerpMap::new(host, settings.tls == Tls::Off, bound.derp, bound.stun, &parse(settings)?)
 }
 

@@ -119,7 +119,11 @@ pub(crate) struct IdentityOptions {
 impl IdentityOptions {
     pub fn parse(settings: &Settings) -> Result<Self, Error> {
         Ok(Self {
-            host: settings.hostname.as_deref().map(Host::parse).transpose()?,
+            host: settings
+                .hostname
+                .as_deref()
+                .map(|name| Host::parse_for(name, &settings.tls))
+                .transpose()?,
             tls: if settings.derp.is_some() { settings.tls.clone() } else { Tls::Off },
             key_file: settings.key_file.clone(),
         })

@@ -14,6 +14,7 @@ use relayd_common::limits::operator::STATUS_ROWS;
 use relayd_dial::Backoff;
 use relayd_fleet::{Address, Session, Totals};
 use relayd_sessions::ledger::{Month, OTHERS};
+use relayd_sessions::{RuleIndex, Selector};
 use relayd_wire::status::{self, FleetConnection, FleetServer, UsageReport, UsageRow};
 use tokio::task::{block_in_place, yield_now};
 use tokio::time::{Instant, sleep, timeout};
@@ -21,6 +22,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::kick;
 use crate::api::invalid;
 use crate::base::core::Core;
+use crate::base::ledger;
 use crate::dataplane::UdpServices;
 use crate::dataplane::derp::Derp;
 use crate::{Error, ErrorKind};
@@ -294,6 +296,16 @@ impl Fleet {
             .map_err(unavailable)
     }
 
+    /// The names that a kick means on any relay. None while the database does not answer.
+    pub async fn names_of(&self, selector: Selector) -> Vec<String> {
+        let ask =
+            async { self.connect().await?.candidates(&self.month().to_string(), &selector.term()).await };
+        let rows = timeout(OVERVIEW_WAIT, ask).await.ok().and_then(Result::ok).unwrap_or_default();
+        let rule = RuleIndex::from_iter([(selector, ())]);
+        let machines = rows.iter().map(|row| ledger::who(row.each_ref().map(String::as_str)));
+        machines.filter(|who| !rule.matching(who).is_empty()).map(|who| who.name()).collect()
+    }
+
     fn month(&self) -> Month {
         self.core.ledger.usage(self.core.now()).month
     }
@@ -321,7 +333,7 @@ impl Fleet {
     }
 
     /// The fleet and its heaviest machines, for a page that asks again and again. `None` while the database does not answer.
-    pub async fn overview(&self) -> Option<(status::Fleet, Vec<UsageRow>)> {
+    pub async fn overview(&self, machine: &str) -> Option<(status::Fleet, Vec<UsageRow>)> {
         let ask = async {
             let session = self.connect().await?;
             let asked = Instant::now();
@@ -331,7 +343,7 @@ impl Fleet {
                 let machines = session.usage(&self.month().to_string(), STATUS_ROWS, OTHERS).await?.machines;
                 *self.heaviest.lock() = (machines, asked + asked.elapsed() * LISTING_REUSE);
             }
-            session.fleet("").await
+            session.fleet(machine).await
         };
         let fleet = timeout(OVERVIEW_WAIT, ask);
         let fleet = if self.trouble().is_some() { None } else { fleet.await.ok()?.ok() };

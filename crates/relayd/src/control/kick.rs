@@ -1,6 +1,5 @@
 //! Ends the traffic of machines that are blocked.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -15,7 +14,7 @@ use crate::dataplane::derp::Derp;
 use crate::dataplane::udp::UdpService;
 use crate::{Error, ErrorKind};
 
-/// Keeps out whom `who` names for a time, or lifts that with no time. Returns the names of those that were here.
+/// Keeps out whom `who` names for a time, or lifts that with no time. Returns the names of those that it knows.
 /// Waits for the disk.
 pub(crate) fn kick(derp: &Derp, udp: &UdpServices, who: &str, time: Duration) -> Result<Vec<String>, Error> {
     let selector: Selector = who.parse().map_err(invalid)?;
@@ -30,7 +29,7 @@ pub(crate) fn kick(derp: &Derp, udp: &UdpServices, who: &str, time: Duration) ->
     tracing::info!(who = %selector, seconds = time.as_secs(), "kicked");
     enforce(derp, udp);
     core.ledger.save(core.now());
-    Ok(Vec::from_iter(found.iter().map(|who| who.name()).collect::<BTreeSet<_>>()))
+    Ok(Vec::from_iter(found))
 }
 
 /// Call it now and then. It does nothing unless a name has changed or a kick has ended.

@@ -2,13 +2,15 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
+use hashlink::LruCache;
+use parking_lot::Mutex;
 use relayd_common::{Counter, Moment, UdpPath};
 use relayd_peer::{StunDrop, StunServer};
 use relayd_runtime::spawn_vital;
@@ -19,6 +21,7 @@ use crate::{Error, Stats};
 
 /// Slots in which the time of each address's last STUN request is kept.
 const STUN_SOURCES: usize = 4096;
+const SAMPLED_SOURCES: usize = 64;
 
 pub(super) const NAME: &str = "STUN";
 
@@ -35,12 +38,19 @@ pub(crate) struct Askers {
     latest: AtomicU64,
     by_network: Box<[AtomicU64]>,
     seed: RandomState,
+    /// A few of the latest, exactly.
+    sample: Mutex<LruCache<IpAddr, Moment>>,
 }
 
 impl Default for Askers {
     fn default() -> Self {
         let by_network = (0..STUN_SOURCES).map(|_| AtomicU64::new(0)).collect();
-        Self { latest: AtomicU64::new(0), by_network, seed: RandomState::new() }
+        Self {
+            latest: AtomicU64::new(0),
+            by_network,
+            seed: RandomState::new(),
+            sample: Mutex::new(LruCache::new(SAMPLED_SOURCES)),
+        }
     }
 }
 
@@ -53,12 +63,22 @@ impl Askers {
         if from.remote.ip().is_loopback() || from.local == Some(from.remote.ip()) {
             return;
         }
-        for slot in [&self.latest, self.slot(&from.remote)] {
-            // All shards share these.
-            if now.since(Moment::from_micros(slot.load(Relaxed))) > Duration::from_secs(1) {
-                slot.store(now.as_micros(), Relaxed);
-            }
+        // All shards share these.
+        let renew = |slot: &AtomicU64| {
+            let is_old = now.since(Moment::from_micros(slot.load(Relaxed))) > Duration::from_secs(1);
+            is_old.then(|| slot.store(now.as_micros(), Relaxed)).is_some()
+        };
+        renew(&self.latest);
+        if renew(self.slot(&from.remote))
+            && let Some(mut sample) = self.sample.try_lock()
+        {
+            sample.insert(from.remote.ip().to_canonical(), now);
         }
+    }
+
+    /// Some of the addresses that have asked since then.
+    pub fn since(&self, start: Moment) -> Vec<IpAddr> {
+        self.sample.lock().iter().filter(|&(_, &at)| at >= start).map(|(&ip, _)| ip).collect()
     }
 
     /// Of any host, or of the one at `address`. [`Moment::START`] is never.

@@ -1,10 +1,11 @@
 //! Takes snapshots. Only this and the monitor of problems read the running services.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use relayd_common::limits::operator::STATUS_ROWS;
 use relayd_common::{Moment, Reason, Tally};
 use relayd_sessions::{Connection, Flow, FlowKind};
 use relayd_wire::finding::Finding;
@@ -67,6 +68,7 @@ pub(crate) struct Notes {
     /// Why the last reload was refused.
     pub refused_reload: Option<String>,
     pub problems: Vec<Finding>,
+    pub seen_at: BTreeSet<&'static str>,
 }
 
 impl Reporter {
@@ -77,8 +79,8 @@ impl Reporter {
             budget: share.limit(),
             charged: share.used(),
         };
-        let Notes { map, needs_restart, problems, .. } = self.notes.lock().clone();
-        let map = map.map(|map| map.pinned(self.identity.pins().pop()));
+        let Notes { map, needs_restart, problems, seen_at, .. } = self.notes.lock().clone();
+        let map = map.map(|map| map.pinned(&self.identity.pins()));
         let usage = self.derp.core.ledger.usage(self.derp.core.now());
         let (key_rate, quotas) = (usage.rules.each_tenant.key_rate, usage.running_out());
         let limits = usage.rules.groups.iter().zip(&usage.groups).zip(1..);
@@ -92,7 +94,14 @@ impl Reporter {
             sessions: self.sessions(detail, at),
             keys: if detail == Detail::Sessions { self.count_keys() } else { KeyCounts::default() },
             derp: self.derp.counts(),
-            upgrades: [self.edge.upgrades.all.get(), self.edge.upgrades.websocket.get()],
+            gone_notices: self.derp.core.table.gone_notices.get(),
+            on_old_entry: self
+                .identity
+                .rotation()
+                .filter(|_| detail == Detail::Sessions)
+                .map(|rotation| self.unaware_of(rotation)),
+            seen_at,
+            arrivals: self.edge.arrivals.clone(),
             stun_replies: self.udp.stun.replies_by_family(),
             bootstrap_dns: self.edge.bootstrap.counts(),
             admission: self.control.admission.describe(),
@@ -148,7 +157,7 @@ impl Reporter {
     /// The page by which the servers of the region learn of this one.
     pub fn introduce(&self, challenge: &str) -> Option<String> {
         let pinned = self.identity.pins().pop();
-        let entry = self.notes.lock().map.clone()?.pinned(pinned.clone());
+        let entry = self.notes.lock().map.clone()?.pinned(&self.identity.pins());
         introduction::page(
             &Introduction { entry, pinned, challenge: challenge.into() },
             &self.control.mesh.keys(),
@@ -199,9 +208,18 @@ impl Reporter {
         sessions
     }
 
+    /// Mesh peers learn a new certificate by themselves.
+    fn unaware_of(&self, rotation: u32) -> Vec<String> {
+        let connections = self.derp.core.table.connections().into_iter().map(|(connection, _)| connection);
+        let unaware =
+            connections.filter(|it| !it.is_mesh() && !it.flags.own && it.flags.rotation != Some(rotation));
+        unaware.take(STATUS_ROWS).map(|it| it.account.who().name()).collect()
+    }
+
     fn count_keys(&self) -> KeyCounts {
         let mut keys = KeyCounts::default();
         for account in self.derp.core.table.accounts() {
+            keys.not_ideal += account.connections().iter().filter(|it| it.flags.not_ideal).count();
             let connections = account.connections().len();
             keys.local += usize::from(connections > 0);
             keys.remote +=

@@ -1,5 +1,6 @@
 //! Everything that any report shows, as plain data. A rendering reads nothing else.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -14,6 +15,7 @@ use relayd_wire::status::Block;
 use crate::base::ledger::Trouble;
 use crate::control::mesh::Health;
 use crate::dataplane::derp::DerpCounts;
+use crate::edge::site::Arrivals;
 use crate::{Addresses, DerpMap, NodeKey, Sessions, Stats};
 
 /// What is fixed at the start.
@@ -36,8 +38,12 @@ pub(crate) struct Snapshot {
     /// All zero, unless the detail was asked for.
     pub keys: KeyCounts,
     pub derp: DerpCounts,
-    /// Requests to speak DERP, and those of them over WebSocket.
-    pub upgrades: [u64; 2],
+    pub arrivals: Arc<Arrivals>,
+    pub gone_notices: u64,
+    /// During a rotation, the clients that were not seen to have the new entry.
+    pub on_old_entry: Option<Vec<String>>,
+    /// The services at which clients' addresses were looked at.
+    pub seen_at: BTreeSet<&'static str>,
     /// Over IPv4 and IPv6.
     pub stun_replies: [u64; 2],
     pub bootstrap_dns: Vec<(&'static str, u64)>,
@@ -89,6 +95,8 @@ pub(crate) struct KeyCounts {
     /// Connected more than once, and the connections of those.
     pub duplicated: usize,
     pub duplicates: usize,
+    /// Connections of clients that could not reach the first node of the region.
+    pub not_ideal: usize,
 }
 
 pub(crate) struct MemoryPart {

@@ -6,8 +6,11 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::time::UNIX_EPOCH;
 
+use relayd_common::Counter;
+
 use super::snapshot::{KeyCounts, Snapshot};
 use crate::Stats;
+use crate::dataplane::derp::DerpCounts;
 
 /// Needs a snapshot with every detail.
 pub(crate) fn render(snapshot: &Snapshot) -> String {
@@ -43,9 +46,19 @@ impl Page {
 
     fn add_clients(&mut self, snapshot: &Snapshot) {
         let stats = &snapshot.stats;
-        let KeyCounts { local, remote, duplicated, duplicates } = snapshot.keys;
-        self.counter("derp_accepts", snapshot.upgrades[0]);
-        self.counter("derp_websocket_accepts", snapshot.upgrades[1]);
+        let KeyCounts { local, remote, duplicated, duplicates, not_ideal } = snapshot.keys;
+        let arrivals = &snapshot.arrivals;
+        self.counter("tls_listener_accepted_connections", arrivals.connections.get());
+        self.counter("tls_listener_rejected_connections", stats.closed("over_connection_rate"));
+        let by_version = ["1.2", "1.3"].into_iter().zip(arrivals.tls_requests.iter().map(Counter::get));
+        self.counters("derper_tls_request_version", "version", by_version);
+        self.counter("derp_accepts", arrivals.upgrades.get());
+        self.counter("derp_websocket_accepts", arrivals.websockets.get());
+        self.counter("derp_total_dup_client_conns", arrivals.duplicates.get());
+        self.counter("derp_home_moves_out", snapshot.derp.home_moves[0]);
+        self.counter("derp_home_moves_in", snapshot.derp.home_moves[1]);
+        self.counter("derp_peer_gone_disconnected_frames", snapshot.gone_notices);
+        self.gauge("derp_current_notideal_connections", not_ideal);
         self.gauge("derp_current_connections", stats.derp_clients);
         self.gauge("derp_current_home_connections", stats.derp_home_clients);
         self.gauge("derp_clients_local", local);
@@ -65,11 +78,17 @@ impl Page {
         self.counter("derp_bytes_sent", snapshot.derp.sent.bytes);
         self.counter("derp_packets_forwarded_in", stats.mesh_packets_received);
         self.counter("derp_packets_forwarded_out", stats.mesh_packets_sent);
+        let disco = snapshot.derp.received_disco;
+        let by_kind = [("disco", disco), ("other", snapshot.derp.received.packets.saturating_sub(disco))];
+        self.counters("derp_packets_received_kind", "kind", by_kind);
+        self.counter("derp_unknown_frames", snapshot.derp.unknown_frames);
         self.counter("derp_got_ping", snapshot.derp.pings);
+        self.counter("derp_sent_pong", snapshot.derp.pings);
         self.counter("derp_peer_gone_not_here_frames", snapshot.derp.not_here);
         if let Some(flow) = snapshot.key_rate {
             self.gauge("derp_rate_limit_per_client_bytes_per_second", flow.rate);
             self.gauge("derp_rate_limit_per_client_burst_bytes", flow.burst);
+            self.counter("derp_rate_limit_per_client_waited", snapshot.rate_pauses);
         }
         let rename = |reason| match reason {
             "unknown_destination" => Some("unknown_dest"),
@@ -78,12 +97,17 @@ impl Page {
             "control_lane_full" => None,
             own => Some(own),
         };
-        let disco = regroup(&snapshot.derp.disco, "derp", rename);
-        self.0 += "# TYPE derp_packets_dropped counter\n";
-        for (reason, all) in regroup(stats, "derp", rename) {
-            let disco = disco.get(reason).copied().unwrap_or(0).min(all);
-            for (kind, count) in [("disco", disco), ("other", all - disco)] {
-                self.0 += &format!("derp_packets_dropped{{reason=\"{reason}\",kind=\"{kind}\"}} {count}\n");
+        let DerpCounts { dropped_bytes, dropped_disco: [disco, disco_bytes], .. } = &snapshot.derp;
+        for (name, all, disco) in
+            [("derp_packets_dropped", stats, disco), ("derp_bytes_dropped", dropped_bytes, disco_bytes)]
+        {
+            let disco = regroup(disco, "derp", rename);
+            self.0 += &format!("# TYPE {name} counter\n");
+            for (reason, all) in regroup(all, "derp", rename) {
+                let disco = disco.get(reason).copied().unwrap_or(0).min(all);
+                for (kind, count) in [("disco", disco), ("other", all - disco)] {
+                    self.0 += &format!("{name}{{reason=\"{reason}\",kind=\"{kind}\"}} {count}\n");
+                }
             }
         }
     }

@@ -166,7 +166,7 @@ pub(crate) fn start(mut settings: Settings) -> Result<(Arc<Services>, Running), 
         edge: Arc::new(Edge {
             proxies: Proxies::new(proxies),
             bootstrap: Arc::new(Bootstrap::new(&site.bootstrap)),
-            upgrades: Default::default(),
+            arrivals: Default::default(),
         }),
         admin_refusals: Tally::default(),
         notes: Mutex::new(Notes { map, ..Notes::default() }),

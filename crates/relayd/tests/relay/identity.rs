@@ -251,3 +251,39 @@ fn a_wrong_hostname_is_refused_before_anything_is_written() {
     }
     assert_eq!(fs::read_dir(state.path()).unwrap().count(), 0);
 }
+
+#[test]
+fn a_certificate_from_a_wrong_clock_is_replaced_and_kept() {
+    let state = tempdir().unwrap();
+    drop(builder(state.path()).start().unwrap());
+    let (key, mut params) =
+        (KeyPair::generate().unwrap(), CertificateParams::new(["localhost".into()]).unwrap());
+    (params.not_before, params.not_after) =
+        (rcgen::date_time_ymd(1969, 1, 1), rcgen::date_time_ymd(2019, 12, 20));
+    let expired = params.self_signed(&key).unwrap().pem() + &key.serialize_pem();
+    fs::write(state.path().join("self-signed.pem"), &expired).unwrap();
+
+    let relay = builder(state.path()).start().unwrap();
+    assert!(relay.stats().certificate_days_left.unwrap() > 365.0 * 49.0);
+    assert_eq!(fs::read_to_string(state.path().join("previous.self-signed.pem")).unwrap(), expired);
+}
+
+#[test]
+fn certbots_leaf_gets_its_chain_from_the_file_beside_it() {
+    let authority = |name: &str| {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, name);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params
+    };
+    let root = CertifiedIssuer::self_signed(authority("root"), KeyPair::generate().unwrap()).unwrap();
+    let issuer =
+        CertifiedIssuer::signed_by(authority("issuer"), KeyPair::generate().unwrap(), &root).unwrap();
+    let (key, live) = (KeyPair::generate().unwrap(), tempdir().unwrap());
+    let leaf = CertificateParams::new(["relay.test".into()]).unwrap().signed_by(&key, &issuer).unwrap().pem();
+    fs::write(live.path().join("fullchain.pem"), leaf.clone() + &issuer.pem()).unwrap();
+
+    let tls = files(live.path(), &leaf, &key.serialize_pem());
+    let relay = builder(&live.path().join("state")).tls(tls).start().unwrap();
+    assert_eq!(chain(&relay, &root.pem(), "relay.test", &TLS13)[1], issuer.der().to_vec());
+}

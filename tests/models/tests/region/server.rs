@@ -127,7 +127,7 @@ impl Server {
                 Some(session) => {
                     session.queue.push(parcel, &mut self.memory, &self.counters.discards, now);
                 }
-                None => self.counters.discards.add(Discard::ReceiverGone, parcel.load.packets.into()),
+                None => self.counters.discards.add(Discard::ReceiverGone, parcel.load, false),
             }
             if self.memory.is_overdrawn() {
                 let mut queues: Vec<_> =

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use relayd::{Builder, Relay, Tls, Verdict};
+use relayd_dial::ServerUrl;
 
 use super::flags::Flags;
 use super::listeners::Listeners;
@@ -22,7 +23,10 @@ pub fn builder(flags: &Flags) -> Result<Builder, String> {
     let listeners = Listeners::of(flags)?;
     let mut builder = Relay::builder().derp(listeners.derp).tls(Tls::Off);
     if listeners.tls {
-        builder = builder.tls(certificate::tls(flags)?).hostname(flags.text("hostname"));
+        let (tls, hostname) = (certificate::tls(flags)?, flags.text("hostname"));
+        // With files of its own derper takes any text, which then only says what they are called.
+        let is_used = !matches!(tls, Tls::Files { .. }) || ServerUrl::is_host(hostname);
+        builder = set(builder.tls(tls), Builder::hostname, is_used.then_some(hostname));
     }
     builder = set(builder, Builder::http, listeners.http);
     builder = set(builder, Builder::stun, listeners.stun);

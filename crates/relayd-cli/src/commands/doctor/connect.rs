@@ -29,24 +29,34 @@ pub struct Target {
 impl Target {
     pub fn route_to_listener(&self) -> Option<Approach> {
         let (address, tls) = self.listener?;
-        Approach::new(address, &ServerUrl { tls, ..self.url.clone() }, &self.trust).ok()
+        Approach::new(Some(address), &ServerUrl { tls, ..self.url.clone() }, &self.trust).ok()
     }
 }
 
-/// An address at which the server has answered.
+/// A way by which the server has answered.
 pub struct Approach {
-    pub address: SocketAddr,
+    /// `None` through a proxy.
+    pub address: Option<SocketAddr>,
     url: ServerUrl,
     dialer: Dialer,
 }
 
 impl Approach {
-    fn new(address: SocketAddr, url: &ServerUrl, trust: &Trust) -> Result<Self, Error> {
-        Ok(Self { address, url: url.clone(), dialer: Dialer::new(url.clone(), trust)? })
+    fn new(address: Option<SocketAddr>, url: &ServerUrl, trust: &Trust) -> Result<Self, Error> {
+        let dialer = Dialer::new(url.clone(), trust)?;
+        Ok(Self {
+            address,
+            url: url.clone(),
+            dialer: if address.is_some() { dialer } else { dialer.through_environment() },
+        })
     }
 
     async fn secure(&self) -> Result<Transport, Error> {
-        self.dialer.secure(connect_tcp(&self.address.ip().to_string(), self.address.port()).await?).await
+        let stream = match self.address {
+            Some(address) => connect_tcp(&address.ip().to_string(), address.port()).await?,
+            None => self.dialer.connect().await?,
+        };
+        self.dialer.secure(stream).await
     }
 
     /// A stream that is ready for a login, and what has been read from it.
@@ -58,11 +68,24 @@ impl Approach {
 }
 
 pub async fn find_route(report: &mut Report, target: &Target) -> Option<Approach> {
-    let addresses = resolve(report, &target.url).await;
-    let (address, url) = match (connect(report, &addresses, target.is_local).await, target.listener) {
+    let by_variables = report.unless_failed("proxy", Approach::new(None, &target.url, &Trust::Anything))?;
+    let way = match by_variables.dialer.proxy() {
+        Some(proxy) => {
+            report.skip("DNS", format!("HTTPS_PROXY names {proxy}, which looks the name up"));
+            let connected = report.unless_failed("TCP", by_variables.dialer.connect().await);
+            connected
+                .inspect(|_| report.pass("TCP", format!("{proxy} connects to {}", target.url)))
+                .map(|_| None)
+        }
+        None => {
+            let addresses = resolve(report, &target.url).await;
+            connect(report, &addresses, target.is_local).await.map(Some)
+        }
+    };
+    let (address, url) = match (way, target.listener) {
         (Some(address), _) => (address, target.url.clone()),
         (None, Some((listener, tls))) => {
-            (connect(report, &[listener], false).await?, ServerUrl { tls, ..target.url.clone() })
+            (Some(connect(report, &[listener], false).await?), ServerUrl { tls, ..target.url.clone() })
         }
         (None, None) => {
             report.skip("DERP", "the steps above found no way to it");
@@ -121,7 +144,7 @@ async fn connect(report: &mut Report, addresses: &[SocketAddr], from_inside: boo
 
 async fn check_certificate(
     report: &mut Report,
-    address: SocketAddr,
+    address: Option<SocketAddr>,
     url: &ServerUrl,
     Target { trust, is_local, .. }: &Target,
 ) -> Option<(Approach, Transport)> {
@@ -146,7 +169,7 @@ async fn check_certificate(
 }
 
 async fn handshake(
-    address: SocketAddr,
+    address: Option<SocketAddr>,
     url: &ServerUrl,
     trust: &Trust,
 ) -> Result<(Approach, Transport), Error> {

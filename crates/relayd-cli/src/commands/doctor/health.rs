@@ -15,7 +15,7 @@ pub fn advice(status: &Status) -> impl Iterator<Item = &Finding> {
     status
         .host
         .iter()
-        .filter(|finding| finding.severity != Severity::Ok && !is_raised(status, &finding.check))
+        .filter(|finding| finding.severity >= Severity::Warn && !is_raised(status, &finding.check))
 }
 
 pub fn check(report: &mut Report, status: &Status) {
@@ -37,7 +37,8 @@ pub fn check(report: &mut Report, status: &Status) {
     for tailnet in &status.tailnets {
         check_tailnet(report, status, tailnet);
     }
-    for finding in status.host.iter().filter(|finding| finding.severity == Severity::Ok).chain(advice(status))
+    for finding in
+        status.host.iter().filter(|finding| finding.severity < Severity::Warn).chain(advice(status))
     {
         report.add(finding.clone());
     }

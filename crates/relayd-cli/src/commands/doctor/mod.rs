@@ -15,8 +15,10 @@ use clap::Args;
 use relayd_dial::{ServerUrl, Trust};
 use relayd_wire::key::SecretKey;
 use relayd_wire::status::Status;
+use tokio::net::lookup_host;
+use tokio::time::timeout;
 
-use self::connect::Target;
+use self::connect::{DOCTOR_WAIT, Target};
 use self::derp::Local;
 pub use self::health::advice;
 use self::report::Report;
@@ -111,7 +113,15 @@ impl Doctor {
                 None
             }
         };
-        let server = route.as_ref().map(|route| route.address.ip());
+        // UDP takes no proxy, and may still get out.
+        let server = match (route.as_ref().map(|route| route.address), &target) {
+            (Some(None), Some(Target { url, .. })) => {
+                let found = timeout(DOCTOR_WAIT, lookup_host((url.host.as_str(), url.port))).await;
+                found.ok().and_then(|found| found.ok()?.next())
+            }
+            (address, _) => address.flatten(),
+        };
+        let server = server.map(|address| address.ip());
         let route = match (route, local) {
             (Some(route), Some(local)) if !derp::leads_here(report, &route, &local.status).await => {
                 target.and_then(|target| target.route_to_listener())

@@ -3,7 +3,9 @@
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown, fchown};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
 
 use nix::unistd::User;
 use toml_edit::{Array, DocumentMut, value};
@@ -112,4 +114,19 @@ pub fn make_state(path: &Path, owner: Option<&User>) -> Result<(), Failure> {
         owner.map_or(Ok(()), |user| chown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw())))
     };
     make().map_err(unwritable(path))
+}
+
+/// certbot's files are root's alone, which would show only at the service's start.
+pub fn check_readable(path: &Path, user: &User) -> Result<(), Failure> {
+    let as_user =
+        Command::new("test").arg("-r").arg(path).uid(user.uid.as_raw()).gid(user.gid.as_raw()).status();
+    if as_user.is_ok_and(|status| !status.success()) {
+        return Err(Failure::Usage(format!(
+            "the user {0} cannot read {1}. Use tls = \"acme\", or have certbot copy the files at each renewal, and name the copies: \
+             --deploy-hook 'install -o {0} -m 600 $RENEWED_LINEAGE/fullchain.pem $RENEWED_LINEAGE/privkey.pem /etc/relayd'",
+            user.name,
+            path.display()
+        )));
+    }
+    Ok(())
 }

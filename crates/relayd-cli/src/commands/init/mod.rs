@@ -1,5 +1,6 @@
 //! `relayd init`: from flags and a few questions to a config file, a secret and a certificate.
 
+mod addresses;
 mod files;
 mod next_steps;
 mod plan;
@@ -69,6 +70,9 @@ impl Init {
         let (written, options) = files::write(&plan, &config, owner.as_ref(), |draft| {
             let (written, options) = load(draft).map_err(Failure::Usage)?;
             options.builder_with_secrets().map_err(Failure::Usage)?.check()?;
+            for path in ["cert", "key"].iter().filter_map(|name| first(&written.options, name)) {
+                owner.iter().try_for_each(|owner| files::check_readable(Path::new(&path), owner))?;
+            }
             Ok((written, options))
         })?;
         files::make_state(&options.state_dir(), owner.as_ref())?;

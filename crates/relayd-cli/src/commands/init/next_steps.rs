@@ -14,13 +14,10 @@ use crate::values::address::Listen;
 
 const UNIT: &str = "/lib/systemd/system/relayd.service";
 
-/// Without its first grant, a tailnet that had no policy would lose every connection.
-const POLICY: &str = r#"{
-  "tagOwners": {"tag:relay": []},
-  "grants": [
-    {"src": ["*"], "dst": ["*"], "ip": ["*"]},
-    {"src": ["*"], "dst": ["tag:relay"], "app": {"tailscale.com/cap/relay": []}}
-  ]"#;
+const TAG_OWNER: &str = r#""tag:relay": []"#;
+const GRANT: &str = r#"{"src": ["*"], "dst": ["tag:relay"], "app": {"tailscale.com/cap/relay": []}}"#;
+/// Without it, a tailnet that had no policy would lose every connection.
+const ALL_REACH_ALL: &str = r#"{"src": ["*"], "dst": ["*"], "ip": ["*"]}"#;
 
 pub fn describe(
     config: &Path,
@@ -119,18 +116,28 @@ fn ports(written: &Layer, options: &Options) -> Vec<String> {
     ports
 }
 
+/// A whole policy would replace what is there, such as the rule for Tailscale SSH.
 fn control_steps(control: Option<&str>, map: Option<&DerpMap>) -> Vec<String> {
-    const WHOLE: &str = "This is a whole policy, in which every node still reaches every other. If you have rules of \
-                         your own,\n   keep them, and add all but the first grant.";
+    let additions = format!("Under \"tagOwners\":\n\n{TAG_OWNER},\n\n   Under \"grants\":\n\n{GRANT},");
     if control.is_some_and(|url| url.trim_end_matches('/') == TAILSCALE) {
-        let map = map.map(|map| map.render(DerpMapFormat::Tailscale).trim_end().replace('\n', "\n  "));
-        let map = map.map(|map| format!(",\n  \"derpMap\": {map}")).unwrap_or_default();
-        return vec![format!(
-            "In Tailscale's admin console, open Access controls.\n   {WHOLE}\n\n{POLICY}{map}\n}}"
-        )];
+        let map = map.map(|map| {
+            format!(
+                "\n\n   At the top level. A node that you share with another tailnet cannot be reached from there while this region\n   \
+                 is its home, since that tailnet does not get your map.\n\n\"derpMap\": {},",
+                map.render(DerpMapFormat::Tailscale).trim_end()
+            )
+        });
+        let keep =
+            "In Tailscale's admin console, open Access controls. Keep all that is there, and add these.";
+        return vec![format!("{keep}\n   {additions}{}", map.unwrap_or_default())];
     }
-    let policy = control
-        .map(|_| format!("Put this into the file at Headscale's policy.path.\n   {WHOLE}\n\n{POLICY}\n}}"));
+    let policy = control.map(|_| {
+        format!(
+            "If Headscale has a policy, keep all that is there, and add these.\n   {additions}\n\n   \
+             Only if it has none, put this into the file at its policy.path. Every node still reaches every other.\n\n\
+             {{\n  \"tagOwners\": {{{TAG_OWNER}}},\n  \"grants\": [\n    {ALL_REACH_ALL},\n    {GRANT}\n  ]\n}}"
+        )
+    });
     let map = map.map(|map| {
         let yaml = map.render(DerpMapFormat::Headscale);
         format!(

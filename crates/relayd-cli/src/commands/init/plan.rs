@@ -5,8 +5,7 @@ use std::io::{self, Write};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use relayd_common::is_private;
-
+use super::addresses;
 use crate::config::Layer;
 use crate::config::file::Contents;
 use crate::values::{auth_key, text};
@@ -139,9 +138,8 @@ impl Plan {
 
 /// Only the host's own interfaces are asked, so behind NAT there is nothing to propose.
 fn choose_address(draft: &mut Draft<'_>, terminal: Option<Terminal>) -> Result<(), String> {
-    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-    let public = interfaces.iter().map(|interface| interface.ip()).filter(|&ip| !is_private(ip));
-    let [ipv4, ipv6] = [true, false].map(|is_ipv4| public.clone().find(|ip| ip.is_ipv4() == is_ipv4));
+    let ipv6_table = std::fs::read_to_string("/proc/net/if_inet6").unwrap_or_default();
+    let [ipv4, ipv6] = addresses::dialable(&if_addrs::get_if_addrs().unwrap_or_default(), &ipv6_table);
     let given = draft.get("hostname");
     let mut hostname = given.clone().or(ipv4.or(ipv6).map(|ip| ip.to_string())).unwrap_or_default();
     if let Some(terminal) = terminal.filter(|_| given.is_none()) {

@@ -98,6 +98,12 @@ impl Certificate {
             let (from, to) = (parsed.validity().not_before, parsed.validity().not_after);
             tracing::warn!("clients will refuse the certificate: it is valid from {from} to {to}; renew it");
         }
+        if self.pin.is_none() && self.certified.cert.len() == 1 && !relayd_dial::is_issued_by_a_root(leaf) {
+            tracing::warn!(
+                "clients will refuse the certificate unless they trust its issuer itself: no intermediate follows it; \
+                 give the whole chain, such as fullchain.pem"
+            );
+        }
         if let Some(host) = host.filter(|host| self.misses(host)) {
             tracing::warn!("clients may refuse the certificate: it does not name {host}; use one that does");
         }

@@ -88,7 +88,15 @@ impl Files {
 }
 
 fn read([cert, key]: &[PathBuf; 2]) -> Texts {
-    read_text(cert).and_then(|chain| Ok([chain, read_text(key)?])).map_err(|error| error.to_string())
+    // certbot's cert.pem is the leaf alone, which no client can verify. The file beside it goes on with the issuers.
+    let whole =
+        cert.ends_with("cert.pem").then(|| read_text(&cert.with_file_name("fullchain.pem")).ok()).flatten();
+    let complete = |chain: String| {
+        whole.filter(|whole| !chain.trim().is_empty() && whole.starts_with(chain.trim_end())).unwrap_or(chain)
+    };
+    read_text(cert)
+        .and_then(|chain| Ok([complete(chain), read_text(key)?]))
+        .map_err(|error| error.to_string())
 }
 
 fn parse(paths: &[PathBuf; 2], texts: &Texts) -> Result<Certificate, Error> {

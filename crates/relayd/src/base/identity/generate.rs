@@ -22,6 +22,9 @@ use crate::{Error, ErrorKind, NodeKey};
 /// How long a self-signed certificate lasts. A new one means a new pin for every client.
 const SELF_SIGNED_LIFETIME: Duration = Duration::days(50 * 365);
 
+/// The start of 2026, in Unix seconds.
+pub(super) const SURELY_PAST: i64 = 1_767_225_600;
+
 /// Clients read the DERP protocol version from the meta certificate's serial number.
 const META_SERIAL: u64 = 2;
 pub(super) const SERVER_NAME_PREFIX: &str = "relayd as ";
@@ -83,9 +86,11 @@ fn params(common_name: &str, names: Vec<String>) -> Result<CertificateParams, Er
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);
     // Pinning clients check the dates too, and their clocks may be behind.
-    let now = OffsetDateTime::now_utc();
-    params.not_before = now - Duration::days(365);
-    params.not_after = now + SELF_SIGNED_LIFETIME;
+    // This host's may be wrong either way, as on a board that boots in 1970.
+    let (now, known) =
+        (OffsetDateTime::now_utc(), OffsetDateTime::UNIX_EPOCH + Duration::seconds(SURELY_PAST));
+    params.not_before = now.min(known) - Duration::days(365);
+    params.not_after = now.clamp(known, known + SELF_SIGNED_LIFETIME) + SELF_SIGNED_LIFETIME;
     // macOS wants basic constraints on a certificate that is its own issuer.
     params.is_ca = IsCa::ExplicitNoCa;
     Ok(params)

@@ -19,6 +19,7 @@ use self::certificate::{Certificate, unix_now};
 use self::files::Files;
 use self::rotation::Stored;
 use self::tls::Resolver;
+pub(crate) use self::tls::Witness;
 use super::state_dir::StateDir;
 use crate::api::{Host, Pinned, invalid};
 use crate::config::{IdentityOptions, StateOptions};
@@ -143,20 +144,42 @@ impl Identity {
         self.source.resolver().map(|resolver| resolver.pins()).unwrap_or_default()
     }
 
-    /// The last of those that [`Identity::load`] would give, found without writing anything.
-    pub fn stored_pin(options: &IdentityOptions, storage: &StateOptions) -> Result<Option<Pinned>, Error> {
-        match &options.tls {
-            Tls::Off | Tls::Acme(_) => Ok(None),
+    /// Those that [`Identity::load`] would give, found without writing anything.
+    pub fn stored_pins(options: &IdentityOptions, storage: &StateOptions) -> Result<Vec<Pinned>, Error> {
+        Ok(match &options.tls {
+            Tls::Off | Tls::Acme(_) => Vec::new(),
             Tls::SelfSigned => {
                 let state = StateDir::of(storage)?;
                 let host = options.host.as_ref();
                 let next =
                     state.as_ref().map(|state| rotation::load_next(state, host)).transpose()?.flatten();
-                Ok(next.map_or_else(|| self_signed::load(state.as_ref(), host), Ok)?.pinned())
+                let current = self_signed::load(state.as_ref(), host)?;
+                [current].iter().chain(&next).filter_map(Certificate::pinned).collect()
             }
-            Tls::Files { cert, .. } | Tls::FilesOrSelfSigned { cert, .. } => certificate::pin_of_file(cert),
-            Tls::Pem(pem) => Ok(from_memory(pem, None)?.pinned()),
-        }
+            Tls::Files { cert, .. } | Tls::FilesOrSelfSigned { cert, .. } => {
+                Vec::from_iter(certificate::pin_of_file(cert)?)
+            }
+            Tls::Pem(pem) => Vec::from_iter(from_memory(pem, None)?.pinned()),
+        })
+    }
+
+    /// The TLS config for one connection. During a rotation it notes which entry of the map the client has.
+    pub fn tls_for_client(&self) -> (Option<Arc<ServerConfig>>, Option<Arc<Witness>>) {
+        let witness = self.source.resolver().and_then(Witness::of);
+        let config = self.tls.clone().map(|config| match &witness {
+            Some(witness) => {
+                let mut config = ServerConfig::clone(&config);
+                config.cert_resolver = witness.clone();
+                Arc::new(config)
+            }
+            None => config,
+        });
+        (config, witness)
+    }
+
+    /// Tells the rotation that is under way from every other.
+    pub fn rotation(&self) -> Option<u32> {
+        Some(Witness::of(self.source.resolver()?)?.rotation())
     }
 
     /// Follows the certificate files, or renews through ACME, for as long as the relay runs.

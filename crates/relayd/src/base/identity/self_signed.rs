@@ -31,7 +31,17 @@ pub(super) fn load_or_make(state: Option<&StateDir>, host: Option<&Host>) -> Res
         }
         generate::leaf(names(host))
     })?;
-    parse(state, &file, &pem)
+    let certificate = parse(state, &file, &pem)?;
+    // Whatever the clock says now, no client takes this one.
+    if certificate.valid.as_ref().is_none_or(|valid| valid.end > generate::SURELY_PAST) {
+        return Ok(certificate);
+    }
+    let renewed = generate::leaf(names(host))?;
+    state.replace(&format!("previous.{file}"), &pem).and_then(|()| state.replace(&file, &renewed))?;
+    tracing::warn!(
+        "the certificate was made under a wrong clock, so there is a new one: update the DERP map"
+    );
+    parse(state, &file, &renewed)
 }
 
 /// Makes a certificate file if there is none, for the key file if there is one. Overwrites neither.

@@ -1,5 +1,8 @@
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::{Mutex, RwLock};
 use rustls::ServerConfig;
@@ -134,6 +137,37 @@ impl ResolvesServerCert for Resolver {
             return Some(next.certified.clone());
         }
         Some(self.current.read().certified.clone())
+    }
+}
+
+/// Serves one connection during a rotation, and sees whether its client has the new entry.
+#[derive(Debug)]
+pub(crate) struct Witness {
+    resolver: Arc<Resolver>,
+    next_name: String,
+    has_seen_it: AtomicBool,
+}
+
+impl Witness {
+    pub(super) fn of(resolver: &Arc<Resolver>) -> Option<Arc<Self>> {
+        let next_name = resolver.next.read().as_ref()?.server_name.clone()?;
+        Some(Arc::new(Self { resolver: resolver.clone(), next_name, has_seen_it: false.into() }))
+    }
+
+    pub(super) fn rotation(&self) -> u32 {
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(&self.next_name) as u32
+    }
+
+    /// The rotation, if the client has asked for the next certificate, or has named its node as the one that it could not reach.
+    pub fn known_rotation(&self, ideal_node: Option<&str>) -> Option<u32> {
+        (self.has_seen_it.load(Relaxed) || ideal_node == Some(&self.next_name)).then(|| self.rotation())
+    }
+}
+
+impl ResolvesServerCert for Witness {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.has_seen_it.store(hello.server_name() == Some(&self.next_name), Relaxed);
+        self.resolver.resolve(hello)
     }
 }
 

@@ -33,7 +33,7 @@ use self::blocks::{Blocks, Kick};
 use self::database::Database;
 pub(crate) use self::flows::{FlowChanges, FlowRow, RowId, StoredPath, port_name};
 use self::format_1::CLOCK_SLACK;
-pub(crate) use self::rows::Listing;
+pub(crate) use self::rows::{Listing, who};
 use self::shared::Shared;
 use self::time::StoredClock;
 pub(crate) use self::time::{Epoch, Now, Stamp};
@@ -263,7 +263,7 @@ impl Ledger {
         })
     }
 
-    /// Keeps out whom `who` names, and returns those of them that are here. None if there are too many kicks. Waits for the disk.
+    /// Keeps out whom `who` names, and returns the names of those that are here, or have sent this month. None if there are too many kicks. Waits for the disk.
     pub fn kick(
         &self,
         who: &str,
@@ -271,7 +271,7 @@ impl Ledger {
         time: Duration,
         table: &Table,
         now: Now,
-    ) -> Option<Vec<Arc<Who>>> {
+    ) -> Option<BTreeSet<String>> {
         let _alone = self.kicking.lock();
         let kick = Kick {
             who: who.into(),
@@ -279,13 +279,13 @@ impl Ledger {
             keys: BTreeSet::new(),
             until: now.moment + time,
         };
-        let here = self.put_kick(kick, table, now)?;
+        let names = self.put_kick(kick, table, now)?;
         self.shared.lock().note_kick(&selector, who, self.epoch.stamp(now.moment));
         self.kicked.notify_one();
-        Some(here)
+        Some(names)
     }
 
-    fn put_kick(&self, mut kick: Kick, table: &Table, now: Now) -> Option<Vec<Arc<Who>>> {
+    fn put_kick(&self, mut kick: Kick, table: &Table, now: Now) -> Option<BTreeSet<String>> {
         let rule = RuleIndex::from_iter([(kick.selector.clone(), ())]);
         let is_meant = |who: &Who| who.key.is_some() && !rule.matching(who).is_empty();
         let here = Vec::from_iter(table.payers().iter().map(|payer| payer.who()).filter(|who| is_meant(who)));
@@ -294,10 +294,17 @@ impl Ledger {
         if !self.blocks.kick(kick.clone(), now.moment) {
             return None;
         }
+        let mut names = BTreeSet::from_iter(here.iter().map(|who| who.name()));
         // A machine that is offline can be renamed too.
-        if kick.selector.name().is_some() && kick.until > now.moment {
+        let is_by_name = kick.selector.name().is_some();
+        if (is_by_name || names.is_empty()) && kick.until > now.moment {
             let mut database = self.database.lock();
-            let mut note = |who: &Who| kick.keys.extend(key_of(who).filter(|_| is_meant(who)));
+            let mut note = |who: &Who| {
+                if is_meant(who) {
+                    names.insert(who.name());
+                    kick.keys.extend(key_of(who).filter(|_| is_by_name));
+                }
+            };
             let sums = self.collect(now);
             let month = sums.usage.month;
             for ((_, who), _) in sums.unsaved.iter().filter(|((its_month, _), _)| *its_month == month) {
@@ -308,7 +315,7 @@ impl Ledger {
             self.blocks.kick(kick, now.moment);
         }
         self.has_unsaved_kicks.store(true, Relaxed);
-        Some(here)
+        Some(names)
     }
 
     /// Stores what has changed. After a failure it is all still in memory, for the next call. Waits for the disk.

@@ -43,7 +43,7 @@ fn some(text: &str) -> Option<&str> {
     (!text.is_empty()).then_some(text)
 }
 
-pub(super) fn who([tenant, name, user, tags, key, address, former_names]: [&str; 7]) -> Who {
+pub(crate) fn who([tenant, name, user, tags, key, address, former_names]: [&str; 7]) -> Who {
     let is_nameless = name == some(key).unwrap_or(Who::KEYLESS) && user.is_empty() && tags == "[]";
     Who {
         key: some(key).and_then(|key| key.parse().ok()),

@@ -309,12 +309,24 @@ pub(super) fn conclude(sources: &Sources, opinions: &[Opinion]) -> Decision {
 impl Admission {
     /// Runs one round after another. New sources end a round, and get one with no pauses.
     pub async fn keep_checking(self: Arc<Self>) {
-        let mut length = RECHECK_ROUND;
+        let (mut length, mut retries) = (RECHECK_ROUND, std::pin::pin!(self.keep_retrying()));
         loop {
             length = tokio::select! {
+                never = &mut retries => match never {},
                 () = round(&self, length) => RECHECK_ROUND,
                 () = self.replaced.notified() => Duration::ZERO,
             };
+        }
+    }
+
+    async fn keep_retrying(&self) -> std::convert::Infallible {
+        loop {
+            tokio::time::sleep(relayd_common::limits::problems::LOOK).await;
+            for source in &self.sources().list {
+                if let Method::Verifier(verifier) = &source.method {
+                    verifier.clone().retry_if_down(self.core.clock).await;
+                }
+            }
         }
     }
 

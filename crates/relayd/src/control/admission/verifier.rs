@@ -75,6 +75,8 @@ pub(super) struct Verifier {
     pub service: Service,
     answers: Arc<Mutex<Answers<oneshot::Sender<Answer>>>>,
     names: Arc<Names>,
+    /// The last that it was asked.
+    last: Arc<Mutex<Option<Question>>>,
     edition: u32,
 }
 
@@ -84,6 +86,7 @@ impl Verifier {
             service,
             answers: Arc::new(Mutex::new(Answers::new())),
             names: Arc::new(Mutex::new(LruCache::new(NAMED_KEYS))),
+            last: Arc::default(),
             edition: 0,
         }
     }
@@ -91,6 +94,7 @@ impl Verifier {
     pub fn inherit(&mut self, before: &Self) {
         self.answers = before.answers.clone();
         self.names = before.names.clone();
+        self.last = before.last.clone();
         self.edition = self.answers.lock().next_edition();
     }
 
@@ -115,10 +119,19 @@ impl Verifier {
         answer.await.unwrap_or(Answer::Unavailable)
     }
 
+    /// Otherwise it would count as down until the next stranger comes.
+    pub async fn retry_if_down(self: Arc<Self>, clock: Clock) {
+        let last = self.last.lock().filter(|_| self.is_down());
+        if let Some(Question { key, ip, .. }) = last {
+            self.ask(key, ip, Occasion::Recheck, clock).await;
+        }
+    }
+
     async fn work(self: Arc<Self>, first: Question, clock: Clock) {
         let mut next = Some(first);
         while let Some(question) = next {
             let reply = self.service.allows(question, &self.names).await;
+            *self.last.lock() = Some(question);
             let was_down = {
                 let mut answers = self.answers.lock();
                 let was_down = answers.is_down();

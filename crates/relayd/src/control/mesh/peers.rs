@@ -12,26 +12,23 @@ use crate::control::directory::{MapServer, TailnetView};
 pub(super) fn region(views: &[TailnetView], tailnets: usize) -> Option<Vec<MapServer>> {
     let view = views.iter().find(|view| tailnets == 1 || &*view.name == "default")?;
     let own = view.own_region?;
-    Some(
-        view.servers
-            .iter()
-            .filter(|server| server.region == own && server.derp_port.is_some())
-            .take(PEERS)
-            .cloned()
-            .collect(),
-    )
+    let mut servers = Vec::from_iter(
+        view.servers.iter().filter(|server| server.region == own && server.derp_port.is_some()).cloned(),
+    );
+    // During a rotation one server has two nodes, side by side.
+    servers.dedup_by(|a, b| !a.ips.is_empty() && (&a.ips, a.derp_port) == (&b.ips, b.derp_port));
+    servers.truncate(PEERS);
+    Some(servers)
 }
 
 fn of_server(server: &MapServer) -> Option<MeshPeer> {
-    let host = server.host.trim_matches(['[', ']']).to_owned();
-    let dial_host = server.ips.first().map_or(host.clone(), ToString::to_string);
-    let (trust, host) = match server.cert_name.as_deref().map(|name| (name, name.parse())) {
-        Some((_, Ok(pin))) => (Trust::Pin(pin), host),
-        Some((name, Err(_))) => (Trust::Roots { ca_file: None }, name.to_owned()),
-        None => (Trust::Roots { ca_file: None }, host),
+    let url = ServerUrl::of_node(&server.host, &server.ips, server.derp_port?)?;
+    let dial_host = server.ips.first().map_or(url.host.clone(), ToString::to_string);
+    let (trust, url) = match server.cert_name.as_deref().map(|name| (name, name.parse())) {
+        Some((_, Ok(pin))) => (Trust::Pin(pin), url),
+        Some((name, Err(_))) => (Trust::Roots { ca_file: None }, ServerUrl::of_node(name, &[], url.port)?),
+        None => (Trust::Roots { ca_file: None }, url),
     };
-    // This checks the name.
-    let url = ServerUrl { tls: true, host, port: server.derp_port? }.to_string().parse().ok()?;
     Some(MeshPeer { url, dial_host, trust })
 }
 

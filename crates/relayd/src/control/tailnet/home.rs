@@ -38,12 +38,18 @@ impl Home {
 
 /// Where a server can be dialled. Its addresses, if the map gives any, replace DNS.
 pub(super) fn hosts(server: &DerpNode) -> impl Iterator<Item = String> {
-    server.ips.iter().map(ToString::to_string).chain(server.ips.is_empty().then(|| server.host.clone()))
+    server
+        .ips
+        .iter()
+        .map(ToString::to_string)
+        .chain(server.ips.is_empty().then(|| server.host.trim_matches(['[', ']']).into()))
 }
 
 /// A connection to a server of the DERP map that is ready for the login, and what it has sent so far.
 pub(super) async fn open(server: &DerpNode, roots: Trust) -> Result<(Transport, Vec<u8>), Error> {
-    let url = ServerUrl { tls: true, host: server.host.clone(), port: server.derp_port.unwrap_or(443) };
+    let port = server.derp_port.unwrap_or(443);
+    let as_written = || ServerUrl { tls: true, host: server.host.clone(), port };
+    let url = ServerUrl::of_node(&server.host, &server.ips, port).unwrap_or_else(as_written);
     let (trust, certified) = match server.cert_name.as_deref().map(|name| (name, name.parse())) {
         _ if server.insecure => (Trust::Anything, url.clone()),
         Some((_, Ok(pin))) => (Trust::Pin(pin), url.clone()),
@@ -51,12 +57,17 @@ pub(super) async fn open(server: &DerpNode, roots: Trust) -> Result<(Transport, 
         None => (roots, url.clone()),
     };
     let dialer = Dialer::new(certified, &trust)?;
-    let mut hosts = hosts(server);
-    let mut connected = connect_tcp(&hosts.next().unwrap_or_default(), url.port).await;
+    // A proxy is asked for the name, as by stock clients.
+    let route = Dialer::new(ServerUrl { tls: false, ..url.clone() }, &Trust::Anything)?.through_environment();
+    let mut hosts = hosts(server).filter(|_| route.proxy().is_none());
+    let mut connected = match hosts.next() {
+        Some(host) => connect_tcp(&host, port).await,
+        None => route.connect().await,
+    };
     while connected.is_err()
         && let Some(host) = hosts.next()
     {
-        connected = connect_tcp(&host, url.port).await;
+        connected = connect_tcp(&host, port).await;
     }
     let mut stream = dialer.secure(connected?).await?;
     let early = upgrade(&mut stream, &url).await?;

@@ -327,7 +327,11 @@ impl Conn {
     pub fn abandon(&self, shard: &Local) {
         self.set_woken(None, shard);
         let discards = &shard.counters().discards;
-        discards.add(Discard::ReceiverGone, self.writing.get().map_or(0, |write| write.load.packets.into()));
+        discards.add(
+            Discard::ReceiverGone,
+            self.writing.get().map(|write| write.load).unwrap_or_default(),
+            false,
+        );
         self.queue().abandon(&mut shard.memory.borrow_mut(), discards);
         self.sender.borrow_mut().abandon();
         shard.pressure.replace_pinned(self.pinned.take(), 0);
@@ -534,8 +538,9 @@ impl Conn {
             }
             Command::ClosePeer(key) => drop(derp.close_key(&key, Close::ClosedByMeshPeer)),
             Command::ReturnPong(pong) => {
-                let is_lost = derp.pongs.try_send(pong).is_err();
-                shard.counters().discards.add_of_kind(Discard::QueueFull, is_lost.into(), true);
+                if let Err(lost) = derp.pongs.try_send(pong) {
+                    shard.counters().discards.add_packet(Discard::QueueFull, &lost.into_inner().packet);
+                }
             }
         }
     }

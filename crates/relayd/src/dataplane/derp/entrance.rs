@@ -98,7 +98,7 @@ impl Entrance {
     }
 
     fn lose(&mut self, parcel: Parcel) {
-        self.derp.shards[self.shard].counters.discards.add(Discard::QueueFull, parcel.load.packets.into());
+        self.derp.shards[self.shard].counters.discards.add(Discard::QueueFull, parcel.load, false);
         self.pool.give(parcel.frames);
     }
 }

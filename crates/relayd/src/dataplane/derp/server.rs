@@ -59,8 +59,13 @@ pub(crate) struct DerpCounts {
     pub pings: u64,
     pub not_here: u64,
     pub watchers: usize,
-    /// Only its drops are filled in, with those of disco.
-    pub disco: Stats,
+    pub received_disco: u64,
+    pub unknown_frames: u64,
+    /// Out, and in.
+    pub home_moves: [u64; 2],
+    /// Only the drops of these are filled in: with their bytes, and with the packets and the bytes of disco.
+    pub dropped_bytes: Stats,
+    pub dropped_disco: [Stats; 2],
 }
 
 impl Derp {
@@ -190,7 +195,13 @@ impl Derp {
         for ShardHandle { counters, .. } in &self.shards {
             counts.received.add(&counters.received);
             counts.sent.add(&counters.sent);
-            counts.disco.add_drops("derp", &counters.discards.disco);
+            counts.received_disco += counters.received_disco.get();
+            counts.unknown_frames += counters.unknown_frames.get();
+            counts.dropped_bytes.add_drops("derp", &counters.discards.bytes);
+            for place in 0..2 {
+                counts.dropped_disco[place].add_drops("derp", &counters.discards.disco[place]);
+                counts.home_moves[place] += counters.home_moves[place].get();
+            }
             counts.pings += counters.pings.get();
             counts.not_here += counters.not_here.get();
         }

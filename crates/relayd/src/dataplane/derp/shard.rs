@@ -174,9 +174,9 @@ impl Shard {
 
     #[cold]
     fn lose(&self, parcel: Parcel) {
-        self.counters().discards.add_of_kind(
+        self.counters().discards.add(
             Discard::ReceiverGone,
-            parcel.load.packets.into(),
+            parcel.load,
             parcel.lane == relayd_derp::Lane::Disco,
         );
         self.memory.borrow_mut().pool.give(parcel.frames);

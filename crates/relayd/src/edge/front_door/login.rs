@@ -28,7 +28,7 @@ use crate::base::ktls::Offload;
 use crate::base::metering::Metering;
 use crate::control::Control;
 use crate::dataplane::derp::{Arrival, Derp};
-use crate::edge::site::{Bootstrap, Pages, Upgrades};
+use crate::edge::site::{Arrivals, Bootstrap, Pages};
 
 /// How long a refused client is kept connected, so that it does not redial at once.
 const REFUSAL_HOLD: Duration = Duration::from_secs(5);
@@ -41,7 +41,7 @@ const ADVICE_PAUSE: Duration = Duration::from_secs(60);
 pub(crate) struct Edge {
     pub proxies: Proxies,
     pub bootstrap: Arc<Bootstrap>,
-    pub upgrades: Upgrades,
+    pub arrivals: Arc<Arrivals>,
 }
 
 /// The front door's options, and the parts of the relay that a login passes through.
@@ -55,6 +55,14 @@ pub(crate) struct Handles {
     pub derp: Arc<Derp>,
     pub control: Control,
     pub pages: Arc<Pages>,
+}
+
+/// A client that has asked for DERP, and what its request has shown.
+pub(super) struct Caller {
+    pub stream: HandshakeStream,
+    pub upgrade: Upgrade,
+    pub address: SocketAddr,
+    pub flags: ConnectionFlags,
 }
 
 const FULL: &str = "this relay is full. Its operator can give it more memory or open files.";
@@ -72,9 +80,7 @@ impl Logins {
         &self,
         handles: &Handles,
         advice: &Advice,
-        stream: HandshakeStream,
-        upgrade: Upgrade,
-        address: SocketAddr,
+        Caller { stream, upgrade, address, flags }: Caller,
         deadline: Instant,
     ) -> Result<(), Close> {
         let (channel, login) =
@@ -114,7 +120,8 @@ impl Logins {
         let mut welcome = login.welcome(handles.control.allocator.key(), mesh_peer);
         let (handover, websocket) =
             within(deadline, channel.hand_over(handles.ktls.as_ref(), &mut welcome)).await?;
-        let flags = ConnectionFlags { mesh_peer, prober: login.info.is_prober, ..ConnectionFlags::default() };
+        let flags = ConnectionFlags { mesh_peer, prober: login.info.is_prober, ..flags };
+        handles.edge.arrivals.duplicates.add((!account.connections().is_empty()).into());
         let ticket = Some(ticket);
         let arrival =
             Arrival { handover, account, ticket, address, welcome, flags, uplink: None, websocket, seat };
@@ -201,6 +208,10 @@ fn text(reason: Close) -> Option<&'static str> {
             "something other than TLS was sent to the DERP listener. If a proxy sent it, make that connect \
              with https://, or set tls to off."
         }
+        Close::BadServerName => {
+            "a client asked in TLS for a server name that is no DNS name, such as a number. If that is the HostName in \
+             your DERP map, put this server's address there, or any name that ends in a letter."
+        }
         Close::MissingUpgrade => {
             "a request for /derp had no Upgrade header for DERP. If a proxy sent it, make that pass the \
              Upgrade and Connection headers over HTTP/1.1."
@@ -239,7 +250,15 @@ pub(super) async fn within<T>(
 }
 
 pub(super) fn close_reason(error: io::Error) -> Close {
+    // rustls 0.23 cannot be told to ignore such a name.
+    const NO_NAME: rustls::Error =
+        rustls::Error::PeerMisbehaved(rustls::PeerMisbehaved::ServerNameMustContainOneHostName);
     match error.kind() {
+        io::ErrorKind::InvalidData
+            if error.get_ref().and_then(|inner| inner.downcast_ref()) == Some(&NO_NAME) =>
+        {
+            Close::BadServerName
+        }
         io::ErrorKind::InvalidData => {
             tracing::debug!("TLS failed: {}", relayd_dial::plain_io(&error));
             Close::TlsFailed

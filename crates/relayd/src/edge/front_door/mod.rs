@@ -18,13 +18,15 @@ use relayd_common::Reason;
 use relayd_common::limits::derp::LOGIN;
 use relayd_derp::Close;
 use relayd_runtime::{HandshakeStream, vital};
+use relayd_sessions::ConnectionFlags;
+use rustls::ServerConfig;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use self::login::{Advice, Logins, close_reason, within};
+use self::login::{Advice, Caller, Logins, close_reason, within};
 pub(crate) use self::login::{Edge, Handles};
 use self::pending::{Answer, Places};
 pub(crate) use self::proxy::Proxies;
@@ -34,6 +36,8 @@ use crate::base::listen::{ClosedPort, accept, backlog};
 
 /// How soon a newcomer that found no place looks again.
 const PENDING_RETRY: Duration = Duration::from_millis(20);
+/// Probes after which a connection is closed.
+const PROBES: usize = 100;
 /// The life of a connection that asks for pages and never upgrades.
 const HTTP_CONNECTION: Duration = Duration::from_secs(30);
 /// The first read, which tells TLS from a PROXY header and from plain HTTP.
@@ -124,6 +128,7 @@ impl FrontDoor {
         if !handles.metering.admits_connection(handles.derp.core.clock.now()) {
             return Err(Close::OverConnectionRate);
         }
+        handles.edge.arrivals.connections.add(1);
         let network =
             (!self.handles.edge.proxies.trusts(address.ip())).then(|| relayd_common::network(&address));
         loop {
@@ -160,18 +165,32 @@ impl FrontDoor {
 
     /// `address` becomes the client's as soon as a trusted proxy has named it.
     async fn lead_to_shard(&self, socket: TcpStream, address: &mut SocketAddr) -> Result<(), Close> {
-        let deadline = Instant::now() + LOGIN;
-        let (stream, request) = within(deadline, self.read_request(socket, address)).await?;
+        let mut deadline = Instant::now() + LOGIN;
+        let (tls, witness) = self.handles.identity.tls_for_client();
+        let mut stream = within(deadline, self.open(socket, tls, address)).await?;
+        let (peer, counts) = (*address, &self.handles.edge.arrivals);
+        let mut request = within(deadline, self.read_request(&mut stream, peer, address)).await?;
+        for _ in 0..PROBES {
+            let Request::Probe(length) = request else { break };
+            deadline = Instant::now() + LOGIN;
+            within(deadline, Box::pin(self.answer_probe(&mut stream, length, *address))).await?;
+            request = within(deadline, self.read_request(&mut stream, peer, address))
+                .await
+                .map_err(|_| Close::PageServed)?;
+        }
         let retired = self.handles.pages.options.retired;
         match request {
             Request::Upgrade(upgrade) if !retired => {
-                self.handles.edge.upgrades.all.add(1);
-                self.handles
-                    .edge
-                    .upgrades
-                    .websocket
-                    .add(matches!(upgrade.switch, request::Switch::WebSocket(_)).into());
-                self.logins.run(&self.handles, &self.advice, stream, upgrade, *address, deadline).await
+                counts.upgrades.add(1);
+                counts.websockets.add(matches!(upgrade.switch, request::Switch::WebSocket(_)).into());
+                let ideal_node = upgrade.ideal_node.as_deref();
+                let flags = ConnectionFlags {
+                    not_ideal: ideal_node.is_some(),
+                    rotation: witness.and_then(|witness| witness.known_rotation(ideal_node)),
+                    ..ConnectionFlags::default()
+                };
+                let caller = Caller { stream, upgrade, address: *address, flags };
+                self.logins.run(&self.handles, &self.advice, caller, deadline).await
             }
             _ => {
                 let served =
@@ -185,13 +204,25 @@ impl FrontDoor {
         }
     }
 
-    async fn read_request(
+    async fn answer_probe(
+        &self,
+        stream: &mut HandshakeStream,
+        length: usize,
+        client: SocketAddr,
+    ) -> Result<(), Close> {
+        let head = stream.buffered().get(..length).unwrap_or_default();
+        let answer = self.handles.pages.answer_head(head, client).await.ok_or(Close::BadRequest)?;
+        stream.consume(length);
+        stream.write_all(&answer).await.and(stream.flush().await).map_err(close_reason)
+    }
+
+    async fn open(
         &self,
         mut socket: TcpStream,
+        tls: Option<Arc<ServerConfig>>,
         address: &mut SocketAddr,
-    ) -> Result<(HandshakeStream, Request), Close> {
+    ) -> Result<HandshakeStream, Close> {
         let first = self.read_past_preamble(&mut socket, address).await?;
-        let tls = self.handles.identity.tls.clone();
         match (first.starts_with(&[TLS_HANDSHAKE_RECORD]), tls.is_some()) {
             (true, false) => {
                 hint(socket, SPEAK_PLAIN).await;
@@ -209,15 +240,28 @@ impl FrontDoor {
         if self.handles.shares.tcp.is_some() {
             stream.note_at_floor();
         }
+        Ok(stream)
+    }
+
+    /// `peer` may be a proxy, which names the `client` of each request anew.
+    async fn read_request(
+        &self,
+        stream: &mut HandshakeStream,
+        peer: SocketAddr,
+        client: &mut SocketAddr,
+    ) -> Result<Request, Close> {
         loop {
-            if answer_challenge(&mut stream).await {
+            if answer_challenge(stream).await {
                 return Err(Close::AcmeChallenge);
             }
-            let find_client = |headers: &[httparse::Header]| {
-                *address = self.handles.edge.proxies.client_of(*address, headers)
-            };
+            let find_client =
+                |headers: &[httparse::Header]| *client = self.handles.edge.proxies.client_of(peer, headers);
             match Request::parse(stream.buffered(), find_client) {
-                Some(request) => return Ok((stream, request)),
+                Some(request) => {
+                    let by_version = &self.handles.edge.arrivals.tls_requests;
+                    stream.is_tls_1_3().inspect(|&is_1_3| by_version[usize::from(is_1_3)].add(1));
+                    return Ok(request);
+                }
                 None => stream.fill().await.map_err(close_reason)?,
             }
         }

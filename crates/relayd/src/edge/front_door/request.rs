@@ -13,6 +13,8 @@ pub(super) enum Request {
     Upgrade(Upgrade),
     /// For DERP's path, but with no upgrade. It is answered as a page.
     MissingUpgrade,
+    /// A probe with no body, whose connection stays open: a browser times its second one. It has the head's length.
+    Probe(usize),
     /// Anything else, including what is not HTTP: hyper words the answer.
     Page,
 }
@@ -21,6 +23,8 @@ pub(super) enum Request {
 pub(super) struct Upgrade {
     pub head_len: usize,
     pub switch: Switch,
+    /// The region's first node, if the client could not reach that.
+    pub ideal_node: Option<String>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -43,14 +47,22 @@ impl Request {
             _ => return Some(Self::Page),
         };
         on_headers(request.headers);
-        if request.path.and_then(|target| target.split('?').next()) != Some("/derp") {
-            return Some(Self::Page);
-        }
-        let has = |name: &str, value: &str| {
-            let lines = request.headers.iter().filter(|header| header.name.eq_ignore_ascii_case(name));
-            let mut items = lines.flat_map(|header| header.value.split(|&byte| byte == b','));
+        let lines = |name: &'static str| {
+            request.headers.iter().filter(move |header| header.name.eq_ignore_ascii_case(name))
+        };
+        let has = |name, value: &str| {
+            let mut items = lines(name).flat_map(|header| header.value.split(|&byte| byte == b','));
             items.any(|item| item.trim_ascii().eq_ignore_ascii_case(value.as_bytes()))
         };
+        let may_stay = || {
+            let has_body = lines("Content-Length").chain(lines("Transfer-Encoding")).next().is_some();
+            request.version == Some(1) && !has_body && !has("Connection", "close")
+        };
+        match request.path.and_then(|target| target.split('?').next()) {
+            Some("/derp") => {}
+            Some("/derp/probe" | "/derp/latency-check") if may_stay() => return Some(Self::Probe(head_len)),
+            _ => return Some(Self::Page),
+        }
         let says_websocket = has("Upgrade", "websocket");
         // Without the subprotocol, a client says "websocket" to get through a proxy and then speaks raw DERP.
         let switch = if says_websocket && has("Sec-WebSocket-Protocol", SUBPROTOCOL) {
@@ -62,7 +74,9 @@ impl Request {
         } else {
             Switch::Derp
         };
-        Some(Self::Upgrade(Upgrade { head_len, switch }))
+        let ideal_node =
+            lines("Ideal-Node").next().map(|header| String::from_utf8_lossy(header.value).into_owned());
+        Some(Self::Upgrade(Upgrade { head_len, switch, ideal_node }))
     }
 }
 
@@ -102,7 +116,8 @@ mod tests {
     #[test]
     fn an_upgrade_ends_where_its_early_data_begins() {
         let head = b"GET /derp?x HTTP/1.1\r\nupgrade: Derp\r\nDERP-FAST-START: 1\r\n\r\n";
-        let upgrade = Request::Upgrade(Upgrade { head_len: head.len(), switch: Switch::FastStart });
+        let upgrade =
+            Request::Upgrade(Upgrade { head_len: head.len(), switch: Switch::FastStart, ideal_node: None });
         assert_eq!(parse(&[head, &[2, 0, 0][..]].concat()), Some(upgrade));
         assert!((0..head.len()).all(|cut| parse(&head[..cut]).is_none()));
     }
@@ -112,8 +127,21 @@ mod tests {
         let head = b"GET /derp HTTP/1.1\r\nUpgrade: WebSocket\r\n\r\n";
         assert_eq!(
             parse(head),
-            Some(Request::Upgrade(Upgrade { head_len: head.len(), switch: Switch::Derp }))
+            Some(Request::Upgrade(Upgrade { head_len: head.len(), switch: Switch::Derp, ideal_node: None }))
         );
+    }
+
+    #[test]
+    fn only_a_probe_whose_end_is_plain_keeps_its_connection() {
+        assert_eq!(parse(b"HEAD /derp/probe HTTP/1.1\r\n\r\nnext"), Some(Request::Probe(29)));
+        for rest in
+            ["0", "1\r\nConnection: Close", "1\r\nContent-Length: 1", "1\r\nTransfer-Encoding: chunked"]
+        {
+            assert_eq!(
+                parse(format!("GET /derp/probe HTTP/1.{rest}\r\n\r\n").as_bytes()),
+                Some(Request::Page)
+            );
+        }
     }
 
     #[test]

@@ -9,9 +9,14 @@ use relayd_common::Counter;
 pub(crate) use self::bootstrap::Bootstrap;
 pub(crate) use self::pages::Pages;
 
-/// Requests to speak DERP, whether or not a login followed.
+/// What has come to the DERP listener.
 #[derive(Default)]
-pub(crate) struct Upgrades {
-    pub all: Counter,
-    pub websocket: Counter,
+pub(crate) struct Arrivals {
+    pub connections: Counter,
+    /// Over TLS 1.2 and 1.3.
+    pub tls_requests: [Counter; 2],
+    pub upgrades: Counter,
+    pub websockets: Counter,
+    /// Logins of a key that was connected already.
+    pub duplicates: Counter,
 }

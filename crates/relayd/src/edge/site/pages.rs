@@ -13,6 +13,7 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use relayd_common::limits::derp::REQUEST_HEAD_BYTES;
 use relayd_runtime::HandshakeStream;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::access::Access;
 use super::bootstrap::Bootstrap;
@@ -44,12 +45,27 @@ impl Pages {
     /// Answers one request, and says whether it was well formed. A second could be an upgrade, which hyper must
     /// not see, so the connection then closes.
     pub async fn serve(self: &Arc<Self>, stream: HandshakeStream, client: SocketAddr) -> bool {
+        self.exchange(stream, client, false).await
+    }
+
+    /// The answer to a request that is only this head, for a connection that goes on.
+    pub async fn answer_head(self: &Arc<Self>, head: &[u8], client: SocketAddr) -> Option<Vec<u8>> {
+        let mut answer = Vec::new();
+        self.exchange(tokio::io::join(head, &mut answer), client, true).await.then_some(answer)
+    }
+
+    async fn exchange(
+        self: &Arc<Self>,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        client: SocketAddr,
+        keep_alive: bool,
+    ) -> bool {
         let service = hyper::service::service_fn(|request: Request<Incoming>| {
             let page = answer(self.clone(), request.into_parts().0, client.ip());
             async { Ok::<_, Infallible>(page.await) }
         });
         let mut http = hyper::server::conn::http1::Builder::new();
-        http.keep_alive(false).half_close(true).max_buf_size(REQUEST_HEAD_BYTES);
+        http.keep_alive(keep_alive).half_close(true).max_buf_size(REQUEST_HEAD_BYTES);
         !http.serve_connection(TokioIo::new(stream), service).await.is_err_and(|error| error.is_parse())
     }
 }

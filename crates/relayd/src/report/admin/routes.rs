@@ -1,4 +1,5 @@
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +17,8 @@ use relayd_common::limits::admin::{BODY_BYTES, REQUEST_TIME};
 use relayd_common::limits::operator::GUEST_LIFETIME;
 use relayd_dial::ServerUrl;
 use relayd_wire::members::{Invitation, Invite, Invited, Revoke};
-use relayd_wire::status::{Drain, Guests, Kick, Kicked, Status};
+use relayd_wire::status::{Drain, Guests, Kick, Kicked, Status, UsageReport};
+use relayd_wire::usage_csv::to_csv;
 use serde::Serialize;
 use tokio::time::timeout;
 
@@ -27,6 +29,7 @@ use crate::report::metrics;
 use crate::report::problems::Monitor;
 use crate::report::reporter::{AdminRefusal as Refusal, Detail, Reporter};
 use crate::report::status::Observer;
+use crate::report::status::Search;
 use crate::{Error, ErrorKind};
 
 /// An answer beyond this draws on the budget until it has been read, and gets 503 if that is spent.
@@ -111,24 +114,36 @@ pub(super) async fn answer(admin: &Admin, request: Request<Incoming>, is_local: 
         ("GET" | "HEAD", USAGE) => {
             let _alone = admin.listing.lock().await;
             let month = parameter("month");
-            if let Some(fleet) = fleet.filter(|_| parameter("local").is_none()) {
-                return respond_result(fleet.usage(month.as_deref()).await);
+            let report = match fleet.filter(|_| parameter("local").is_none()) {
+                Some(fleet) => fleet.usage(month.as_deref()).await,
+                None => {
+                    off_thread(admin, move |reporter| reporter.derp.metering.usage(month.as_deref())).await
+                }
+            };
+            match (report, parameter("search"), parameter("format").as_deref()) {
+                (Ok(report), _, Some("csv")) => {
+                    respond(StatusCode::OK, "text/csv; charset=utf-8", to_csv(&report).unwrap_or_default())
+                }
+                (Ok(report), Some(search), _) => respond_json(
+                    StatusCode::OK,
+                    &UsageReport { machines: Search::new(&search).first(report.machines), ..report },
+                ),
+                (report, ..) => respond_result(report),
             }
-            respond_result(
-                off_thread(admin, move |reporter| reporter.derp.metering.usage(month.as_deref())).await,
-            )
         }
         ("GET" | "HEAD", STATUS) => {
             let _alone = admin.listing.lock().await;
+            let search = parameter("search").unwrap_or_default();
             let (fleet, machines) =
-                OptionFuture::from(fleet.map(|fleet| fleet.overview())).await.flatten().unzip();
+                OptionFuture::from(fleet.map(|fleet| fleet.overview(search.trim()))).await.flatten().unzip();
             let machines = match machines {
                 Some(machines) => machines,
                 None => off_thread(admin, |reporter| Ok(reporter.derp.metering.heaviest()))
                     .await
                     .unwrap_or_default(),
             };
-            let status = admin.observer.status(&admin.reporter, &admin.monitor, machines).await;
+            let status =
+                admin.observer.status(&admin.reporter, &admin.monitor, machines, &Search::new(&search)).await;
             respond_json(StatusCode::OK, &Status { fleet, ..status })
         }
         ("GET" | "HEAD", INVITATIONS) => respond_result(admin.reporter.control.admission.invited()),
@@ -254,9 +269,17 @@ async fn kick(admin: &Admin, body: Bytes) -> Response {
         return refuse(admin, Refusal::Malformed, StatusCode::BAD_REQUEST, why);
     };
     let time = Duration::from_secs(seconds);
+    let selector = who.parse().ok();
     let kicked =
         off_thread(admin, move |reporter| kick::kick(&reporter.derp, &reporter.udp, &who, time)).await;
-    respond_result(kicked.map(|machines| Kicked { machines }))
+    let elsewhere =
+        admin.reporter.control.fleet.as_ref().zip(selector).filter(|_| kicked.is_ok() && seconds > 0);
+    let elsewhere = OptionFuture::from(elsewhere.map(|(fleet, selector)| fleet.names_of(selector)))
+        .await
+        .unwrap_or_default();
+    respond_result(kicked.map(|here| Kicked {
+        machines: BTreeSet::from_iter(here.into_iter().chain(elsewhere)).into_iter().collect(),
+    }))
 }
 
 async fn set_drain(admin: &Admin, body: Bytes) -> Response {

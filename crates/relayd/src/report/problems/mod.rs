@@ -8,7 +8,7 @@ mod map;
 mod services;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -28,6 +28,9 @@ pub(super) use self::finding::{Kind, list};
 use super::reporter::{Detail, Reporter};
 use super::snapshot::Snapshot;
 use crate::{EndpointSession, EndpointSide, Problem};
+
+/// How long a STUN request counts. An idle node asks seldom.
+const STUN_EVIDENCE: Duration = Duration::from_secs(10 * 60);
 
 pub(crate) struct Monitor {
     reporter: Arc<Reporter>,
@@ -98,17 +101,26 @@ impl Monitor {
                 }
             }
         }
+        // The doctor's own calls show nothing.
+        let is_foreign =
+            |ip: IpAddr| !ip.is_loopback() && !snapshot.advertised.iter().any(|own| own.ip() == ip);
+        let mut seen_at = BTreeSet::from_iter(clients.iter().copied().any(is_foreign).then_some("DERP"));
         for flow in derp.core.table.flows.all() {
+            seen_at.extend(is_foreign(flow.legs[0].path.remote.ip()).then_some(flow.kind.label()));
             let sides = if flow.kind == FlowKind::Forward { 1 } else { 2 };
             clients.extend(flow.legs[..sides].iter().map(|leg| leg.path.remote.ip()));
         }
+        let askers = udp.stun.askers.since(snapshot.at - STUN_EVIDENCE);
+        seen_at.extend((!askers.is_empty()).then_some("STUN"));
+        self.reporter.notes.lock().seen_at = seen_at;
+        let everyone = [&clients[..], &askers].concat();
 
         let routes = ["route", "ipv6_route"].map(|table| {
-            let text = (!clients.is_empty()).then(|| fs::read_to_string(format!("/proc/net/{table}")));
+            let text = (!everyone.is_empty()).then(|| fs::read_to_string(format!("/proc/net/{table}")));
             text.and_then(Result::ok).unwrap_or_default()
         });
         let mut findings =
-            Vec::from_iter(addresses::gateway(&addresses::default_gateways(&routes.concat()), &clients));
+            Vec::from_iter(addresses::gateway(&addresses::default_gateways(&routes.concat()), &everyone));
         if snapshot.facts.addresses.peer_relay.is_some() {
             findings.extend(addresses::advertised(&snapshot.advertised, identity.host.as_ref(), &clients));
         }

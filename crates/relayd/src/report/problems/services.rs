@@ -3,7 +3,8 @@
 use relayd_common::Moment;
 use relayd_common::limits::operator::CERTIFICATE_OVERDUE;
 use relayd_common::limits::problems::{ANSWER_TIME, RECENT};
-use relayd_sessions::ledger::Quota;
+use relayd_common::text::size;
+use relayd_sessions::ledger::{Month, Quota};
 use relayd_wire::finding::Finding;
 
 use super::arrivals::ARRIVAL_TIME;
@@ -187,23 +188,16 @@ pub(super) fn of_snapshot(snapshot: &Snapshot) -> Vec<Finding> {
     findings
 }
 
-fn quota(Quota { whose, used, bytes }: &Quota) -> Finding {
+fn quota(Quota { whose, used, bytes, month }: &Quota) -> Finding {
     let (name, fix) = (whose.as_deref().unwrap_or("the relay"), "Raise it, and run `relayd reload`.");
+    let seen = format!("{name} has used {} of a monthly quota of {}", size(*used), size(*bytes));
+    let next = Month { year: month.year + u16::from(month.number / 12), number: month.number % 12 + 1 };
+    let until = format!("only disco passes until {next}-01, 00:00 UTC.");
     if used < bytes {
-        let seen = format!(
-            "{name} has used {}% of this month's quota",
-            u128::from(*used) * 100 / u128::from(*bytes)
-        );
-        return Kind::QuotaLow.warning(
-            name,
-            seen,
-            "Once it is used up, only disco passes until the month ends.",
-            fix,
-        );
+        return Kind::QuotaLow.warning(name, seen, &format!("Once it is used up, {until}"), fix);
     }
-    let seen = format!("{name} has used this month's quota");
     let finding = if whose.is_none() { Kind::failure } else { Kind::warning };
-    finding(Kind::Quota, name, seen, "Only disco passes until the month ends.", fix)
+    finding(Kind::Quota, name, seen, &format!("It is used up, so {until}"), fix)
 }
 
 fn store(Trouble { unwritable, damaged }: &Trouble) -> impl Iterator<Item = Finding> {

@@ -1,6 +1,6 @@
 //! What the host does to the relay. Only the relay's own process sees its limits and its network namespace.
 
-use relayd_wire::finding::Finding;
+use relayd_wire::finding::{Finding, Severity};
 
 use crate::report::problems::{Kind, list};
 use crate::report::snapshot::Snapshot;
@@ -15,7 +15,15 @@ pub(super) fn conditions(snapshot: &Snapshot) -> Vec<Finding> {
     let overflows = snapshot.stats.drops.iter().filter(|row| row.reason.ends_with("_buffer_full"));
     let overflows =
         format!("{} datagrams found a socket's buffer full", overflows.map(|row| row.packets).sum::<u64>());
-    let none_hidden = "no client appears as a default gateway";
+    let none_hidden = || match list(&snapshot.seen_at) {
+        none if none.is_empty() => Finding {
+            severity: Severity::Skip,
+            ..Finding::new("client addresses", "no client of another host is here to look at", None)
+        },
+        services => {
+            Finding::new("client addresses", format!("none appears as a default gateway at {services}"), None)
+        }
+    };
 
     let mut conditions = snapshot.facts.conditions.clone();
     conditions.extend(raised(Kind::Restart));
@@ -25,7 +33,7 @@ pub(super) fn conditions(snapshot: &Snapshot) -> Vec<Finding> {
         Finding::new("UDP drops", overflows, raised(Kind::UdpDrops).and_then(|raised| raised.advice())),
         open_files(snapshot.process.open_files, snapshot.process.file_limit),
         snapshot.room.clone(),
-        raised(Kind::Gateway).unwrap_or_else(|| Finding::new("client addresses", none_hidden, None)),
+        raised(Kind::Gateway).unwrap_or_else(none_hidden),
     ]);
     conditions.extend(of_strangers(snapshot));
     conditions

@@ -2,6 +2,7 @@
 
 mod drops;
 mod host;
+mod search;
 mod talkers;
 
 use std::collections::BTreeMap;
@@ -11,6 +12,7 @@ use relayd_common::Moment;
 use relayd_common::limits::operator::STATUS_ROWS;
 use relayd_wire::status::{Client, Forward, Listeners, Status, Tailnet, Tenant, Usage, UsageRow};
 
+pub(crate) use self::search::Search;
 use self::talkers::{Rates, SAMPLE, Timeline};
 use super::problems::Monitor;
 use super::reporter::{Detail, Reporter};
@@ -37,21 +39,18 @@ impl Observer {
         reporter: &Reporter,
         monitor: &Monitor,
         mut machines: Vec<UsageRow>,
+        search: &Search,
     ) -> Status {
         monitor.look();
         let (snapshot, activity) = self.rates.measure(|| reporter.snapshot(Detail::Sessions)).await;
-        let talkers::Activity { mut clients, mut endpoints, mut flows, mut pairs, top_talkers } = activity;
+        let talkers::Activity { clients, endpoints, flows, pairs, top_talkers } = activity;
         let stats = &snapshot.stats;
         let client_count = clients.len();
         let endpoint_count = endpoints.len();
         let tenants = tenants(stats, &clients);
         let host = host::conditions(&snapshot);
         let flow_count = flows.len();
-        flows.truncate(STATUS_ROWS);
-        pairs.truncate(STATUS_ROWS);
         machines.truncate(STATUS_ROWS);
-        clients.truncate(STATUS_ROWS);
-        endpoints.truncate(STATUS_ROWS);
         let Addresses { derp, stun, peer_relay, wireguard_hub, .. } = snapshot.facts.addresses;
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -78,19 +77,20 @@ impl Observer {
             advertised: snapshot.advertised,
             forwarded_ports: snapshot.sessions.forwarded_ports.into_iter().map(forward).collect(),
             blocks: snapshot.blocks,
-            links: snapshot.sessions.links.into_iter().take(STATUS_ROWS).collect(),
+            links: search.first(snapshot.sessions.links),
             flow_count,
-            flows,
-            pairs,
+            flows: search.first(flows),
+            pairs: search.first(pairs),
             machines,
             client_count,
             endpoint_count,
-            clients,
-            endpoints,
+            clients: search.first(clients),
+            endpoints: search.first(endpoints),
             top_talkers,
             tenants,
             host,
             fleet: None,
+            on_old_entry: snapshot.on_old_entry,
         }
     }
 }

@@ -25,7 +25,7 @@ export function setText(node, text) {
 }
 
 /** @type {(node: Node) => boolean} */
-function isSelected(node) {
+export function isSelected(node) {
   const selection = getSelection();
   return selection !== null && !selection.isCollapsed && selection.containsNode(node, true);
 }

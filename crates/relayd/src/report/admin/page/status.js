@@ -1,31 +1,44 @@
 // @ts-check
 // Follows /v1/status, and keeps the page equal to it.
 
+import { Unauthorized, call, messageOf, setToken } from "./api.js";
 import { chart } from "./chart.js";
-import { byId, html, reconcile, setText } from "./dom.js";
+import { byId, html, isSelected, reconcile, setText } from "./dom.js";
 import { duration } from "./format.js";
 import { Table } from "./table.js";
+import { month, usage } from "./usage.js";
 import { figures, serving, tables } from "./views.js";
 
 /** @typedef {import("./views.js").Status} Status */
 
 const REFRESH_MS = 2000;
-const PATIENCE_MS = 6000;
-/** In session storage, which ends with the tab. */
-const TOKEN = "relayd-admin-token";
 
 const search = /** @type {HTMLInputElement} */ (byId("search"));
+const token = /** @type {HTMLInputElement} */ (byId("token"));
 /** @type {Map<string, Table>} */
 const shown = new Map();
-/** @type {?{status: Status, at: Date}} */
-let latest = null;
+/** @type {?Date} */
+let drawnAt = null;
+/** Ends the pause before the next refresh. */
+let hurry = () => {};
 
-/** @type {(parent: string, content: import("./table.js").Content, wanted: string) => void} */
+/** Returns how many rows it shows. @type {(parent: string, content: import("./table.js").Content, wanted: string) => number} */
 function drawTable(parent, content, wanted) {
   const table = shown.get(content.id) ?? new Table(content);
   if (!shown.has(content.id)) byId(parent).append(table.element);
   shown.set(content.id, table);
-  table.draw(content, wanted);
+  return table.draw(content, wanted);
+}
+
+/** @type {(contents: import("./table.js").Content[], wanted: string) => void} */
+function drawTables(contents, wanted) {
+  const filled = contents.map((content) => ({ ...content, found: drawTable("tables", content, wanted) })).filter(({ found }) => found);
+  reconcile(byId("contents"), filled, ({ id }) => id, () => html("a", []), (link, { id, title, count, found }) => {
+    link.setAttribute("href", `#${id}`);
+    setText(link, `${title} (${wanted ? found : count ?? found})`);
+  });
+  byId("no-match").hidden = !wanted || filled.length > 0;
+  byId("overview").hidden = wanted !== "";
 }
 
 /** @type {(problems: import("./views.js").Problem[]) => void} */
@@ -41,8 +54,7 @@ function drawProblems(problems) {
 }
 
 /** @type {(status: Status) => void} */
-function draw(status) {
-  document.querySelector("main")?.removeAttribute("hidden");
+function drawOverview(status) {
   setText(byId("identity"), `${status.version} · up ${duration(status.uptime_seconds)}`);
   drawProblems(status.problems);
   reconcile(byId("figures"), figures(status), ([name]) => name, () => html("div", [html("dt", []), html("dd", [])]),
@@ -56,49 +68,64 @@ function draw(status) {
   byId("drop-rate").replaceChildren(
     ...chart(status.history, [{ label: "All reasons", colour: "bad", field: "drops_per_second" }], 1, "/s", width));
   drawTable("services", serving(status), "");
-  tables(status).forEach((content) => drawTable("tables", content, search.value.trim().toLowerCase()));
 }
 
 /** Anything but "live" marks the figures as old. @type {(text: string) => void} */
 function showLiveness(text) {
   const isOld = text !== "live";
-  const age = isOld && latest ? `: these figures are old, from ${latest.at.toLocaleTimeString()}` : "";
-  setText(byId("liveness"), text + age);
+  const age = isOld && drawnAt ? `: these figures are old, from ${drawnAt.toLocaleTimeString()}` : "";
+  byId("liveness").textContent = !isOld && isSelected(document.body) ? "paused: text selected" : text + age;
   document.body.classList.toggle("old", isOld);
 }
 
-/** Draws until the relay asks for a token. @type {(token: string) => Promise<void>} */
-async function follow(token) {
-  for (;;) {
-    try {
-      const headers = new Headers(token ? { Authorization: `Bearer ${token}` } : {});
-      const response = await fetch("v1/status", { headers, signal: AbortSignal.timeout(PATIENCE_MS) });
-      if (response.status === 401) break;
-      const answer = await response.json();
-      if (response.ok) {
-        latest = { status: answer, at: new Date() };
-        sessionStorage.setItem(TOKEN, token);
-        draw(answer);
-      }
-      showLiveness(response.ok ? "live" : answer.error);
-    } catch {
-      showLiveness("no answer");
-    }
-    await new Promise((resume) => setTimeout(resume, REFRESH_MS));
-  }
-  sessionStorage.removeItem(TOKEN);
-  showLiveness(token ? "wrong token" : "needs the token");
-  byId("login").hidden = false;
+async function refresh() {
+  const wanted = search.value.trim().toLowerCase();
+  /** @type {Status} */
+  const status = await (await call("status", { search: wanted })).json();
+  const report = await usage(wanted, status.machines).catch(() => ({ month: "this month", months: [], machines: status.machines }));
+  document.body.classList.remove("locked");
+  drawTables(tables(status, report), wanted);
+  drawOverview(status);
+  drawnAt = new Date();
 }
 
-search.addEventListener("input", () => latest && draw(latest.status));
+/** Draws until the relay asks for a token. */
+async function follow() {
+  for (;;) {
+    const isHurried = new Promise((resume) => (hurry = () => resume(null)));
+    try {
+      await refresh();
+      showLiveness("live");
+    } catch (error) {
+      showLiveness(messageOf(error));
+      if (error instanceof Unauthorized) return askForToken(error.message === "wrong token");
+    }
+    await Promise.race([isHurried, new Promise((resume) => setTimeout(resume, REFRESH_MS))]);
+  }
+}
+
+/** @type {(wasRefused: boolean) => void} */
+function askForToken(wasRefused) {
+  document.body.classList.add("locked");
+  byId("refusal").hidden = !wasRefused;
+  byId("login").hidden = false;
+  token.value = "";
+  token.focus();
+}
+
+search.addEventListener("input", () => hurry());
+month.addEventListener("change", () => (hurry(), byId("machines").scrollIntoView()));
+byId("kick").addEventListener("close", () => hurry());
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   byId("login").hidden = true;
-  // A token is printable ASCII, and a header could not hold anything else.
-  follow(/** @type {HTMLInputElement} */ (byId("token")).value.replace(/[^!-~]/g, ""));
+  setToken(token.value);
+  follow();
 });
 // The link that `relayd status` prints has the token in its fragment, which no server sees. It must not stay in the history.
 const linked = new URLSearchParams(location.hash.slice(1)).get("token");
-if (linked) history.replaceState(null, "", location.pathname);
-follow((linked ?? sessionStorage.getItem(TOKEN) ?? "").replace(/[^!-~]/g, ""));
+if (linked) {
+  setToken(linked);
+  history.replaceState(null, "", location.pathname);
+}
+follow();

@@ -4,10 +4,10 @@
 import { html, reconcile, setText } from "./dom.js";
 
 /**
- * `order` sorts it in place of its text, and `whole` is what a click on it copies.
- * @typedef {{text: string, order?: number, whole?: string}} Cell
+ * `order` sorts it in place of its text, `whole` is what a click on it copies, and with `act` it is a button.
+ * @typedef {{text: string, order?: number, whole?: string, act?: () => void}} Cell
  * @typedef {{id: string, cells: (Cell | string | null)[]}} Row
- * @typedef {{id: string, title: string, heads: string[], rows: Row[], count?: number}} Content
+ * @typedef {{id: string, title: string, heads: string[], rows: Row[], count?: number, isSearched?: boolean}} Content
  */
 
 /** @type {(cell: Cell | string | null) => Cell} */
@@ -30,16 +30,18 @@ function makeCell(head) {
     button.textContent = "copied";
     setTimeout(() => (button.textContent = "copy"), 1500);
   });
-  const cell = html("td", [html("span", []), button]);
+  const cell = html("td", [html("span", []), button, html("button", [], "act")]);
   cell.dataset.head = head;
   return cell;
 }
 
 /** @type {(row: HTMLElement, cells: Cell[]) => void} */
 function fillRow(row, cells) {
-  cells.forEach(({ text, whole }, column) => {
-    const [span, button] = /** @type {HTMLCollectionOf<HTMLElement>} */ (row.children[column].children);
-    setText(span, text);
+  cells.forEach(({ text, whole, act }, column) => {
+    const [span, button, action] = /** @type {HTMLCollectionOf<HTMLElement>} */ (row.children[column].children);
+    setText(span, act ? "" : text);
+    setText(action, act ? text : "");
+    Object.assign(action, { hidden: !act, onclick: act });
     Object.assign(button, { hidden: whole === undefined, title: whole ?? "" });
   });
 }
@@ -59,9 +61,12 @@ export class Table {
     this.#heads = content.heads.map((head, column) => {
       const button = html("button", [head]);
       button.addEventListener("click", () => this.#sortBy(column));
-      return html("th", [button]);
+      const cell = html("th", [button]);
+      cell.dataset.head = head;
+      return cell;
     });
-    this.element = html("section", [this.#title, html("table", [html("thead", [html("tr", this.#heads)]), this.#body])]);
+    const table = html("table", [html("thead", [html("tr", this.#heads)]), this.#body]);
+    this.element = html("section", [this.#title, html("div", [table], "rows")]);
     this.element.id = content.id;
   }
 
@@ -74,7 +79,7 @@ export class Table {
     this.draw(this.#content, this.#search);
   }
 
-  /** @param {Content} content @param {string} search */
+  /** Returns how many rows it shows. @param {Content} content @param {string} search */
   draw(content, search) {
     this.#content = content;
     this.#search = search;
@@ -82,13 +87,14 @@ export class Table {
     const { column, sign } = this.#sort;
     const found = rows
       .map(({ id, cells }) => ({ id, cells: cells.map(toCell) }))
-      .filter(({ cells }) => cells.some(({ text, whole }) => `${text} ${whole ?? ""}`.toLowerCase().includes(search)));
+      .filter(({ cells }) => content.isSearched || cells.some(({ text, whole }) => `${text} ${whole ?? ""}`.toLowerCase().includes(search)));
     /** @type {(a: Cell, b: Cell) => number} */
     const compare = (a, b) => (a.order ?? 0) - (b.order ?? 0) || a.text.localeCompare(b.text, "en", { numeric: true });
     if (column >= 0) found.sort((a, b) => sign * compare(a.cells[column], b.cells[column]));
 
-    setText(this.#title, rows.length < count ? `${title}: the busiest ${rows.length} of ${count}` : title);
+    setText(this.#title, !search && rows.length < count ? `${title}: the busiest ${rows.length} of ${count}` : title);
     this.element.hidden = found.length === 0;
     reconcile(this.#body, found, (row) => row.id, () => html("tr", heads.map(makeCell)), (row, { cells }) => fillRow(row, cells));
+    return found.length;
   }
 }

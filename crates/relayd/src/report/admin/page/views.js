@@ -2,6 +2,7 @@
 // What the page shows of /v1/status.
 
 import { duration, rate, shortKey, size, used } from "./format.js";
+import { confirmKick } from "./kick.js";
 
 /**
  * @typedef {import("./table.js").Cell} Cell
@@ -11,6 +12,8 @@ import { duration, rate, shortKey, size, used } from "./format.js";
  * @typedef {{tenant: ?string, bytes: number, bytes_per_second: number}} Session
  * @typedef {{kind: string, check: string, severity: string, seen: string, cause: string, fix: string,
  *   age_seconds: number}} Problem
+ * @typedef {{month: string, months: string[],
+ *   machines: (Machine & {tenant: ?string, key: ?string, bytes: Record<string, number>})[]}} UsageReport
  * @typedef {object} Status
  * @property {string} version
  * @property {number} uptime_seconds
@@ -33,7 +36,7 @@ import { duration, rate, shortKey, size, used } from "./format.js";
  * @property {(Session & {path: string, names: string[], addresses: string[], idle_seconds: number})[]} flows
  * @property {{names: string[], path: string, bytes_per_second: number}[]} pairs
  * @property {{name: string, machine: ?Machine, address: ?string, path: string, bytes_per_second: number}[]} top_talkers
- * @property {(Machine & {tenant: ?string, key: ?string, bytes: Record<string, number>})[]} machines
+ * @property {UsageReport["machines"]} machines
  * @property {{key: string, machine: ?Machine, round_trip_ms: ?number, loss_percent: ?number, way: string, why: string,
  *   advice: ?string}[]} links
  * @property {{who: string, seconds_left: ?number}[]} blocks
@@ -67,6 +70,16 @@ const key = (whole) => ({ text: shortKey(whole), whole });
 const nameOrKey = (name) => (name.startsWith("nodekey:") || name.endsWith("=") ? key(name) : name);
 /** @type {(machine: ?Machine) => ?string} */
 const owners = (machine) => [machine?.user, ...(machine?.tags ?? [])].filter(Boolean).join(", ") || null;
+/** By the key, which no other machine has. @type {(who: ?string, name?: string) => Cell} */
+const kick = (who, name) =>
+  who?.startsWith("nodekey:") ? { text: "Kick", act: () => confirmKick("Kick", who, shortKey(name ?? who)) } : { text: "" };
+/** @type {(seconds: number) => Cell} */
+const until = (seconds) => {
+  const end = new Date(Date.now() + 1000 * seconds).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  return { text: `${end}, in ${duration(seconds)}`, order: seconds };
+};
+/** The relay looks through all rows of these, and sends those that match. */
+const SEARCHED = ["pairs", "links", "machines", "clients", "endpoints", "flows"];
 
 /** @type {(status: Status) => [string, string][]} */
 export function figures(status) {
@@ -110,37 +123,42 @@ export function serving({ listeners, derp_url, advertised, forwarded_ports, pin,
  */
 function table(id, title, heads, items, cells, total) {
   const rows = items.map(cells).map(([identity, ...rest]) => ({ id: JSON.stringify(identity), cells: rest }));
-  return { id, title, heads, rows, count: total };
+  return { id, title, heads, rows, count: total, isSearched: SEARCHED.includes(id) };
 }
 
-/** @type {(status: Status) => Content[]} */
-export function tables(status) {
+/** @type {(status: Status, usage: UsageReport) => Content[]} */
+export function tables(status, usage) {
+  const names = new Map([...status.machines, ...usage.machines].map((it) => [it.key, it.name]));
   /** @type {(counts: Record<string, number>, ...names: string[]) => Cell} */
   const sum = (counts, ...names) => bytes(names.reduce((total, name) => total + (counts[name] ?? 0), 0));
   return [
+    table("blocks", "Kept out", ["Who", "Machine", "Until", ""], status.blocks, ({ who, seconds_left: left }) =>
+      [[who, left === null], nameOrKey(who), names.has(who) ? shortKey(names.get(who) ?? "") : null,
+        left === null ? "the options change" : until(left),
+        left === null ? "" : { text: "Lift", act: () => confirmKick("Lift", who, shortKey(names.get(who) ?? who)) }]),
     table("fleet", "Fleet", ["Server", "Health", "Version", "Clients", "Endpoints", "Rate", "Links up", "Links down", "Problems"],
       status.fleet?.servers ?? [], (it) =>
         [it.name, nameOrKey(it.name), it.health, it.version, count(it.clients), count(it.endpoints), speed(it.bytes_per_second),
           count(it.mesh_links_up), it.mesh_links_down.join(", "), it.problems.join(", ")]),
     table("whereabouts", "Connected in the fleet", ["Machine", "Key", "Tenant", "Server"], status.fleet?.connections ?? [], (it) =>
       [[it.key, it.server], nameOrKey(it.name), key(it.key), it.tenant, nameOrKey(it.server)]),
-    table("talkers", "Top talkers", ["Sender", "User or tags", "Address", "Path", "Rate"], status.top_talkers, (it) =>
+    table("talkers", "Top talkers", ["Sender", "User or tags", "Address", "Path", "Rate", ""], status.top_talkers, (it) =>
       [[it.name, it.path], nameOrKey(it.machine?.name ?? it.name), owners(it.machine), it.address, path(it.path),
-        speed(it.bytes_per_second)]),
+        speed(it.bytes_per_second), kick(it.name, it.machine?.name)]),
     table("pairs", "Talking now", ["Machine", "Peer", "Path", "Rate"], status.pairs, (it) =>
       [it.names, ...it.names.map(nameOrKey), path(it.path), speed(it.bytes_per_second)]),
     table("links", "Links", ["Machine", "Round trip", "Loss", "Receives by", "What would help"], status.links, (it) =>
       [it.key, nameOrKey(it.machine?.name ?? it.key), measured(it.round_trip_ms, " ms"), measured(it.loss_percent, "%"),
         `${path(it.way)}: ${it.why}`, it.advice]),
-    table("machines", "Sent this month", ["Machine", "User or tags", "Tenant", "DERP", "Peer relay", "WireGuard", "Total"],
-      status.machines, (it) =>
-        [[it.tenant, it.name], nameOrKey(it.name), owners(it), it.tenant, sum(it.bytes, "derp", "mesh"),
+    table("machines", `Sent in ${usage.month}`, ["Machine", "User or tags", "Key", "Tenant", "DERP", "Peer relay", "WireGuard", "Total", ""],
+      usage.machines, (it) =>
+        [[it.tenant, it.name], shortKey(it.name), owners(it), it.key && key(it.key), it.tenant, sum(it.bytes, "derp", "mesh"),
           sum(it.bytes, "peer_relay"), sum(it.bytes, "wireguard_hub", "wireguard_forward"),
-          sum(it.bytes, ...Object.keys(it.bytes))]),
-    table("clients", "DERP clients", ["Machine", "User or tags", "Key", "Address", "Path", "Tenant", "Age", "Rate"],
+          sum(it.bytes, ...Object.keys(it.bytes)), kick(it.key, it.name)]),
+    table("clients", "DERP clients", ["Machine", "User or tags", "Key", "Address", "Path", "Tenant", "Age", "Rate", ""],
       status.clients, (it) =>
         [[it.key, it.address], it.machine?.name ?? null, owners(it.machine), key(it.key), it.address, path(it.path),
-          it.tenant, time(it.age_seconds), speed(it.bytes_per_second)], status.client_count),
+          it.tenant, time(it.age_seconds), speed(it.bytes_per_second), kick(it.key, it.machine?.name)], status.client_count),
     table("endpoints", "Peer-relay endpoints", ["VNI", "Side", "Other side", "Stage", "Age", "Sent", "Rate"],
       status.endpoints, (it) =>
         [it.vni, { text: String(it.vni) },
@@ -150,8 +168,6 @@ export function tables(status) {
     table("flows", "WireGuard sessions", ["Side", "Other side", "Addresses", "Path", "Idle", "Sent", "Rate"], status.flows, (it) =>
       [it.addresses, ...it.names.map(nameOrKey), it.addresses.join(" ↔ "), path(it.path), time(it.idle_seconds),
         bytes(it.bytes), speed(it.bytes_per_second)], status.flow_count),
-    table("blocks", "Kept out", ["Who", "For"], status.blocks, (it) =>
-      [it.who, it.who, it.seconds_left === null ? "as long as the options say" : time(it.seconds_left)]),
     table("tenants", "Tenants", ["Name", "Clients", "This month"], status.tenants, (it) =>
       [it.name, it.name, count(it.clients), { text: used(it.usage), order: it.usage.bytes }]),
     table("drops", "Drops since the start", ["Service", "Reason", "Packets", "Meaning", "What to do"], status.drops, (it) =>
