@@ -124,6 +124,9 @@ func TestDropInStartsWhereDerperDoes(t *testing.T) {
 		"-accept-connection-limit=+Inf -accept-connection-burst=9223372036854775807",
 		"-tcp-keepalive-time=-1s -tcp-user-timeout=0 -tcp-write-timeout=0",
 		"-mesh-with= -bootstrap-dns-names= -home= -rate-config=",
+		"-stun-port=99999 -home=https://é.test/ -bootstrap-dns-names=*.x,901 -unpublished-bootstrap-dns-names=a/,?",
+		"-accept-connection-limit=NaN -accept-connection-burst=100 -tcp-keepalive-time=100000h",
+		"-mesh-with=901,a.test:0 -mesh-psk-file=" + rig.WriteFile(t, regionMeshKey),
 		"-stun=0 -derp=T stray -words",
 	} {
 		t.Run(flags, func(t *testing.T) {

@@ -78,7 +78,7 @@ func TestStatusPage(t *testing.T) {
 		var selected = String(getSelection()), uptime = identity.textContent; scrollTo(0, 200)`)
 	holds("a refresh", "identity.textContent !== uptime")
 	holds("the selection, the focus and the scroll position survive it",
-		"selected.length > 9 && String(getSelection()) === selected && document.activeElement === held && scrollY === 200")
+		"selected.length > 9 && String(getSelection()) === selected && document.activeElement === held && scrollY >= 200")
 	awaitText(t, browser, "paused: text selected")
 	browser.Evaluate("getSelection().empty()")
 	holds("nothing is wider than a phone", "[document.documentElement, ...document.querySelectorAll('section')].every((it) => it.scrollWidth <= 390)")

@@ -41,7 +41,6 @@ fn what_cannot_be_done_is_refused_by_name() {
         ("-mesh-psk-file= -mesh-with 127.0.0.1:1", "-mesh-psk-file"),
         ("-mesh-psk-file missing.key", "missing.key"),
         ("-rate-config missing.json", "missing.json"),
-        ("-tcp-write-timeout -1s", "negative"),
     ] {
         fails(&mut home.relayd(&format!("{PLAIN} {flags}")), 2, &[phrase]);
     }

@@ -34,7 +34,9 @@ impl Listeners {
             tracing::warn!("-http-port has no effect without TLS, as in derper");
         }
         let http = (tls && wants_http).then(|| beside("http-port")).transpose()?;
-        let stun = flags.is_on("stun").then(|| beside("stun-port")).transpose()?;
+        // derper serves on without STUN.
+        let warn = |fault: &String| tracing::warn!("STUN is off: {fault}");
+        let stun = flags.is_on("stun").then(|| beside("stun-port").inspect_err(warn).ok()).flatten();
         Ok(Self { derp, tls, http, stun })
     }
 }
@@ -77,13 +79,12 @@ mod tests {
             ("-a 0.0.0.0:https -http-port -1 -stun=false", "[::]:443 true None None"),
             ("-a localhost:8443 -stun-port 1", "127.0.0.1:8443 false None Some(127.0.0.1:1)"),
             ("-a [::1]:8443 -certmode manual", "[::1]:8443 true Some([::1]:80) Some([::1]:3478)"),
+            ("-a :1 -stun-port -1", "[::]:1 false None None"),
             ("-dev -a 192.0.2.1:443", "[::]:3340 false None Some([::]:3478)"),
         ] {
             assert_eq!(of(line).unwrap(), expected, "{line}");
         }
-        for wrong in
-            ["-a=", "-a 443", "-a ::1:443", "-a [::1:443", "-a :65536", "-stun-port -1", "-http-port 65536"]
-        {
+        for wrong in ["-a=", "-a 443", "-a ::1:443", "-a [::1:443", "-a :65536", "-http-port 65536"] {
             assert!(of(wrong).is_err(), "{wrong}");
         }
     }

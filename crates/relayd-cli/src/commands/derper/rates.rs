@@ -29,7 +29,7 @@ pub fn limits(flags: &Flags, tls: bool) -> Result<Limits, String> {
     }
     // derper's `rateLimitedListenAndServeTLS` limits only TLS. Each of the two flags defaults to no limit.
     if tls && flags.is_given("accept-connection-limit") && flags.is_given("accept-connection-burst") {
-        let per_second = flags.text("accept-connection-limit").parse().unwrap_or(f64::INFINITY);
+        let per_second = flags.text("accept-connection-limit").parse().unwrap_or(f64::INFINITY).max(0.0);
         let burst = flags.whole("accept-connection-burst").unwrap_or_default().max(0);
         limits = limits.connection_rate(per_second, burst.unsigned_abs());
     }

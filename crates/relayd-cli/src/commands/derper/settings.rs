@@ -1,6 +1,7 @@
 //! Describes to the library the server that derper would be with these flags and variables.
 
 use std::fs;
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -17,6 +18,8 @@ const ROOTS_KEY_FILE: &str = "/var/lib/derper/derper.key";
 const TAILSCALED_SOCKET: &str = "/var/run/tailscale/tailscaled.sock";
 /// What Go makes of a keep-alive time of 0.
 const GO_KEEPALIVE: Duration = Duration::from_secs(15);
+/// Linux takes no more.
+const LONGEST_KEEPALIVE: Duration = Duration::from_secs(9 * 3600);
 
 pub fn builder(flags: &Flags) -> Result<Builder, String> {
     refuse_fleet_flags(flags)?;
@@ -34,7 +37,7 @@ pub fn builder(flags: &Flags) -> Result<Builder, String> {
     if !flags.is_on("dev") {
         builder = builder.derper_key_file(key_file(flags)?);
     }
-    timeouts(pages(mesh(admission(builder, flags), flags)?, flags)?, flags)
+    Ok(timeouts(pages(mesh(admission(builder, flags), flags)?, flags)?, flags))
 }
 
 fn refuse_fleet_flags(flags: &Flags) -> Result<(), String> {
@@ -91,7 +94,7 @@ fn mesh(builder: Builder, flags: &Flags) -> Result<Builder, String> {
             "-mesh-with needs a key in -mesh-psk-file, or with -dev in TAILSCALE_DERPER_MESH_KEY".to_owned()
         );
     }
-    Ok(set(set(builder, Builder::mesh_key, key), Builder::mesh_with, peers))
+    Ok(set_usable(set(builder, Builder::mesh_key, key), Builder::mesh_with, peers))
 }
 
 /// The default is that of `defaultMeshPSKFile` in cmd/derper.
@@ -105,23 +108,47 @@ fn mesh_key_file(flags: &Flags) -> Option<PathBuf> {
 
 fn pages(mut builder: Builder, flags: &Flags) -> Result<Builder, String> {
     let home = parse_home(flags.text("home")).map_err(|fix| format!("-home is not valid: {fix}"))?;
-    builder = set(builder, Builder::bootstrap_dns, list(flags.text("bootstrap-dns-names")));
-    builder =
-        set(builder, Builder::unpublished_bootstrap_dns, list(flags.text("unpublished-bootstrap-dns-names")));
+    builder = set_usable(builder, Builder::bootstrap_dns, list(flags.text("bootstrap-dns-names")));
+    builder = set_usable(
+        builder,
+        Builder::unpublished_bootstrap_dns,
+        list(flags.text("unpublished-bootstrap-dns-names")),
+    );
     for ranges in ["TS_ALLOW_DEBUG_IP", "TS_DEBUG_TRUSTED_CIDRS"].into_iter().filter_map(text_variable) {
         builder = set(builder, Builder::varz_allow, list(&ranges));
     }
     builder = set(builder, Builder::varz_key_file, variable("TS_DEBUG_KEY_PATH"));
-    Ok(builder.home(home).home_on_every_path(true).retired(!flags.is_on("derp")).varz(true))
+    Ok(set_usable(builder, Builder::home, [home])
+        .home_on_every_path(true)
+        .retired(!flags.is_on("derp"))
+        .varz(true))
 }
 
-fn timeouts(builder: Builder, flags: &Flags) -> Result<Builder, String> {
-    let keepalive =
-        flags.time("tcp-keepalive-time").map(|idle| if idle.is_zero() { GO_KEEPALIVE } else { idle });
-    let limit =
-        |name| flags.time(name).ok_or_else(|| format!("-{name} cannot be negative; 0 switches it off"));
+fn timeouts(builder: Builder, flags: &Flags) -> Builder {
+    let keepalive = flags
+        .time("tcp-keepalive-time")
+        .map(|idle| if idle.is_zero() { GO_KEEPALIVE } else { idle.min(LONGEST_KEEPALIVE) });
+    // A negative one is none.
+    let limit = |name| flags.time(name).unwrap_or_default();
     let builder = set(builder, Builder::tcp_keepalive, keepalive);
-    Ok(builder.tcp_user_timeout(limit("tcp-user-timeout")?).tcp_write_timeout(limit("tcp-write-timeout")?))
+    builder.tcp_user_timeout(limit("tcp-user-timeout")).tcp_write_timeout(limit("tcp-write-timeout"))
+}
+
+/// derper serves on beside a name that it can never look up or dial, so such a value is left out with a warning.
+fn set_usable<T: Clone>(
+    builder: Builder,
+    method: fn(Builder, T) -> Builder,
+    values: impl IntoIterator<Item = T>,
+) -> Builder {
+    let alone =
+        || Relay::builder().derp((Ipv4Addr::LOCALHOST, 0).into()).tls(Tls::Off).mesh_key("1".repeat(64));
+    let is_usable = |value: &T| {
+        method(alone(), value.clone())
+            .check()
+            .inspect_err(|error| tracing::warn!("left out: {error}"))
+            .is_ok()
+    };
+    values.into_iter().filter(is_usable).fold(builder, method)
 }
 
 fn list(text: &str) -> Vec<&str> {

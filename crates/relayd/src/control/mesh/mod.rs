@@ -92,7 +92,7 @@ impl Mesh {
     /// Whether a client that shows this key is a server of the region.
     pub fn accepts(&self, client: NodeKey, shown: Option<&MeshKey>) -> bool {
         let known = shown.filter(|shown| self.knows(shown));
-        known.inspect(|&key| drop(self.proven.lock().insert(client, key.clone()))).is_some()
+        known.map(|key| self.proven.lock().insert(client, key.clone())).is_some()
     }
 
     /// Links to peers that stay are not disturbed, nor those from servers that have shown a key which stays.
