@@ -89,6 +89,10 @@ func (f *fleet) admits(m sharer, name string) bool {
 	return isIn
 }
 
+func (m sharer) awaitDatabase(t testing.TB) {
+	rig.Eventually(t, "the database", func() bool { return len(m.Status().Fleet.Servers) > 0 })
+}
+
 // used returns the bytes of all machines in `relayd usage`.
 func (m sharer) used(t testing.TB, flags ...string) (bytes int) {
 	var report struct{ Machines []rig.Machine }
@@ -173,6 +177,12 @@ func TestARelayBringsItsUsageAndOutlivesTheDatabase(t *testing.T) {
 	rig.Equal(t, "the usage", b.used(t), 12*packetCost)
 	rig.Eventually(t, "the kick of the outage", func() bool { return !f.admits(b, "laptop") })
 
+	t.Log("a database that has lost its rows gets them again")
+	f.database.Query("TRUNCATE relayd_kicks, relayd_usage, relayd_relays")
+	rig.Eventually(t, "the kicks", func() bool { return f.database.Query("SELECT count(*) FROM relayd_kicks WHERE until > now()") == "2" })
+	a.used(t)
+	rig.Equal(t, "the usage", b.used(t), 12*packetCost)
+
 	a.Stop()
 	stopped := func(server struct{ Name, Health, Version string }) bool { return server.Health == "stopped" }
 	rig.Equal(t, "it is listed as stopped", slices.ContainsFunc(b.Status().Fleet.Servers, stopped), true)
@@ -193,6 +203,7 @@ func TestNoByteIsLostOrCountedTwiceWhenAWriteIsCutOff(t *testing.T) {
 		rig.Eventually(t, "the count", func() bool { return a.used(t, "--local")+b.used(t, "--local") == sent })
 		// A relay that is killed keeps what it has saved, which it does every 5 s and at a kick.
 		m.Run("kick", "lost", "--for", "0")
+		m.awaitDatabase(t)
 		go m.Try("usage")
 		rig.Eventually(t, "a write", func() bool {
 			return f.database.Query("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'") != "0"
@@ -206,6 +217,7 @@ func TestNoByteIsLostOrCountedTwiceWhenAWriteIsCutOff(t *testing.T) {
 	}
 	f.database.Query("DROP TRIGGER linger ON relayd_usage")
 	for _, m := range []sharer{a, b} {
+		m.awaitDatabase(t)
 		m.AwaitMetric(float64(sent), "relayd_monthly_usage_bytes")
 		rig.Eventually(t, "the fleet's usage", func() bool { return m.used(t) >= sent })
 		rig.Equal(t, "the fleet's usage", m.used(t), sent)

@@ -129,6 +129,12 @@ func TestTheGuideLeadsToARegionThatOutlivesNewKeysAndADrain(t *testing.T) {
 	rig.Equal(t, "readiness", first.run("curl -s http://127.0.0.1:9340/readyz"), "ok\n")
 	first.run(fmt.Sprintf("curl -fsk https://%v/derp/probe", first.host.Address))
 
+	t.Log("a server that starts while control is down has its mesh")
+	r.tailnet.Stop()
+	second.restart()
+	r.awaitMesh()
+	r.tailnet.Start()
+
 	t.Log("a server dies, and the rest say so and stay ready")
 	r.servers[2].Kill()
 	rig.Eventually(t, "the split", func() bool { return strings.Contains(fmt.Sprint(first.status().Problems), "region_split") })
@@ -163,14 +169,21 @@ func BenchmarkFleetInterruptions(b *testing.B) {
 				r := followFleetGuide(b, path != "derp")
 				join := func(name string) *rig.Daemon { return r.tailnet.JoinDaemon(r.internet.AttachNAT().Attach(), name) }
 				from, to := join("a"), join("b")
-				pong, inUse := from.AwaitPath(to, path != "derp"), r.servers[0]
+				from.AwaitPath(to, path != "derp")
+				arrived := from.Metronome(to)
+				// Each server has an endpoint for the pair, which takes a while to choose among them.
+				time.Sleep(10 * time.Second)
+				carried := func(s *server) (packets int) {
+					fmt.Sscan(s.metric("relayd_peer_relay_forwarded_packets_total"), &packets)
+					return packets
+				}
+				inUse := r.servers[0]
 				for _, s := range r.servers {
-					if strings.HasPrefix(pong.PeerRelay, s.host.Address.String()) {
+					before := carried(s)
+					if time.Sleep(1500 * time.Millisecond); carried(s) > before+25 {
 						inUse = s
 					}
 				}
-				arrived := from.Metronome(to)
-				rig.AwaitMore(b, "traffic", arrived)
 				isOver, gap := make(chan struct{}), make(chan time.Duration)
 				go func() { gap <- longestGapUntil(arrived, isOver) }()
 				event.cause(r, inUse)

@@ -40,9 +40,10 @@ func startProxied(t *testing.T, driver rig.Driver, heading string, edits ...stri
 	local := strings.NewReplacer(append(edits, "127.0.0.1:3340", upstream, "listen 443", fmt.Sprint("listen ", port),
 		"/etc/ssl/relay/fullchain.pem", chain, "/etc/ssl/relay/privkey.pem", private)...)
 	flags := rig.Flags{"tls": {"files"}, "cert": {chain}, "key": {private}}
-	for words := strings.Fields(local.Replace(blocks[1])); len(words) > 0; words = words[2:] {
+	for words := strings.Fields(strings.ReplaceAll(local.Replace(blocks[1]), "\\", "")); len(words) > 0; words = words[2:] {
 		flags[strings.TrimPrefix(words[0], "--")] = words[1:2]
 	}
+	delete(flags, "verify-url") // No Headscale runs here.
 	relay := rig.StartRelay(t, driver, rig.Options{Flags: flags})
 
 	// In place of the system's directories, which a test must not write to.

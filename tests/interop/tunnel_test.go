@@ -1,7 +1,9 @@
 package interop
 
 import (
+	"fmt"
 	"testing"
+	"time"
 
 	"relayd/interop/rig"
 	"tailscale.com/tailcfg"
@@ -64,4 +66,35 @@ func TestTunnelThroughDerper(t *testing.T) {
 	server := derpMap.Regions[derpMap.RegionIDs()[0]].Nodes[0]
 	// A handshake that comes before a login is lost, and WireGuard sends another.
 	transferThrough(server, rig.NewTunnel(t, nil), rig.NewTunnel(t, nil), func() {}).Advance("through derper")
+}
+
+// BenchmarkIdleTunnel counts the frames on the link of a host whose tunnel carries only keep-alives.
+func BenchmarkIdleTunnel(b *testing.B) {
+	const watched, month = 4 * time.Minute, 30 * 24 * time.Hour
+	internet := rig.NewInternet(b)
+	router := internet.AttachNAT()
+	laptop := router.Attach()
+	near, far := rig.NewTunnel(b, laptop), rig.NewTunnel(b, internet.AttachNAT().Attach())
+	flags := rig.Flags{"allow-keys-file": {rig.WriteFile(b, near.NodeKey+"\n"+far.NodeKey)}}
+	relay := rig.StartRelay(b, "auto", rig.Options{Host: internet, Flags: flags})
+	near.Start(relay.Region().Nodes[0], far)
+	far.Start(relay.Region().Nodes[0], near)
+	relay.AwaitMetric(2, derpClients)
+	// As PersistentKeepalive = 25 does.
+	go func(socket *rig.Socket) {
+		for ; b.Context().Err() == nil; time.Sleep(25 * time.Second) {
+			socket.Write(append([]byte{4}, make([]byte, 31)...))
+		}
+	}(laptop.DialUDP(near.Local))
+	carried := func() (bytes float64) {
+		printed, err := router.Command("awk", "/uplink/ { print $2 + $10 }", "/proc/net/dev").Output()
+		rig.Check(b, err)
+		fmt.Sscan(string(printed), &bytes)
+		return bytes
+	}
+	time.Sleep(time.Minute)
+	before := carried()
+	time.Sleep(watched)
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric((carried()-before)/1e6*float64(month/watched), "MB/month")
 }

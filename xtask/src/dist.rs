@@ -29,7 +29,7 @@ pub fn check_portable() -> Result<()> {
     for target in ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"] {
         let mut check = cargo();
         check.args(["clippy", "--package=relayd-client", "--package=relayd-tunnel", "--target", target]);
-        for stand_in in ["rustc-cfg=['universal']", "include=''"] {
+        for stand_in in ["rustc-cfg=['universal', 'aws_lc_has_native_private_seed']", "include=''"] {
             check.arg("--config").arg(format!("target.{target}.{links}.{stand_in}"));
         }
         run(check.args(["--", "-D", "warnings"]))?;

@@ -37,7 +37,9 @@ CREATE TABLE relayd_kicks (
     who TEXT NOT NULL,
     keys TEXT NOT NULL,
     until TIMESTAMPTZ NOT NULL,
-    made TIMESTAMPTZ NOT NULL
+    made TIMESTAMPTZ NOT NULL,
+    -- The latest end that it has had. A kick that ends later is one that this row never knew.
+    covers TIMESTAMPTZ NOT NULL
 );
 
 CREATE TABLE relayd_connections (

@@ -110,16 +110,22 @@ impl Session {
         Ok(rows.first().map(|row| get(row, 0)))
     }
 
-    pub async fn push_kick(&self, kick: &SharedKick) -> Result<(), String> {
-        let sql = "INSERT INTO relayd_kicks VALUES ($1, $2, $3, now() + make_interval(secs => $4), coalesce(now() - make_interval(secs => $5), 'epoch'))
-            ON CONFLICT (selector) DO UPDATE SET who = $2, keys = $3, until = excluded.until, made = excluded.made
-            WHERE relayd_kicks.made <= excluded.made";
+    /// Says whether it now stands. One of unknown age does only if the database has never known it.
+    pub async fn push_kick(&self, kick: &SharedKick) -> Result<bool, String> {
+        let sql = "INSERT INTO relayd_kicks AS old
+            SELECT $1, $2, $3, until, coalesce(now() - make_interval(secs => $5), 'epoch'), until
+            FROM (SELECT now() + make_interval(secs => $4) AS until) AS given
+            ON CONFLICT (selector) DO UPDATE SET who = $2, keys = $3, until = excluded.until,
+                made = greatest(old.made, excluded.made), covers = greatest(old.covers, excluded.until)
+            WHERE CASE WHEN $5 IS NULL THEN old.until <= now() AND old.covers + interval '10 s' < excluded.until
+                ELSE old.made <= excluded.made END
+            RETURNING 1";
         let (left, age) = (kick.left.as_secs_f64(), kick.age.map(|age| age.as_secs_f64()));
         let [selector, who] = [&kick.selector, &kick.who].map(|text| storable(text));
         let texts = [&selector, &who, &kick.keys].map(|text| (text as Value, Type::TEXT));
         self.query(sql, &[&texts[..], &[(&left, Type::FLOAT8), (&age, Type::FLOAT8)]].concat())
             .await
-            .map(drop)
+            .map(|rows| !rows.is_empty())
     }
 
     /// Gives the relay's sums and blocks, and takes the others'.

@@ -78,7 +78,7 @@ fn of_flag(value: &str) -> Result<Peer, String> {
 fn of_table(Table { key, name, local }: &Table) -> Result<Peer, String> {
     let name = name.as_deref().map(str::to_lowercase);
     if name.as_deref().is_some_and(|name| !is_name(name)) {
-        return Err("a name has up to 63 letters, digits and -".into());
+        return Err("a name has up to 63 letters from a to z, digits and -".into());
     }
     let local = local.as_deref().map(str::parse::<Listen>).transpose()?.and_then(|listen| listen.0);
     Ok(Peer { key: parse_key(key)?, name, local })

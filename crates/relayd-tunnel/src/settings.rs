@@ -5,10 +5,13 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use relayd_client::{Builder, Client, NodeKey, Relay, SecretKey};
+use relayd_command::config::{resolve, spelling, syntax_fix};
 use relayd_command::key_file;
 use relayd_common::limits::operator::CONFIG_FILE_BYTES;
 use relayd_dial::{ServerUrl, https_proxy_for};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
 
 use crate::peers::{self, Peer};
 
@@ -62,13 +65,10 @@ pub struct Flags {
 pub enum Transport {
     /// Whichever delivers more
     #[default]
-    #[serde(alias = "Auto", alias = "AUTO")]
     Auto,
     /// UDP whenever it gets through
-    #[serde(alias = "UDP")]
     Udp,
     /// Only the connection to the relay
-    #[serde(alias = "TLS")]
     Tls,
 }
 
@@ -97,11 +97,9 @@ pub fn local_address(text: &str) -> Result<SocketAddr, &'static str> {
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Config {
     pub key: Option<PathBuf>,
-    #[serde(alias = "state_dir")]
     pub state_dir: Option<PathBuf>,
     pub to: Option<SocketAddr>,
     pub transport: Transport,
-    #[serde(alias = "http_proxy")]
     pub http_proxy: Option<String>,
     pub members: Option<Membership>,
     pub relay: Vec<RelayTable>,
@@ -116,7 +114,6 @@ pub struct Config {
 pub struct RelayTable {
     pub url: String,
     pub pin: Option<String>,
-    #[serde(alias = "ca_file")]
     pub ca_file: Option<PathBuf>,
     pub address: Option<IpAddr>,
 }
@@ -135,6 +132,7 @@ pub struct Membership {
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Offer {
+    #[serde(deserialize_with = "port_or_address")]
     pub address: SocketAddr,
     pub allow: Vec<String>,
 }
@@ -209,21 +207,56 @@ pub fn config_directory() -> PathBuf {
     own.filter(|_| !is_root()).unwrap_or("/etc".into()).join("relayd")
 }
 
+/// Gives keys and choices one spelling, and makes a list of a single item. The error is a key that is then there twice.
+fn tidy(table: &mut DeTable<'_>) -> Result<(), String> {
+    for (key, mut value) in std::mem::take(table) {
+        let (name, span) = (spelling(key.get_ref()), value.span());
+        if ["relay", "peer", "offer", "allow"].contains(&&*name) && !value.get_ref().is_array() {
+            value = Spanned::new(span, DeValue::Array(FromIterator::from_iter([value])));
+        }
+        match value.get_mut() {
+            DeValue::String(choice) if name == "transport" => *choice = choice.trim().to_lowercase().into(),
+            DeValue::String(text) => *text = text.trim().to_owned().into(),
+            DeValue::Table(inner) => tidy(inner)?,
+            DeValue::Array(items) => {
+                for item in items.iter_mut() {
+                    if let DeValue::Table(inner) = item.get_mut() {
+                        tidy(inner)?;
+                    }
+                }
+            }
+            _ => {}
+        }
+        if table.insert(Spanned::new(key.span(), name.clone().into()), value).is_some() {
+            return Err(name);
+        }
+    }
+    Ok(())
+}
+
+fn port_or_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+    let value = toml::Value::deserialize(deserializer)?;
+    local_address(&value.as_str().map_or_else(|| value.to_string(), String::from))
+        .map_err(serde::de::Error::custom)
+}
+
 impl Config {
     /// An error quotes no line, since one may hold a proxy's password.
     fn parse(text: &str, path: &Path) -> Result<Self, String> {
-        let mut config: Self = toml::from_str(text).map_err(|error: toml::de::Error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            format!(
-                "{}, line {}: {}",
-                path.display(),
-                before.matches('\n').count() + 1,
-                error.message().trim()
-            )
-        })?;
+        let at = |error: &toml::de::Error| {
+            let offset = error.span().map_or(0, |span| span.start);
+            let line = text.get(..offset).unwrap_or_default().matches('\n').count() + 1;
+            (format!("{}, line {line}: {}", path.display(), error.message().trim()), offset)
+        };
+        let mut root = DeTable::parse(text)
+            .map_err(|error| at(&error))
+            .map_err(|(fault, offset)| format!("{fault}; {}", syntax_fix(text, offset)))?;
+        tidy(root.get_mut()).map_err(|key| format!("{} has {key} twice; keep one", path.display()))?;
+        let mut config =
+            Self::deserialize(toml::de::Deserializer::from(root)).map_err(|error| at(&error).0)?;
         let files = config.relay.iter_mut().map(|relay| &mut relay.ca_file);
         for named in files.chain([&mut config.key, &mut config.state_dir]).flatten() {
-            *named = path.parent().unwrap_or(Path::new("")).join(&*named);
+            *named = resolve(named, path.parent().unwrap_or(Path::new("")));
         }
         Ok(config)
     }
@@ -339,6 +372,32 @@ impl Settings {
             return Err("the tunnel has nothing to carry; give --peer, or a [[peer]] or an [[offer]] table in the config".into());
         }
         Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_config_is_read_as_people_write_it() {
+        let parse = |text| Config::parse(text, Path::new("/etc/t.toml"));
+        let text = "Key = '~/a.key '\nSTATE_DIR = 's'\ntransport = 'Tls'\n[Relay]\nURL = 'https://a'\n[offer]\naddress = 2222\nallow = 'b'";
+        let Config { key, state_dir, transport, relay, offer, .. } = parse(text).unwrap();
+        assert_eq!(
+            (key, state_dir),
+            (std::env::home_dir().map(|home| home.join("a.key")), Some("/etc/s".into()))
+        );
+        assert_eq!((transport, &*relay[0].url), (Transport::Tls, "https://a"));
+        assert_eq!(
+            (offer[0].address.to_string(), &offer[0].allow[..]),
+            ("127.0.0.1:2222".into(), &["b".to_owned()][..])
+        );
+        for (wrong, words) in
+            [("key\u{a0}= 'a'", "U+00A0"), ("key = 'a'\nKEY = 'b'", "twice"), ("\nkye = 'a'", "line 2")]
+        {
+            assert!(parse(wrong).err().unwrap().contains(words), "{wrong}");
+        }
     }
 }
 

@@ -35,7 +35,11 @@ impl Door {
                 sleep(RETRY).await;
                 continue;
             };
-            if stream.peer_cred().is_ok_and(|peer| [0, geteuid().as_raw()].contains(&peer.uid())) {
+            // Another container on the host's network may have the same user, and then has no process ID here.
+            if stream
+                .peer_cred()
+                .is_ok_and(|peer| [0, geteuid().as_raw()].contains(&peer.uid()) && peer.pid() > Some(0))
+            {
                 return stream;
             }
         }

@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use clap::{Arg, ArgAction, Command, ValueHint};
+use relayd_command::config::{resolve, spelling, syntax_fix};
 use relayd_common::tenant;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -28,11 +29,7 @@ fn parse(path: &Path, source: &str, options: &[Arg], tables: &[Command]) -> Resu
     let reader = Reader { path, source, options, tables };
     let root = DeTable::parse(source).map_err(|error| {
         let offset = error.span().map_or(0, |span| span.start);
-        // Text pasted from a web page brings spaces and quotes that only look right.
-        let fix = match source.get(offset..).and_then(|rest| rest.chars().next()) {
-            Some(odd) if !odd.is_ascii() => format!("retype the character U+{:04X} in ASCII", u32::from(odd)),
-            _ => "TOML wants key = \"value\", once for each key".to_owned(),
-        };
+        let fix = syntax_fix(source, offset);
         reader.at(offset, format!("{}; {fix}", error.message().trim()))
     })?;
     let mut contents = Contents::default();
@@ -59,10 +56,6 @@ fn entries<'a>(table: &'a DeTable<'a>) -> Vec<Entry<'a>> {
         .collect();
     entries.sort_by_key(|entry| entry.offset);
     entries
-}
-
-pub fn spelling(key: &str) -> String {
-    key.to_lowercase().replace('_', "-")
 }
 
 struct Reader<'a> {
@@ -181,11 +174,7 @@ pub fn from_directory(option: &Arg, text: &OsStr, directory: &Path) -> OsString 
         option.get_value_names().into_iter().flatten().any(|name| name.starts_with("[TENANT=]"));
     let (tenant, path) = if takes_tenant { tenant::split(&text) } else { (None, &*text) };
     let mut value = OsString::from(tenant.map(|tenant| format!("{tenant}=")).unwrap_or_default());
-    // A path means the same wherever relayd is started from.
-    value.push(match (Path::new(path).strip_prefix("~"), std::env::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => directory.join(path),
-    });
+    value.push(resolve(Path::new(path), directory));
     value
 }
 

@@ -146,10 +146,11 @@ impl Database {
         let in_file = self.database_password_file.as_deref().map(text::read).transpose()?;
         let password =
             in_file.or_else(|| text::variable("PGPASSWORD").map(|word| word.to_string_lossy().into_owned()));
+        // The chart's file is empty for a database that needs none.
         Ok(set(
             builder.database(url),
             Builder::database_password,
-            password.as_deref().map(|word| word.trim_end_matches('\n')),
+            password.as_deref().map(str::trim).filter(|word| !word.is_empty()),
         ))
     }
 }

@@ -25,7 +25,6 @@ pub(crate) trait Directory: Send + Sync {
         None
     }
 
-    /// The tailnets whose netmap is current.
     fn views(&self) -> Vec<TailnetView> {
         Vec::new()
     }
@@ -64,6 +63,9 @@ pub(crate) trait Directory: Send + Sync {
 #[derive(Clone, Default)]
 pub(crate) struct TailnetView {
     pub name: Arc<str>,
+    /// False while control is down, and the netmap is the last that it gave.
+    pub is_current: bool,
+    pub has_home: bool,
     pub servers: Vec<MapServer>,
     /// The region in which the relay has found itself by dialling.
     pub own_region: Option<u32>,

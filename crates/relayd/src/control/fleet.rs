@@ -6,6 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -38,6 +40,7 @@ const LISTING_REUSE: u32 = 50;
 
 pub(crate) struct Fleet {
     id: String,
+    is_id_unsaved: AtomicBool,
     address: Mutex<Address>,
     core: Arc<Core>,
     derp: Arc<Derp>,
@@ -60,11 +63,12 @@ fn unavailable(problem: String) -> Error {
 impl Fleet {
     pub fn new(address: Address, derp: Arc<Derp>, udp: Arc<UdpServices>) -> Arc<Self> {
         let core = derp.core.clone();
-        let id = core.ledger.join_fleet(core.now());
+        let (id, is_new) = core.ledger.join_fleet(core.now());
         derp.metering.tick();
         kick::enforce(&derp, &udp);
         Arc::new(Self {
             id,
+            is_id_unsaved: is_new.into(),
             address: Mutex::new(address),
             core,
             derp,
@@ -86,6 +90,11 @@ impl Fleet {
     }
 
     async fn connect(&self) -> Result<Session, String> {
+        // The next start would share the same rows under another.
+        if self.is_id_unsaved.load(Relaxed) && self.core.ledger.trouble().unwritable.is_some() {
+            return Err("this relay joins only once it can write its own ledger".into());
+        }
+        self.is_id_unsaved.store(false, Relaxed);
         let address = self.address.lock().clone();
         Session::open(&address).await
     }
@@ -109,11 +118,11 @@ impl Fleet {
         let session = self.connect().await?;
         session.migrate().await?;
         let recounts = Mutex::default();
-        self.exchange(&session, session.pushed(&self.id).await?.is_none(), &recounts).await?;
+        self.exchange(&session, &recounts).await?;
         let exchange = async {
             loop {
                 let _ = timeout(EXCHANGE, self.core.ledger.kicked.notified()).await;
-                self.exchange(&session, false, &recounts).await?;
+                self.exchange(&session, &recounts).await?;
             }
         };
         let push = async {
@@ -131,19 +140,24 @@ impl Fleet {
         }
     }
 
-    async fn exchange(
-        &self,
-        session: &Session,
-        is_new: bool,
-        recounts: &Mutex<Recounts>,
-    ) -> Result<(), String> {
+    async fn exchange(&self, session: &Session, recounts: &Mutex<Recounts>) -> Result<(), String> {
         let ledger = &self.core.ledger;
-        for (kick, stamp) in block_in_place(|| ledger.unshared_kicks(is_new, self.core.now())) {
+        for (kick, stamp) in block_in_place(|| ledger.unshared_kicks(self.core.now())) {
             session.push_kick(&kick).await?;
             ledger.note_shared(&kick.selector, stamp);
         }
         let own = ledger.own_totals(self.core.now());
-        let heard = session.exchange(&self.id, &own, &ledger.blocks.configured()).await?;
+        let mut heard = session.exchange(&self.id, &own, &ledger.blocks.configured()).await?;
+        // One that is missing was lifted, unless this relay has just joined, or the database was restored.
+        let mut missing = ledger.kicks_to_share(self.core.now());
+        for kick in &heard.kicks {
+            missing.remove(&kick.selector);
+        }
+        for kick in missing.into_values() {
+            if session.push_kick(&kick).await? {
+                heard.kicks.push(kick);
+            }
+        }
         block_in_place(|| {
             if ledger.follow_fleet(heard.kicks, heard.blocks, &self.core.table, self.core.now()) {
                 kick::enforce(&self.derp, &self.udp);
@@ -272,7 +286,7 @@ impl Fleet {
         let farewell = async {
             let session = self.connect().await?;
             self.udp.kernel.count();
-            self.exchange(&session, session.pushed(&self.id).await?.is_none(), &Mutex::default()).await?;
+            self.exchange(&session, &Mutex::default()).await?;
             self.push_usage(&session).await?;
             let FleetServer { name, version, .. } = self.last_report.lock().clone();
             session
@@ -313,6 +327,7 @@ impl Fleet {
     pub async fn usage(&self, month: Option<&str>) -> Result<UsageReport, Error> {
         let wanted = month.map_or(Ok(self.month()), str::parse).map_err(invalid)?.to_string();
         let ask = async {
+            self.trouble().map_or(Ok(()), Err)?;
             let session = self.connect().await?;
             self.push_usage(&session).await?;
             session.usage(&wanted, self.derp.metering.most_listed, OTHERS).await

@@ -25,6 +25,7 @@ spec:
       labels: {{- include "relayd.selector" . | nindent 8 }}
       annotations:
         checksum/config: {{ include (print .Template.BasePath "/config.yaml") . | sha256sum }}
+        checksum/secrets: {{ print .Values.authKey .Values.database.password | sha256sum }}
     spec:
       # STUN must see clients' own addresses, and an endpoint lives in one pod.
       hostNetwork: true

@@ -8,11 +8,12 @@ use std::path::Path;
 use std::process::Command;
 
 use nix::unistd::User;
+use relayd_command::config::spelling;
 use toml_edit::{Array, DocumentMut, value};
 
 use super::plan::Plan;
 use crate::config::Layer;
-use crate::config::file::spelling;
+
 use crate::process::Failure;
 use crate::values::text;
 

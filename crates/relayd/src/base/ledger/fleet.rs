@@ -1,6 +1,7 @@
 //! What the ledger gives to a fleet's database, and how it takes up what it hears from there.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
@@ -27,17 +28,18 @@ fn quota_sums(rules: &Rules, sums: &[u64]) -> BTreeMap<String, u64> {
 }
 
 impl Ledger {
-    /// Puts in force what the fleet last said, and returns this ledger's ID. Waits for the disk.
-    pub fn join_fleet(&self, now: Now) -> String {
+    /// Puts in force what the fleet last said, and returns this ledger's ID and whether that is new. Waits for the disk.
+    pub fn join_fleet(&self, now: Now) -> (String, bool) {
         let mut shared = self.shared.lock();
-        shared.is_unsaved |= shared.stored.id.is_none();
+        let is_new = shared.stored.id.is_none();
+        shared.is_unsaved |= is_new;
         let id = shared.stored.id.get_or_insert_with(|| hex::encode(rand::random::<[u8; 16]>())).clone();
         let Stored { elsewhere, blocks, .. } = shared.stored.clone();
         drop(shared);
         self.blocks.set_elsewhere(blocks.iter().filter_map(|text| text.parse().ok()).collect());
         self.set_elsewhere(elsewhere, now);
         self.save(now);
-        id
+        (id, is_new)
     }
 
     /// This relay's part of the month's sums.
@@ -95,31 +97,35 @@ impl Ledger {
         true
     }
 
-    /// The kicks that the database lacks, each with the stamp for [`Self::note_shared`]. One that `is_new` lacks all.
-    pub fn unshared_kicks(&self, is_new: bool, now: Now) -> Vec<(SharedKick, i64)> {
+    /// The kicks and lifts that were made here and that the database lacks, each with the stamp for [`Self::note_shared`].
+    pub fn unshared_kicks(&self, now: Now) -> Vec<(SharedKick, i64)> {
         let _alone = self.kicking.lock();
-        let mut unshared: BTreeMap<_, _> = self
-            .shared
-            .lock()
-            .stored
-            .unshared
-            .iter()
-            .map(|(selector, (who, made))| (selector.clone(), (who.clone(), Some(*made))))
-            .collect();
-        let kicks: BTreeMap<_, _> =
-            self.blocks.kicks().into_iter().map(|kick| (kick.selector.to_string(), kick)).collect();
-        for (selector, kick) in kicks.iter().filter(|_| is_new) {
-            unshared.entry(selector.clone()).or_insert((kick.who.clone(), None));
-        }
-        let share = |(selector, (who, made)): (String, (String, Option<i64>))| {
-            let kick = kicks.get(&selector);
-            let keys = kick.map_or("[]".into(), |kick| json(&kick.keys));
-            let left = kick.map(|kick| kick.until.since(now.moment)).unwrap_or_default();
-            let age =
-                made.map(|made| Duration::from_millis((self.epoch.stamp(now.moment).0 - made).max(0) as u64));
-            (SharedKick { selector, who, keys, left, age }, made.unwrap_or(i64::MIN))
+        let unshared = self.shared.lock().stored.unshared.clone();
+        let mut kicks = if unshared.is_empty() { BTreeMap::new() } else { self.kicks_to_share(now) };
+        let share = |(selector, (who, made)): (String, (String, i64))| {
+            let lift = || SharedKick {
+                selector: selector.clone(),
+                who,
+                keys: "[]".into(),
+                left: Duration::ZERO,
+                age: None,
+            };
+            let age = Some(Duration::from_millis((self.epoch.stamp(now.moment).0 - made).max(0) as u64));
+            (SharedKick { age, ..kicks.remove(&selector).unwrap_or_else(lift) }, made)
         };
         unshared.into_iter().map(share).collect()
+    }
+
+    /// Those in force, by selector.
+    pub fn kicks_to_share(&self, now: Now) -> BTreeMap<String, SharedKick> {
+        let share = |kick: Arc<Kick>| {
+            let (selector, left) = (kick.selector.to_string(), kick.until.since(now.moment));
+            (
+                selector.clone(),
+                SharedKick { selector, who: kick.who.clone(), keys: json(&kick.keys), left, age: None },
+            )
+        };
+        self.blocks.kicks().into_iter().filter(|kick| now.moment < kick.until).map(share).collect()
     }
 
     /// Unless it has been made anew since.

@@ -39,7 +39,7 @@ impl Shared {
         Self { stored, is_unsaved: false, next_stamp: now.0 }
     }
 
-    /// A relay that has never shared gives all its kicks when it joins.
+    /// A relay that has never shared offers all its kicks when it joins.
     pub fn note_kick(&mut self, selector: &Selector, who: &str, now: Stamp) {
         let unshared = &mut self.stored.unshared;
         if self.stored.id.is_some() {

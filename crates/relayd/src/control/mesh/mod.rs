@@ -54,6 +54,8 @@ pub(crate) struct Mesh {
 pub(crate) struct Health {
     /// The DERP servers that the map has in this relay's region.
     pub in_map: usize,
+    /// Whether it reaches them all.
+    pub is_whole: bool,
     pub has_key: bool,
     /// The addresses of servers that link to this one, which has no link back.
     pub one_way: Vec<SocketAddr>,
@@ -99,7 +101,13 @@ impl Mesh {
     pub fn replace(&self, MeshOptions { keys, peers }: MeshOptions) {
         self.dialler.keys.send_replace(keys);
         self.configured.send_replace(peers);
-        self.close_revoked();
+        let derp = &self.dialler.derp;
+        for (peer, _) in derp.core.table.connections().iter().filter(|(it, _)| it.flags.mesh_peer) {
+            // Also one that others have pushed out of the list.
+            if !self.proven.lock().peek(&peer.account.key).is_some_and(|key| self.knows(key)) {
+                derp.close(peer, Close::Revoked);
+            }
+        }
     }
 
     fn close_revoked(&self) {
@@ -131,9 +139,23 @@ impl Mesh {
         });
         let is_configured =
             |uplink: &Uplink| self.configured.borrow().iter().any(|peer| peer.is_at(&uplink.peer.borrow()));
+        let (region, has_key) = (self.region.lock().clone(), !self.dialler.keys.borrow().is_empty());
+        // One server may have several nodes, such as one for each family.
+        let is_reached = |peer: MeshPeer| {
+            uplinks.iter().any(|it| {
+                peer.is_at(&it.peer.borrow()) && ["up", "self", "standby"].contains(&it.describe().state)
+            })
+        };
+        let identities = BTreeSet::from_iter(
+            region.iter().map(|server| server.cert_name.as_ref().unwrap_or(&server.host)),
+        );
+        let in_map = if has_key { region.len() } else { identities.len() };
+        let is_whole = linked.len() + 1 >= in_map
+            || (has_key && region.iter().filter_map(peers::of_server).all(is_reached));
         Health {
-            in_map: self.region.lock().len(),
-            has_key: !self.dialler.keys.borrow().is_empty(),
+            in_map,
+            is_whole,
+            has_key,
             one_way: one_way.map(|connection| connection.address).collect(),
             unconfigured: uplinks
                 .iter()
@@ -152,13 +174,10 @@ impl Mesh {
         uplink
     }
 
-    /// While control is down, the last map stands.
     fn wanted(&self) -> Vec<MeshPeer> {
-        let tailnets = self.directory.sessions().len();
         let mut region = self.region.lock();
-        let views = self.directory.views();
-        if !views.is_empty() || tailnets == 0 {
-            *region = peers::region(&views, tailnets).unwrap_or_default();
+        if let Some(servers) = peers::region(&self.directory.views()) {
+            *region = servers;
         }
         let is_meshed = !self.dialler.keys.borrow().is_empty() && region.len() > 1;
         peers::merge(&self.configured.borrow(), if is_meshed { &region } else { &[] })

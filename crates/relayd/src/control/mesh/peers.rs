@@ -6,12 +6,14 @@ use relayd_dial::{ServerUrl, Trust};
 use crate::config::MeshPeer;
 use crate::control::directory::{MapServer, TailnetView};
 
-/// The DERP servers of this relay's region, itself included.
+/// The DERP servers of this relay's region, itself included. `None` while it is looking for its home.
 ///
 /// Each is shown the mesh key. So among several tailnets only the operator's own, `default`, is believed.
-pub(super) fn region(views: &[TailnetView], tailnets: usize) -> Option<Vec<MapServer>> {
-    let view = views.iter().find(|view| tailnets == 1 || &*view.name == "default")?;
-    let own = view.own_region?;
+pub(super) fn region(views: &[TailnetView]) -> Option<Vec<MapServer>> {
+    let Some(view) = views.iter().find(|view| views.len() == 1 || &*view.name == "default") else {
+        return Some(Vec::new());
+    };
+    let Some(own) = view.own_region else { return view.has_home.then(Vec::new) };
     let mut servers = Vec::from_iter(
         view.servers.iter().filter(|server| server.region == own && server.derp_port.is_some()).cloned(),
     );
@@ -21,7 +23,7 @@ pub(super) fn region(views: &[TailnetView], tailnets: usize) -> Option<Vec<MapSe
     Some(servers)
 }
 
-fn of_server(server: &MapServer) -> Option<MeshPeer> {
+pub(super) fn of_server(server: &MapServer) -> Option<MeshPeer> {
     let url = ServerUrl::of_node(&server.host, &server.ips, server.derp_port?)?;
     let dial_host = server.ips.first().map_or(url.host.clone(), ToString::to_string);
     let (trust, url) = match server.cert_name.as_deref().map(|name| (name, name.parse())) {
@@ -65,8 +67,11 @@ mod tests {
             servers: vec![server(900, "a.test"), server(900, "not a name"), server(1, "far.test")],
             ..TailnetView::default()
         };
-        assert!(region(&[view("customer")], 2).is_none() && region(&[view("customer")], 1).is_some());
-        let region = region(&[view("customer"), view("default")], 2).unwrap();
+        assert!(
+            region(&[view("customer"), view("other")]).unwrap().is_empty()
+                && !region(&[view("customer")]).unwrap().is_empty()
+        );
+        let region = region(&[view("customer"), view("default")]).unwrap();
         let peers = |texts: [String; 2]| texts.map(|text| text.parse::<MeshPeer>().unwrap());
         let configured = peers([format!("a.test#{}", pin("a")), "c.test".into()]);
         assert_eq!(merge(&configured, &region), peers([format!("a.test#{}", pin("b")), "c.test".into()]));

@@ -166,7 +166,7 @@ impl Uplink {
         let keys = dialler.keys.borrow().clone();
         let key = keys.get(self.key.load(Relaxed) % keys.len().max(1));
         let dialled = timeout(LOGIN, self.dial(dialler, address, key)).await;
-        let (handover, server, _) =
+        let (handover, server, says_so) =
             dialled.map_err(|_| "the server did not answer in time. Check the firewall.")??;
         if server == dialler.identity.key.node_key() {
             drop(handover);
@@ -205,7 +205,7 @@ impl Uplink {
         self.report("up", server);
         tokio::select! {
             reason = end => Err(format!("the link ended ({reason}).").into()),
-            () = self.keep_proving(dialler, address, key.cloned()) => Err("there is no mesh key any more.".into()),
+            () = self.keep_proving(dialler, address, key.cloned()), if says_so => Err("there is no mesh key any more.".into()),
         }
     }
 

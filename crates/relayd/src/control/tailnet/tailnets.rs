@@ -114,13 +114,15 @@ impl Directory for Tailnets {
             let home = node.home_region.load(Relaxed);
             TailnetView {
                 name: node.name.clone(),
+                is_current: node.control.is_following(),
+                has_home: home != 0,
                 servers,
                 own_region: (home != 0 && node.is_own_home.load(Relaxed)).then_some(home),
                 online: census.online(None),
                 arrivals: census.arrivals,
             }
         };
-        self.nodes.read().iter().filter(|node| node.control.is_following()).map(view).collect()
+        self.nodes.read().iter().map(view).collect()
     }
 
     fn await_tenant_of(&self, key: NodeKey) -> BoxFuture<'_, Option<Arc<str>>> {

@@ -127,7 +127,7 @@ impl Monitor {
 
         let mut watches = std::mem::take(&mut memory.tailnets);
         let Some(own) = &snapshot.map else { return findings };
-        for view in control.directory.views() {
+        for view in control.directory.views().into_iter().filter(|view| view.is_current) {
             let comparison = map::compare(own, &identity.pins(), &view);
             let evidence = Evidence {
                 now: snapshot.at,

@@ -69,7 +69,7 @@ pub(super) fn certificate(
 fn mesh(links: &[MeshLink], health: &Health) -> Vec<Finding> {
     const CUT_OFF: &str = "Clients of the two servers cannot reach each other.";
     let linked = links.iter().filter(|link| link.state == "up").count();
-    let is_whole = linked + 1 >= health.in_map;
+    let is_whole = health.is_whole;
     let mut findings = Vec::new();
     // The map's address of a server need not work from here, if another does.
     for link in links

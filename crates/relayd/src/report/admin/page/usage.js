@@ -7,6 +7,7 @@ import { byId, reconcile, setText } from "./dom.js";
 /** @typedef {import("./views.js").UsageReport} UsageReport */
 
 const REUSE_MS = 30000;
+const MONTHS_MS = 3600000;
 
 export const month = /** @type {HTMLSelectElement} */ (byId("month"));
 /** @type {?{report: UsageReport, question: string, at: number, isPresent: boolean}} */
@@ -19,7 +20,8 @@ const chosen = () => (month.selectedIndex > 0 ? { month: month.value } : {});
 export async function usage(search, heaviest) {
   const query = { ...chosen(), search };
   const question = JSON.stringify(query);
-  if (last?.question !== question || Date.now() > last.at + REUSE_MS) {
+  // Of the answer to the plain question only the list of months is shown.
+  if (last?.question !== question || Date.now() > last.at + (last.isPresent && !search ? MONTHS_MS : REUSE_MS)) {
     // A fleet's database may be down.
     const response = await call("usage", query).catch(() => call("usage", { ...query, local: "" }));
     last = { report: await response.json(), question, at: Date.now(), isPresent: !("month" in query) };
