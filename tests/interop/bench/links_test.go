@@ -60,7 +60,7 @@ func (n network) joinPair(shape rig.Shape, congestion string) pair {
 	if congestion != "" {
 		host.UseCongestionControl("cubic", congestion)
 	}
-	p := pair{n.tailnet.JoinDaemon(n.internet.Attach(), "server"), n.tailnet.JoinDaemon(host, "viewer"), link}
+	p := pair{n.tailnet.JoinDaemon(n.internet.Attach().HearsOneAddress(), "server"), n.tailnet.JoinDaemon(host, "viewer"), link}
 	p.viewer.AwaitPath(p.server, n.hasPeerRelay && !shape.NoUDP)
 	if !shape.NoUDP {
 		p.server.AwaitPath(p.viewer, n.hasPeerRelay)

@@ -117,7 +117,7 @@ func measure(b *testing.B, n network) {
 			return host
 		}
 	}
-	sender, receiver := tailnet.JoinDaemon(internet.Attach(), "a"), tailnet.JoinDaemon(attach(), "b")
+	sender, receiver := tailnet.JoinDaemon(internet.Attach().HearsOneAddress(), "a"), tailnet.JoinDaemon(attach().HearsOneAddress(), "b")
 	sender.AwaitPath(receiver, viaPeerRelay)
 	receiver.AwaitPath(sender, viaPeerRelay)
 	stream := sender.Stream(b, receiver, rig.RandomBytes(128<<10))

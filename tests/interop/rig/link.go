@@ -51,7 +51,14 @@ func (h *Host) AttachBy(shape Shape) (*Host, *Link) {
 // UseCongestionControl sets it for all TCP between an attached host and its parent, in what each of them sends.
 func (h *Host) UseCongestionControl(own, parents string) {
 	h.ip("route change default via %v congctl %s", h.gateway, own)
-	h.parent.ip("route add %v dev %s congctl %s", h.Address, h.Downlink(), parents)
+	h.parent.ip("route replace %v dev %s src %v congctl %s", h.Address, h.Downlink(), HostV4, parents)
+}
+
+// HearsOneAddress makes the internet answer an attached host from HostV4, as a server with one address would.
+// Tailscale's peer relay leaves that choice to the routes.
+func (h *Host) HearsOneAddress() *Host {
+	h.parent.ip("route replace %v dev %s src %v", h.Address, h.Downlink(), HostV4)
+	return h
 }
 
 func (h *Host) openTap(name string) *os.File {
