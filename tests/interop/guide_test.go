@@ -176,7 +176,8 @@ func TestASelfSignedCertificateIsReplacedWithoutAnOutage(t *testing.T) {
 	rig.Contains(t, "whom it waited for", printed, "with-the-old-entry")
 	proxied.AwaitPath(a, false)
 	relay.Log.Await(t, "serving a new certificate")
-	final := headscaleMap(t, printed)
+	// The log comes between its lines.
+	final := headscaleMap(t, regexp.MustCompile(`(?m)^\d{4}-.*\n`).ReplaceAllString(printed, ""))
 	rig.Equal(t, "the name", final.Regions[900].Nodes[0].HostName, rig.HostV4.String())
 	rig.Equal(t, "the pin", final.Regions[900].Nodes[0].CertName, next.Regions[900].Nodes[0].CertName)
 	tailnet.Publish(final)
