@@ -48,14 +48,16 @@ fn through_the_hub() {
 
 #[test]
 fn through_the_tunnel() {
-    let (relay, a, mut b) = start_tunnels(RELAY_V6, files(TUNNEL_PAGE)[0]);
+    let (relay, a, mut b) = start_tunnels(RELAY_V6, files(TUNNEL_PAGE)[1]);
     download_over_udp(&relay, &a, &mut b, "10.7.0.2");
     assert_nothing_was_fragmented();
 }
 
 #[test]
 fn through_the_tunnel_with_a_default_route() {
-    let (relay, a, mut b) = start_tunnels(RELAY_V4, files(TUNNEL_PAGE)[2]);
+    let [rules, file] = files(TUNNEL_PAGE)[..] else { panic!("the manual has other files") };
+    let file = file.replace("[Peer]", &format!("{rules}\n[Peer]")).replace("10.7.0.2/32", "0.0.0.0/0");
+    let (relay, a, mut b) = start_tunnels(RELAY_V4, &file);
     b.run("ip address add 198.51.100.1 dev lo");
     download_over_udp(&relay, &a, &mut b, "198.51.100.1");
 }
@@ -74,7 +76,7 @@ fn start_tunnels(address: IpAddr, file_of_a: &str) -> (Relay, Host, Host) {
         host.spawn(&format!("{tunnel} --peer {peer}=127.0.0.1:51821 --to 127.0.0.1:51820"));
     }
     a.wg_quick_up(file_of_a, &b);
-    b.wg_quick_up(files(TUNNEL_PAGE)[1], &a);
+    b.wg_quick_up(&files(TUNNEL_PAGE)[1].replace("0.1/24", "0.2/24").replace("0.2/32", "0.1/32"), &a);
     wait_until("both tunnels to log in", || relay.stats().derp_clients == 2);
     (relay, a, b)
 }
