@@ -169,6 +169,8 @@ func TestARelayBringsItsUsageAndOutlivesTheDatabase(t *testing.T) {
 	rig.Equal(t, "the kick is forgotten", f.admits(a, "lost"), false)
 	a.Get("/readyz")
 	a.Run("kick", "laptop")
+	a.AwaitProblem("database_unreachable")
+	rig.Contains(t, "a kick of another relay's machine", a.Run("kick", "phone", "--for", "1s"), "once the shared database answers")
 	a.Restart()
 
 	f.database.Start()

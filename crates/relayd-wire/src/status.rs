@@ -158,6 +158,8 @@ pub struct Kick {
 pub struct Kicked {
     /// The name, or else the key, of each machine that was here.
     pub machines: Vec<String>,
+    /// The shared database did not answer, so the other relays' machines are missing.
+    pub fleet_unknown: bool,
 }
 
 /// The body of `POST /v1/drain`. Without a time, the relay serves again.

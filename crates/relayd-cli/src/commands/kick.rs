@@ -27,13 +27,18 @@ impl Kick {
         let admin = Admin::of(options).map_err(Failure::Usage)?;
         let seconds = self.time.as_secs_f64().ceil() as u64;
         let body = serde_json::json!(status::Kick { who: self.who.clone(), seconds }).to_string();
-        let Kicked { machines } = admin.post("/v1/kick", body).await.map_err(Failure::Other)?;
+        let Kicked { machines, fleet_unknown } =
+            admin.post("/v1/kick", body).await.map_err(Failure::Other)?;
         let who = &self.who;
         let time = format::duration(seconds);
         let text = match (seconds, machines.is_empty()) {
             (0, _) => {
                 format!("no kick of {who} is in force now; `relayd status` lists any under another name")
             }
+            (_, true) if fleet_unknown => format!(
+                "{who} is kept out here for {time}, and on the other relays once the shared database answers. \
+                 Until then it is not known whom that names"
+            ),
             (_, true) => {
                 return Err(Failure::Other(printable(&format!(
                     "nobody matches {who}, now or in this month's usage; check the spelling. Any that comes is kept out for {time}, \

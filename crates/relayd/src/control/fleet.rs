@@ -33,7 +33,7 @@ use crate::{Error, ErrorKind};
 const RETRY: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(2)];
 /// How long the last writes may hold up the exit.
 const FAREWELL: Duration = Duration::from_secs(2);
-/// How long the status waits for the database.
+/// How long the status, or a kick, waits for the database.
 const OVERVIEW_WAIT: Duration = Duration::from_secs(4);
 /// The list of the heaviest machines is used for so many times as long as it took to make.
 const LISTING_REUSE: u32 = 50;
@@ -310,14 +310,16 @@ impl Fleet {
             .map_err(unavailable)
     }
 
-    /// The names that a kick means on any relay. None while the database does not answer.
-    pub async fn names_of(&self, selector: Selector) -> Vec<String> {
-        let ask =
-            async { self.connect().await?.candidates(&self.month().to_string(), &selector.term()).await };
-        let rows = timeout(OVERVIEW_WAIT, ask).await.ok().and_then(Result::ok).unwrap_or_default();
+    /// The names that a kick means on any relay. `None` while the database does not answer.
+    pub async fn names_of(&self, selector: Selector) -> Option<Vec<String>> {
+        let ask = async {
+            self.trouble().map_or(Ok(()), Err)?;
+            self.connect().await?.candidates(&self.month().to_string(), &selector.term()).await
+        };
+        let rows = timeout(OVERVIEW_WAIT, ask).await.ok()?.ok()?;
         let rule = RuleIndex::from_iter([(selector, ())]);
         let machines = rows.iter().map(|row| ledger::who(row.each_ref().map(String::as_str)));
-        machines.filter(|who| !rule.matching(who).is_empty()).map(|who| who.name()).collect()
+        Some(machines.filter(|who| !rule.matching(who).is_empty()).map(|who| who.name()).collect())
     }
 
     fn month(&self) -> Month {

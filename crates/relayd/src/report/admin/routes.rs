@@ -269,16 +269,16 @@ async fn kick(admin: &Admin, body: Bytes) -> Response {
         return refuse(admin, Refusal::Malformed, StatusCode::BAD_REQUEST, why);
     };
     let time = Duration::from_secs(seconds);
-    let selector = who.parse().ok();
+    // First, because the other relays forget a connection as soon as the kick has closed it.
+    let elsewhere = match (&admin.reporter.control.fleet, who.parse()) {
+        (Some(fleet), Ok(selector)) if seconds > 0 => fleet.names_of(selector).await,
+        _ => Some(Vec::new()),
+    };
     let kicked =
         off_thread(admin, move |reporter| kick::kick(&reporter.derp, &reporter.udp, &who, time)).await;
-    let elsewhere =
-        admin.reporter.control.fleet.as_ref().zip(selector).filter(|_| kicked.is_ok() && seconds > 0);
-    let elsewhere = OptionFuture::from(elsewhere.map(|(fleet, selector)| fleet.names_of(selector)))
-        .await
-        .unwrap_or_default();
     respond_result(kicked.map(|here| Kicked {
-        machines: BTreeSet::from_iter(here.into_iter().chain(elsewhere)).into_iter().collect(),
+        fleet_unknown: elsewhere.is_none(),
+        machines: Vec::from_iter(BTreeSet::from_iter(here.into_iter().chain(elsewhere.unwrap_or_default()))),
     }))
 }
 
