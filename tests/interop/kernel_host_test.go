@@ -94,9 +94,10 @@ func playChanges(t *testing.T, flows service, v6 bool, kernel string) (outcomes 
 		"SENDER", sender.String(), "RECEIVER", s.receiver.String(), "RELAY", s.relay.String())...)
 	relay, socket, _, headers := flows(s, rig.Flags{"kernel-forwarding": {kernel}})
 	capture := s.hosts[1].Capture()
-	keepSending := func(goOn func() bool) {
+	small, mixed := []int{100}, []int{100, 1400}
+	keepSending := func(sizes []int, goOn func() bool) {
 		for goOn() {
-			for _, size := range []int{100, 1400} {
+			for _, size := range sizes {
 				socket.Write(append(slices.Clone(headers[0]), rig.RandomBytes(size)...))
 				time.Sleep(20 * time.Millisecond)
 			}
@@ -108,7 +109,7 @@ func playChanges(t *testing.T, flows service, v6 bool, kernel string) (outcomes 
 			relay.Restart()
 		}
 		before, deadline := relay.Metric(kernelPackets), time.Now().Add(rig.Patience)
-		keepSending(func() bool {
+		keepSending(mixed, func() bool {
 			return kernel == "on" && relay.Metric(kernelPackets) < before+2 && time.Now().Before(deadline)
 		})
 		if time.Now().After(deadline) {
@@ -117,7 +118,7 @@ func playChanges(t *testing.T, flows service, v6 bool, kernel string) (outcomes 
 
 		s.internet.Shell("%s", fill.Replace(change.apply))
 		deadline = time.Now().Add(2 * time.Second)
-		keepSending(func() bool { return time.Now().Before(deadline) })
+		keepSending(mixed, func() bool { return time.Now().Before(deadline) })
 		if frames := capture.Take(); place == 0 {
 			usual = frames[len(frames)-1]
 		}
@@ -133,9 +134,9 @@ func playChanges(t *testing.T, flows service, v6 bool, kernel string) (outcomes 
 			outcome[frame.Against(usual)]++
 		}
 		outcomes = append(outcomes, outcome)
-		// A lease may have been due just then.
+		// A lease may have been due just then. Only small ones now: each that is fragmented takes the next to the shard.
 		deadline = time.Now().Add(rig.Patience)
-		keepSending(func() bool {
+		keepSending(small, func() bool {
 			return kernel == "on" && change.staysInKernel && relay.Metric(kernelPackets) == before && time.Now().Before(deadline)
 		})
 		rig.Equal(t, change.name+" stays in the kernel", relay.Metric(kernelPackets) > before, kernel == "on" && change.staysInKernel)

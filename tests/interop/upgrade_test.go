@@ -50,13 +50,16 @@ func (p relayedPair) awaitUDP() {
 // moveFileOverUDP takes the relay's own count as proof of the path.
 func (p relayedPair) moveFileOverUDP(size int) {
 	p.t.Helper()
-	// A client that is starved of CPU stops trusting its path, and then sends over DERP as well.
-	p.awaitUDP()
-	before := p.relay.Metric(forwardedBytes)
-	p.a.Download(p.b, size)
-	rig.Eventually(p.t, "the peer relay to have carried the file", func() bool {
-		return p.relay.Metric(forwardedBytes) >= before+float64(size)
-	})
+	// A client that is starved of CPU stops trusting its path, and that download goes partly over DERP.
+	for range 5 {
+		p.awaitUDP()
+		before := p.relay.Metric(forwardedBytes)
+		p.a.Download(p.b, size)
+		if rig.Soon(func() bool { return p.relay.Metric(forwardedBytes) >= before+float64(size) }) {
+			return
+		}
+	}
+	p.t.Fatal("the peer relay has carried none of five files whole")
 }
 
 func TestStockNodesMoveToThePeerRelay(t *testing.T) {

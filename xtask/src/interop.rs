@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::process::Command;
-use std::{env, fs, path};
+use std::{env, fs, path, thread};
 
 use crate::workspace::{self, Profile, Result};
 
@@ -19,8 +19,10 @@ const WIREGUARD_VARIABLE: &str = "INTEROP_WIREGUARD";
 const OUTER_NAMESPACE_VARIABLE: &str = "INTEROP_OUTER_NETNS";
 
 pub fn test(go_test_args: &[OsString]) -> Result<()> {
-    // Tests mostly wait for clients' timers, so far more of them run at once than there are CPUs.
-    workspace::run(go_test(".", Profile::Debug)?.arg("-parallel=32").args(go_test_args))
+    // Tests mostly wait for clients' timers, so several share a CPU. With many more, starved clients give up their paths.
+    let at_once = 6 * thread::available_parallelism().map_or(1, usize::from);
+    let mut command = go_test(".", Profile::Debug)?;
+    workspace::run(command.arg(format!("-parallel={at_once}")).arg("-timeout=30m").args(go_test_args))
 }
 
 pub fn bench_clients(benchmark: &str, go_test_args: &[OsString]) -> Result<()> {

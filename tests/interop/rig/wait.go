@@ -23,13 +23,26 @@ func Eventually(t testing.TB, what string, done func() bool) {
 	poll(t, what, Patience, 10*time.Millisecond, done)
 }
 
+// Soon tells whether done returns true within a few seconds. It is for a step that the caller tries again.
+func Soon(done func() bool) bool {
+	return within(5*time.Second, 10*time.Millisecond, done)
+}
+
 func poll(t testing.TB, what string, limit, pause time.Duration, done func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(limit); !done(); time.Sleep(pause) {
-		if time.Now().After(deadline) {
-			t.Fatalf("timed out waiting for %s", what)
+	if !within(limit, pause, done) {
+		t.Fatalf("timed out waiting for %s", what)
+	}
+}
+
+func within(limit, pause time.Duration, done func() bool) bool {
+	// A long wait asks less often, or the asking would starve what it waits for.
+	for began := time.Now(); !done(); time.Sleep(max(pause, time.Since(began)/20)) {
+		if time.Since(began) > limit {
+			return false
 		}
 	}
+	return true
 }
 
 // Check ends the test on an error.

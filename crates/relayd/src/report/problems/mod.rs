@@ -210,7 +210,7 @@ fn of_counters(
         findings.push(Kind::UdpDrops.warning(
             "",
             "datagrams find a socket's buffer full",
-            "Bursts are larger than the buffer, or the relay is short of CPU.",
+            "Bursts are larger than the buffer, or the relay is short of CPU. Linux also counts here a bad checksum, and what an IPsec policy refuses.",
             "Raise udp-buffer. If it goes on all the time, add CPU.",
         ));
     }
