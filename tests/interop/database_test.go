@@ -194,18 +194,21 @@ func TestNoByteIsLostOrCountedTwiceWhenAWriteIsCutOff(t *testing.T) {
 	t.Parallel()
 	f := newFleet(t, "")
 	a, b := f.startPair()
-	// Each write of usage then lasts long enough to be cut off, whether it commits or not.
-	f.database.Query(`CREATE FUNCTION linger() RETURNS trigger AS 'BEGIN PERFORM pg_sleep(1.5); RETURN NULL; END' LANGUAGE plpgsql;
+	// A write of usage then lasts while `hold` has a row, so it can be cut off, whether it commits or not.
+	f.database.Query(`CREATE TABLE hold ();
+		CREATE FUNCTION linger() RETURNS trigger LANGUAGE plpgsql AS
+			'BEGIN WHILE EXISTS (SELECT FROM hold) LOOP PERFORM pg_sleep(0.2); END LOOP; RETURN NULL; END';
 		CREATE TRIGGER linger AFTER INSERT OR UPDATE ON relayd_usage EXECUTE FUNCTION linger()`)
 	sent := 0
 	for round := range 4 {
 		m := []sharer{a, b}[round/2]
+		m.awaitDatabase(t)
+		f.database.Query("INSERT INTO hold DEFAULT VALUES")
 		f.send(m, "laptop", 10+round)
 		sent += (10 + round) * packetCost
 		rig.Eventually(t, "the count", func() bool { return a.used(t, "--local")+b.used(t, "--local") == sent })
 		// A relay that is killed keeps what it has saved, which it does every 5 s and at a kick.
 		m.Run("kick", "lost", "--for", "0")
-		m.awaitDatabase(t)
 		go m.Try("usage")
 		rig.Eventually(t, "a write", func() bool {
 			return f.database.Query("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'") != "0"
@@ -215,9 +218,9 @@ func TestNoByteIsLostOrCountedTwiceWhenAWriteIsCutOff(t *testing.T) {
 			f.database.Crash()
 			f.database.Start()
 		}
+		f.database.Query("DELETE FROM hold")
 		m.Start()
 	}
-	f.database.Query("DROP TRIGGER linger ON relayd_usage")
 	for _, m := range []sharer{a, b} {
 		m.awaitDatabase(t)
 		m.AwaitMetric(float64(sent), "relayd_monthly_usage_bytes")
