@@ -70,7 +70,17 @@ func TestMachinesGoByNameAndAHealthyRelayRaisesNothing(t *testing.T) {
 	rig.Equal(t, "a stranger sees a hard NAT", outside.Has("NAT", "ok", "is hard"), true)
 	rig.Equal(t, "and expects the peer relay", outside.Has("path", "ok", "expect the peer relay"), true)
 
+	var heaviest string
+	rig.Eventually(t, "the peer relay's talker", func() bool {
+		for _, talker := range s.relay.Status().TopTalkers {
+			if talker.Path == "peer_relay" {
+				heaviest = talker.Key
+			}
+		}
+		return heaviest != ""
+	})
 	rig.Contains(t, "the kick", s.relay.Run("kick", "laptop"), "kicked for 10 min: laptop")
+	rig.Contains(t, "a kick by the key that the page uses", s.relay.Run("kick", heaviest, "--for", "1s"), "kicked for")
 	rig.Equal(t, "endpoints", len(s.relay.Sessions().Endpoints), 0)
 	s.relay.Log.Await(t, "blocked this machine")
 	s.relay.Run("kick", "laptop", "--for", "0")

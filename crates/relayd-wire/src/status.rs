@@ -298,6 +298,8 @@ pub struct Endpoint {
 pub struct Talker {
     /// A key, or an endpoint.
     pub name: String,
+    /// What to kick it by. An endpoint's is its busier side's.
+    pub key: Option<String>,
     pub machine: Option<Machine>,
     pub address: Option<SocketAddr>,
     pub tenant: Option<String>,

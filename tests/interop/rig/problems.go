@@ -26,7 +26,8 @@ type Status struct {
 		Servers     []struct{ Name, Health, Version string }
 		Connections []struct{ Name, Server string }
 	}
-	Pairs []struct {
+	TopTalkers []struct{ Key, Path string } `json:"top_talkers"`
+	Pairs      []struct {
 		Names [2]string
 		Path  string
 	}

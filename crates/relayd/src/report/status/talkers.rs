@@ -94,6 +94,7 @@ fn look(snapshot: &Snapshot, before: &Look) -> (Activity, Look) {
 
     top_talkers.extend(clients.iter().take(TOP_TALKERS).map(|client| Talker {
         name: client.key.to_string(),
+        key: Some(client.key.to_string()),
         machine: client.machine.clone(),
         address: Some(client.address),
         tenant: client.tenant.clone(),
@@ -103,6 +104,7 @@ fn look(snapshot: &Snapshot, before: &Look) -> (Activity, Look) {
     let forwarded = flows.iter().filter(|flow| flow.path == "wireguard_forward");
     top_talkers.extend(forwarded.take(TOP_TALKERS).map(|flow| Talker {
         name: flow.names[0].clone(),
+        key: None,
         machine: None,
         address: Some(flow.addresses[0]),
         tenant: None,
@@ -111,7 +113,8 @@ fn look(snapshot: &Snapshot, before: &Look) -> (Activity, Look) {
     }));
     top_talkers.extend(snapshot.sessions.hub_members.iter().cloned().enumerate().map(|(place, member)| {
         Talker {
-            name: member.public_key,
+            name: member.public_key.clone(),
+            key: Some(member.public_key),
             machine: member.machine,
             address: member.address,
             tenant: Some(member.group),
@@ -148,6 +151,7 @@ fn endpoints(
         let busier = &session.sides[usize::from(rates[1] > rates[0])];
         talkers.extend((bytes_per_second > 0.0).then(|| Talker {
             name: format!("endpoint {vni}"),
+            key: busier.node_key.map(|key| key.to_string()),
             machine: busier.machine.clone(),
             address: busier.address,
             tenant: session.tenant.clone(),

@@ -35,7 +35,8 @@ import { confirmKick } from "./kick.js";
  *   age_seconds: number})[]} endpoints
  * @property {(Session & {path: string, names: string[], addresses: string[], idle_seconds: number})[]} flows
  * @property {{names: string[], path: string, bytes_per_second: number}[]} pairs
- * @property {{name: string, machine: ?Machine, address: ?string, path: string, bytes_per_second: number}[]} top_talkers
+ * @property {{name: string, key: ?string, machine: ?Machine, address: ?string, path: string,
+ *   bytes_per_second: number}[]} top_talkers
  * @property {UsageReport["machines"]} machines
  * @property {{key: string, machine: ?Machine, round_trip_ms: ?number, loss_percent: ?number, way: string, why: string,
  *   advice: ?string}[]} links
@@ -72,7 +73,7 @@ const nameOrKey = (name) => (name.startsWith("nodekey:") || name.endsWith("=") ?
 const owners = (machine) => [machine?.user, ...(machine?.tags ?? [])].filter(Boolean).join(", ") || null;
 /** By the key, which no other machine has. @type {(who: ?string, name?: string) => Cell} */
 const kick = (who, name) =>
-  who?.startsWith("nodekey:") ? { text: "Kick", act: () => confirmKick("Kick", who, shortKey(name ?? who)) } : { text: "" };
+  who ? { text: "Kick", act: () => confirmKick("Kick", who, shortKey(name ?? who)) } : { text: "" };
 /** @type {(seconds: number) => Cell} */
 const until = (seconds) => {
   const end = new Date(Date.now() + 1000 * seconds).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
@@ -144,7 +145,7 @@ export function tables(status, usage) {
       [[it.key, it.server], nameOrKey(it.name), key(it.key), it.tenant, nameOrKey(it.server)]),
     table("talkers", "Top talkers", ["Sender", "User or tags", "Address", "Path", "Rate", ""], status.top_talkers, (it) =>
       [[it.name, it.path], nameOrKey(it.machine?.name ?? it.name), owners(it.machine), it.address, path(it.path),
-        speed(it.bytes_per_second), kick(it.name, it.machine?.name)]),
+        speed(it.bytes_per_second), kick(it.key, it.machine?.name)]),
     table("pairs", "Talking now", ["Machine", "Peer", "Path", "Rate"], status.pairs, (it) =>
       [it.names, ...it.names.map(nameOrKey), path(it.path), speed(it.bytes_per_second)]),
     table("links", "Links", ["Machine", "Round trip", "Loss", "Receives by", "What would help"], status.links, (it) =>
