@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use relayd::Relay;
+use relayd::{Bridging, Relay};
 
 use crate::support::udp::wait_until;
 use crate::wireguard_rig::{FILE_BYTES, Host, RELAY_V4, RELAY_V6, assert_nothing_was_fragmented, files};
@@ -68,12 +68,13 @@ fn start_tunnels(address: IpAddr, file_of_a: &str) -> (Relay, Host, Host) {
     let keys = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&keys, format!("{key_a}\n{key_b}\n")).unwrap();
     let builder = Relay::builder().shards(2).derp((address, 443).into()).peer_relay((address, 7777).into());
-    let relay = builder.allow_keys_file(keys.path()).start().unwrap();
+    // The emulated CPU is slow enough to pass for a bad link, which either end would try to leave for TLS.
+    let relay = builder.bridge(Bridging::Off).allow_keys_file(keys.path()).start().unwrap();
 
     let (derp, map) = (relay.addresses().derp.unwrap(), relay.derp_map().unwrap());
     let tunnel = format!("relayd tunnel https://{derp} --pin {} --key relay.key", map.pin().unwrap());
     for (host, peer) in [(&mut a, key_b), (&mut b, key_a)] {
-        host.spawn(&format!("{tunnel} --peer {peer}=127.0.0.1:51821 --to 127.0.0.1:51820"));
+        host.spawn(&format!("{tunnel} --transport udp --peer {peer}=127.0.0.1:51821 --to 127.0.0.1:51820"));
     }
     a.wg_quick_up(file_of_a, &b);
     b.wg_quick_up(&files(TUNNEL_PAGE)[1].replace("0.1/24", "0.2/24").replace("0.2/32", "0.1/32"), &a);
