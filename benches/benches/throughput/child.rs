@@ -41,15 +41,17 @@ pub enum Query {
 }
 
 pub fn start(setup: Setup) -> Result<Relay> {
-    let builder = (setup
-        .mesh_with
-        .iter()
-        .fold(local_relay().admit_anyone(true).mesh_key(MESH_KEY), relayd::Builder::mesh_with))
-    .shards(setup.shards)
-    .io(if setup.uring { Io::Uring } else { Io::Epoll })
-    .tls(if setup.tls { Tls::SelfSigned } else { Tls::Off });
     let loopback = ([127, 0, 0, 1], 0).into();
-    let mut builder = builder.wireguard_hub(loopback);
+    let mut builder = local_relay()
+        .admit_anyone(true)
+        .mesh_key(MESH_KEY)
+        .shards(setup.shards)
+        .io(if setup.uring { Io::Uring } else { Io::Epoll })
+        .tls(if setup.tls { Tls::SelfSigned } else { Tls::Off })
+        .wireguard_hub(loopback);
+    if let Some(peer) = &setup.mesh_with {
+        builder = builder.mesh_with(peer);
+    }
     for (pair, side) in (0..crate::wireguard::PAIRS).flat_map(|pair| [(pair, 0), (pair, 1)]) {
         builder = builder.wireguard_peer(
             pair.to_string(),

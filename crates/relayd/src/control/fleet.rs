@@ -99,6 +99,12 @@ impl Fleet {
         Session::open(&address).await
     }
 
+    /// For an operator's question, which should not wait for a database that is known to be down.
+    async fn connect_unless_down(&self) -> Result<Session, String> {
+        self.trouble().map_or(Ok(()), Err)?;
+        self.connect().await
+    }
+
     /// Runs until the relay stops.
     pub async fn keep_in_step(self: Arc<Self>, report: impl Fn() -> FleetServer) {
         let mut backoff = Backoff::new(RETRY);
@@ -313,8 +319,7 @@ impl Fleet {
     /// The names that a kick means on any relay. `None` while the database does not answer.
     pub async fn names_of(&self, selector: Selector) -> Option<Vec<String>> {
         let ask = async {
-            self.trouble().map_or(Ok(()), Err)?;
-            self.connect().await?.candidates(&self.month().to_string(), &selector.term()).await
+            self.connect_unless_down().await?.candidates(&self.month().to_string(), &selector.term()).await
         };
         let rows = timeout(OVERVIEW_WAIT, ask).await.ok()?.ok()?;
         let rule = RuleIndex::from_iter([(selector, ())]);
@@ -329,8 +334,7 @@ impl Fleet {
     pub async fn usage(&self, month: Option<&str>) -> Result<UsageReport, Error> {
         let wanted = month.map_or(Ok(self.month()), str::parse).map_err(invalid)?.to_string();
         let ask = async {
-            self.trouble().map_or(Ok(()), Err)?;
-            let session = self.connect().await?;
+            let session = self.connect_unless_down().await?;
             self.push_usage(&session).await?;
             session.usage(&wanted, self.derp.metering.most_listed, OTHERS).await
         };
